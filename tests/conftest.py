@@ -1,0 +1,35 @@
+import pytest
+from hypothesis import settings
+from reference import seeded_weights
+from support import run, training
+
+from train_procgen.networks.spec import NetworkSpec
+from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def seeded_checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("seeded") / "weights.safetensors"
+    write_checkpoint(path, Checkpoint(NetworkSpec(), seeded_weights()))
+    return path
+
+
+@pytest.fixture(scope="session")
+def full_flags():
+    """Everything that has state to resume: a test worker, dropout and evaluation."""
+    evaluation = ["--eval_interval", "3", "--eval_episodes", "3"]
+    return ["--test_worker_interval", "3", "--dropout", "0.1", *evaluation]
+
+
+@pytest.fixture(scope="session")
+def full_run(tmp_path_factory, full_flags):
+    """Twelve uninterrupted updates of two learners and a test worker. Not to be changed."""
+    folder = tmp_path_factory.mktemp("full") / "a run [é]"
+    flags = [*full_flags, "--save_interval", "4", "--video_best"]
+    result = run(training(folder, 12, *flags, ranks=3))
+    (folder.parent / "stdout").write_text(result.stdout)
+    (folder.parent / "stderr").write_text(result.stderr)
+    return folder

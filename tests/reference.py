@@ -1,0 +1,43 @@
+"""The original program's outputs, the weights they start from, and how close we must come."""
+
+from pathlib import Path
+
+import numpy as np
+
+from train_procgen.networks.spec import NetworkSpec
+
+DATA = Path(__file__).parent / "data" / "reference"
+ONE_RANK = dict(np.load(DATA / "update_one_rank.npz"))
+
+# Absolute for outputs and stats; relative to the norm for the gradient and the weights' change.
+TOLERANCES = {
+    "float32": {"outputs": 2e-5, "gradient": 1e-4, "stats": 2e-4, "change": 1e-2, "after": 2e-3},
+    "bfloat16": {"outputs": 0.06, "gradient": 0.25, "stats": 0.03, "change": 0.3},
+}
+
+
+def seeded_weights(spec=None):
+    spec, rng, weights = spec or NetworkSpec(), np.random.RandomState(0), {}
+    for name, shape in (spec.impala_shapes() | spec.head_shapes()).items():
+        fans = np.prod(shape[:-2]) * sum(shape[-2:])
+        limit = 0.05 if len(shape) == 1 else np.sqrt(6 / fans)
+        weights[name] = rng.uniform(-limit, limit, shape).astype(np.float32)
+    return weights
+
+
+def samples(arrays):
+    return np.concatenate([a.ravel()[:: -(-a.size // 251) | 1] for a in arrays])
+
+
+def relative_error(ours, theirs):
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+def change_samples(weights):
+    return samples([weights[name] - start for name, start in seeded_weights().items()])
+
+
+def minibatch(rows=slice(None)):
+    """The arguments of Model.train after lr and cliprange."""
+    names = ("obs", "returns", None, "actions", "old_values", "old_neglogpacs")
+    return [ONE_RANK[name][rows] if name else None for name in names]

@@ -1,0 +1,126 @@
+"""Starts real commands, under the real mpiexec, and reads what they leave."""
+
+import csv
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from train_procgen.runs.finding import find_checkpoints
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
+
+needs_procgen = pytest.mark.skipif(
+    not find_spec("procgen"), reason="Procgen has no wheel here and needs a build from source"
+)
+
+# 32 steps an update. StarPilot's episodes are short, so some end within a few updates.
+TINY = (
+    "--env_name starpilot --distribution_mode easy --num_levels 200 --seed 7 --num_envs 2 "
+    "--nsteps 16 --nminibatches 2 --noptepochs 1 --precision float32"
+).split()
+
+
+def python(*arguments, ranks=None):
+    launcher = [MPIEXEC, "-np", str(ranks)] if ranks else []
+    return [*launcher, sys.executable, *map(str, arguments)]
+
+
+def command(name, *flags, ranks=None):
+    return python("-m", f"train_procgen.{name}", *flags, ranks=ranks)
+
+
+def training(folder, updates, *flags, ranks=None):
+    budget = ("--timesteps_per_proc", 32 * updates)
+    return command("train", *TINY, *budget, "--log_dir", folder, *flags, ranks=ranks)
+
+
+@contextmanager
+def started(argv, **options):
+    """A job that is killed, with all its ranks, if the test leaves it running."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(argv, text=True, **pipes | options) as job:
+        try:
+            yield job
+        finally:
+            if job.poll() is None:
+                kill([*family(job), job])
+
+
+def run(argv, code=0, **options):
+    with started(argv, **options) as job:
+        out, err = job.communicate(timeout=900)
+    assert job.returncode == code, f"exit code {job.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(argv, job.returncode, out, err)
+
+
+def family(job):
+    return psutil.Process(job.pid).children(recursive=True)
+
+
+def ranks_of(job):
+    ranks = [process for process in family(job) if "python" in process.name()]
+    return sorted(ranks, key=lambda process: int(process.environ()["PMI_RANK"]))
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def alive(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    return [process for process in processes if is_alive(process)]
+
+
+def wait_until(condition, job=None, seconds=300, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert job is None or job.poll() is None, job.communicate()
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(pause)
+
+
+def rows(path):
+    if not path.exists():
+        return []
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def timeless(path):
+    """A log's rows, as text, without the columns that measure time."""
+    times = ("fps", "time/", "misc/time_elapsed")
+    return [{k: v for k, v in row.items() if not k.startswith(times)} for row in rows(path)]
+
+
+def latest(folder):
+    return next(find_checkpoints(Path(folder), "latest", print))[1]
+
+
+def assert_same_arrays(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+
+
+def assert_same_run(first, second):
+    for log in ("progress.csv", "progress-test.csv"):
+        assert timeless(first / log) == timeless(second / log)
+    a, b = latest(first), latest(second)
+    assert_same_arrays(a.weights, b.weights)
+    assert_same_arrays(a.optimizer["v"], b.optimizer["v"])
+    assert (a.update, a.progress["best"]) == (b.update, b.progress["best"])

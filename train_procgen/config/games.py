@@ -1,0 +1,63 @@
+"""What Procgen offers. It kills the process when asked for anything else, so we check first."""
+
+# The returns that normalise to 0 and 1: (easy low, easy high, hard low, hard high). From Cobbe
+# et al., "Leveraging Procedural Generation to Benchmark Reinforcement Learning", as given in
+# openai/train-procgen (MIT licence).
+_SCORE_RANGES = {
+    "bigfish": (1.0, 40.0, 0.0, 40.0),
+    "bossfight": (0.5, 13.0, 0.5, 13.0),
+    "caveflyer": (3.5, 12.0, 2.0, 13.4),
+    "chaser": (0.5, 13.0, 0.5, 14.2),
+    "climber": (2.0, 12.6, 1.0, 12.6),
+    "coinrun": (5.0, 10.0, 5.0, 10.0),
+    "dodgeball": (1.5, 19.0, 1.5, 19.0),
+    "fruitbot": (-1.5, 32.4, -0.5, 27.2),
+    "heist": (3.5, 10.0, 2.0, 10.0),
+    "jumper": (1.0, 10.0, 1.0, 10.0),
+    "leaper": (1.5, 10.0, 1.5, 10.0),
+    "maze": (5.0, 10.0, 4.0, 10.0),
+    "miner": (1.5, 13.0, 1.5, 20.0),
+    "ninja": (3.5, 10.0, 2.0, 10.0),
+    "plunder": (4.5, 30.0, 3.0, 30.0),
+    "starpilot": (2.5, 64.0, 1.5, 35.0),
+}
+
+GAMES = tuple(_SCORE_RANGES)
+
+# Exploration mode is hard mode held to this one level.
+EXPLORATION_LEVELS = {
+    "caveflyer": 1259048185,
+    "climber": 1561126160,
+    "coinrun": 1949448038,
+    "heist": 876640971,
+    "jumper": 1434825276,
+    "leaper": 1318677581,
+    "maze": 158988835,
+    "ninja": 1123500215,
+}
+
+GAMES_BY_MODE = {
+    "easy": GAMES,
+    "hard": GAMES,
+    "extreme": ("chaser", "dodgeball", "leaper", "starpilot"),
+    "memory": ("caveflyer", "dodgeball", "heist", "jumper", "maze", "miner"),
+    "exploration": tuple(EXPLORATION_LEVELS),
+}
+
+GAMES_WITHOUT_GENERATED_ASSETS = ("bossfight",)
+
+LEVEL_LIMIT = 2**31 - 1  # level seeds lie below it
+FRAME_SHAPE = (64, 64, 3)
+FRAMES_PER_SECOND = 15
+ACTION_NAMES = (
+    *("left+down", "left", "left+up", "down", "none", "up", "right+down", "right", "right+up"),
+    *("D", "A", "W", "S", "Q", "E"),
+)
+
+
+def normalised_return(game: str, mode: str, raw: float) -> float | None:
+    """The paper's normalised return. It is defined for easy and hard mode only."""
+    if mode not in ("easy", "hard"):
+        return None
+    low, high = _SCORE_RANGES[game][:2] if mode == "easy" else _SCORE_RANGES[game][2:]
+    return (raw - low) / (high - low)

@@ -1,0 +1,148 @@
+"""The kinds of value that an option can take. Each reads typed text and Python values alike."""
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, Protocol
+
+
+class Kind(Protocol):
+    @property
+    def metavar(self) -> str: ...
+
+    def convert(self, value: Any) -> Any:
+        """Return the clean value, or raise ValueError with what is allowed."""
+
+
+def nearest(word: str, names: Iterable[str]) -> str:
+    """A hint to append to a message about a misspelt name; empty if no name is close."""
+    close = difflib.get_close_matches(word.lower(), list(names), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+@dataclass(frozen=True)
+class Whole:
+    """An integer. `25e6` and `25_000_000` count as integers."""
+
+    low: int = 1
+    high: int = 10**18
+    metavar = "N"
+
+    def convert(self, value: Any) -> int:
+        try:
+            number = Decimal(str(value))
+            if self.low <= number <= self.high and number == number.to_integral_value():
+                return int(number)
+        except ArithmeticError:
+            pass
+        top = "1e18" if self.high == 10**18 else self.high
+        raise ValueError(f"use a whole number from {self.low} to {top}")
+
+
+@dataclass(frozen=True)
+class Real:
+    """A finite number in an interval whose `ends` are written as in mathematics."""
+
+    low: float = 0
+    high: float = math.inf
+    ends: str = "[]"
+    metavar = "X"
+
+    def convert(self, value: Any) -> float:
+        try:
+            number = float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        above = number > self.low if self.ends[0] == "(" else number >= self.low
+        below = number < self.high if self.ends[1] == ")" else number <= self.high
+        if math.isfinite(number) and above and below:
+            return number
+        bounds = f"{'above' if self.ends[0] == '(' else 'at least'} {self.low:g}"
+        if math.isfinite(self.high):
+            bounds += f" and {'below' if self.ends[1] == ')' else 'at most'} {self.high:g}"
+        raise ValueError(f"use a finite number that is {bounds}")
+
+
+@dataclass(frozen=True)
+class Choice:
+    names: tuple[str, ...]
+
+    @property
+    def metavar(self) -> str:
+        return "|".join(self.names)
+
+    def convert(self, value: Any) -> str:
+        if value in self.names:
+            return str(value)
+        raise ValueError(f"use one of {', '.join(self.names)}{nearest(str(value), self.names)}")
+
+
+@dataclass(frozen=True)
+class CommaList:
+    """One or more choices joined by commas, which is how Procgen names several games."""
+
+    item: Choice
+    metavar = "NAME[,NAME...]"
+
+    def convert(self, value: Any) -> str:
+        return ",".join(self.item.convert(part.strip()) for part in str(value).split(","))
+
+
+@dataclass(frozen=True)
+class Several:
+    item: Kind
+
+    @property
+    def metavar(self) -> str:
+        return self.item.metavar
+
+    def convert(self, value: Any) -> tuple[Any, ...]:
+        return tuple(self.item.convert(part) for part in value)
+
+
+@dataclass(frozen=True)
+class Truth:
+    """True or false. As a flag it may stand alone, which means true."""
+
+    metavar = "true|false"
+
+    def convert(self, value: Any) -> bool:
+        word = str(value).lower()
+        if word not in ("true", "1", "false", "0"):
+            raise ValueError("use true or false")
+        return word in ("true", "1")
+
+
+class Switch(Truth):
+    """A truth that is off by default and whose flag takes no value."""
+
+
+@dataclass(frozen=True)
+class Pattern:
+    expression: str
+    metavar: str
+    allowed: str
+
+    def convert(self, value: Any) -> str:
+        if not re.fullmatch(self.expression, str(value)):
+            raise ValueError(f"use {self.allowed}")
+        return str(value)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path, held as text so that it can be stored as JSON."""
+
+    suffixes: tuple[str, ...] = ()
+    metavar = "PATH"
+
+    def convert(self, value: Any) -> str:
+        if not isinstance(value, str | os.PathLike) or not str(value):
+            raise ValueError("give a path")
+        if self.suffixes and not str(value).lower().endswith(self.suffixes):
+            raise ValueError(f"use a name that ends in {' or '.join(self.suffixes)}")
+        return os.path.expanduser(os.fspath(value))

@@ -1,0 +1,65 @@
+"""How an option is declared: one dataclass field holds its default, kind and help."""
+
+import dataclasses
+import shlex
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from train_procgen.config.kinds import Kind
+from train_procgen.errors import UsageError
+
+Group = TypeVar("Group", bound="Options")
+
+
+def option(
+    default: Any,
+    kind: Kind,
+    help: str,
+    *,
+    alias: str | None = None,
+    none_allowed: bool = False,
+    may_change: bool = False,
+) -> Any:
+    """Declare an option. `may_change` marks one that does not alter the experiment."""
+    metadata = {
+        "kind": kind,
+        "help": help,
+        "alias": alias,
+        "none_allowed": none_allowed or default is None,
+        "may_change": may_change,
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def convert(field: dataclasses.Field[Any], value: Any) -> Any:
+    """The clean value of one option, or a UsageError that names the flag and the value."""
+    spelt_none = field.default is not None and str(value).lower() == "none"
+    if field.metadata["none_allowed"] and (value is None or spelt_none):
+        return None
+    try:
+        return field.metadata["kind"].convert(value)
+    except ValueError as allowed:
+        words = value if isinstance(value, list | tuple) else [value]
+        shown = shlex.join(str(word) for word in words)
+        raise UsageError(f"--{field.name} {shown} is not allowed: {allowed}") from None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """A group of options. An instance has passed every check, wherever its values came from."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, convert(field, getattr(self, field.name)))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def pick(cls: type[Group], values: Mapping[str, Any]) -> Group:
+        """Build this group from those of `values` that belong to it."""
+        return cls(**{name: values[name] for name in cls.names() if name in values})
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

@@ -1,0 +1,1 @@
+"""Procgen games behind one small interface, with episode counting and reward scaling."""

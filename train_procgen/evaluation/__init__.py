@@ -1,0 +1,1 @@
+"""Playing episodes with a trained agent: scores, dropout comparisons and video."""

@@ -1,0 +1,59 @@
+"""Which levels are played. Every episode is fixed before the first one starts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.seeds import random_stream
+from train_procgen.config.training import EnvConfig
+
+
+@dataclass(frozen=True)
+class LevelSet:
+    name: str  # "train", "test" (disjoint from them), "all" (unlimited) or "chosen"
+    env: EnvConfig
+
+
+@dataclass(frozen=True)
+class Task:
+    """One episode to play."""
+
+    env: EnvConfig  # of the whole set
+    game: str
+    level: int
+    seed: int
+
+    def single_level(self) -> EnvConfig:
+        return replace(self.env.on_levels(self.level, 1), env_name=self.game)
+
+
+def level_sets(trained_on: EnvConfig) -> list[LevelSet]:
+    """The training levels and, if there is a gap to measure, the larger range on either side."""
+    env = EnvConfig.pick(vars(trained_on))
+    seen = env.levels
+    if env.distribution_mode == "exploration":
+        return [LevelSet("train", env)]
+    if len(seen) == LEVEL_LIMIT:
+        return [LevelSet("all", env)]
+    unseen = max(range(seen.stop, LEVEL_LIMIT), range(seen.start), key=len)
+    return [LevelSet("train", env), LevelSet("test", env.on_levels(unseen.start, len(unseen)))]
+
+
+def plan_episodes(levels: LevelSet, count: int, seed: int) -> list[Task]:
+    """No level is played again before all have been played, where Procgen would draw at random.
+
+    Several games take turns, and each covers the levels on its own.
+    """
+    env, seeds = levels.env, levels.env.levels
+    rng = random_stream(seed, "episodes", seeds.start, len(seeds))
+    orders = []
+    for turn in range(len(env.games)):
+        rounds, rest = divmod(len(range(turn, count, len(env.games))), len(seeds))
+        extra = rng.choice(len(seeds), rest, replace=False)
+        orders.append(iter([*np.arange(rounds * len(seeds)) % len(seeds), *extra]))
+    turns = np.arange(count) % len(env.games)
+    return [
+        Task(env, env.games[turn], seeds[next(orders[turn])], int(rng.integers(2**63)))
+        for turn in turns
+    ]

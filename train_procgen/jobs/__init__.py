@@ -1,0 +1,1 @@
+"""The wiring behind the commands: builds or restores the parts and drives them."""

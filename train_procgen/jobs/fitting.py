@@ -1,0 +1,42 @@
+"""Refuses a run that its hosts cannot hold, before anything is allocated."""
+
+import math
+
+from train_procgen.config.games import FRAME_SHAPE
+from train_procgen.config.training import TrainConfig
+from train_procgen.errors import UsageError
+from train_procgen.parallel import host
+from train_procgen.parallel.team import Team
+
+# Lower bounds in bytes, so that no run is refused that would have fitted.
+_LIBRARIES = 600e6
+_GAME = 100e3
+_STEP_BESIDES_FRAME = 50
+_ACTIVATIONS_PER_FRAME = 500e3
+
+
+def refuse_what_cannot_fit(
+    config: TrainConfig, team: Team, frame_shape: tuple[int, ...] = FRAME_SHAPE
+) -> None:
+    """Collective: if any host falls short, all ranks refuse."""
+    ranks = host.share_host(team).neighbours
+    rollout = config.batch * (math.prod(frame_shape) + _STEP_BESIDES_FRAME)
+    need, limit = _LIBRARIES + rollout + config.num_envs * _GAME, host.memory_limit()
+    flags = f"--num_envs {config.num_envs} x --nsteps {config.nsteps}"
+    on_cpu = config.device == "cpu" or not host.has_gpu_driver()
+    if config.microbatch_size and on_cpu:
+        frames = min(config.microbatch_size, config.batch // config.nminibatches)
+        need += frames * _ACTIVATIONS_PER_FRAME
+        flags += f" with --microbatch_size {config.microbatch_size}"
+    problem = None
+    if config.device.startswith("gpu") and on_cpu:
+        problem = f"--device {config.device} is not allowed: the host has no GPU; use auto or cpu"
+    elif need * ranks > limit:
+        problem = (
+            f"{flags} cannot fit in memory: {ranks} rank(s) would need at least "
+            f"{need * ranks / 1e9:,.1f} GB ({rollout / 1e9:,.1f} GB of rollout each), and the "
+            f"host has {limit / 1e9:,.1f} GB"
+        )
+    for found in team.world.exchange(problem):
+        if found:
+            raise UsageError(found)

@@ -1,0 +1,1 @@
+"""The public Python interface: thin, baselines-shaped fronts to the parts below."""

@@ -1,0 +1,51 @@
+"""`Runner`."""
+
+from typing import Any
+
+from train_procgen.arrays import Array
+from train_procgen.config.training import PPOConfig
+from train_procgen.envs.episodes import EpisodeInfo
+from train_procgen.envs.games import adapt
+from train_procgen.ppo2.rollouts import Collector
+
+
+class Runner:
+    """Collects rollouts from a bare ProcgenEnv or ProcgenGym3Env, as baselines' ppo2 Runner does.
+
+    It picks out the frames, counts episodes and scales rewards itself, so `env` needs no wrappers.
+    `model` may be anything with the `step` and `value` of a Model.
+    """
+
+    def __init__(
+        self,
+        *,
+        env: Any,
+        model: Any,
+        nsteps: int,
+        gamma: float,
+        lam: float,
+        reward_gamma: float = PPOConfig.reward_gamma,
+    ) -> None:
+        config = PPOConfig(nsteps=nsteps, gamma=gamma, lam=lam, reward_gamma=reward_gamma)
+        self.env, self.model = env, model
+        self._collector = Collector(adapt(env), config)
+        self._states = getattr(model, "initial_state", None)
+
+    def run(self) -> tuple[Array, Array, Array, Array, Array, Array, Any, list[EpisodeInfo]]:
+        """`obs, returns, masks, actions, values, neglogpacs, states, epinfos`.
+
+        The arrays are flattened environment by environment: all of the first one's steps first.
+        """
+        model, first_states = self.model, self._states
+        mode = {"training": True} if getattr(model, "dropout", 0) else {}
+
+        def act(frames: Array, masks: Array) -> tuple[Array, Array, Array]:
+            actions, values, self._states, neglogps = model.step(
+                frames, S=self._states, M=masks, **mode
+            )
+            return actions, values, neglogps
+
+        frames, returns, masks, actions, values, neglogps, episodes = self._collector.collect(
+            act, lambda frames, masks: model.value(frames, S=self._states, M=masks, **mode)
+        )
+        return frames, returns, masks, actions, values, neglogps, first_states, episodes

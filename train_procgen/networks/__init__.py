@@ -1,0 +1,1 @@
+"""The policy network: trunks, heads, dropout and action sampling."""

@@ -1,0 +1,37 @@
+"""Dropout whose masks are a pure function of a small key per sample.
+
+A sample's mask depends on nothing else: not on its place in a batch, the batch's size, the layout
+or the device. Keeping the key is therefore enough to replay the mask.
+"""
+
+import numpy as np
+
+from train_procgen.arrays import Array
+from train_procgen.networks.layouts import Layout
+from train_procgen.parallel.backend import tf
+
+KEY_SIZE = 3  # int32 values: a multiplier, a salt and a threshold
+_HALF = 2**31
+NO_DROPOUT = np.array([1, 0, -_HALF], np.int32)
+
+
+def draw_keys(rng: np.random.Generator, count: int, rate: float) -> Array:
+    """The keys of `count` independent masks that drop a share `rate` of the elements."""
+    keys = rng.integers(-_HALF, _HALF, (count, KEY_SIZE), dtype=np.int32)
+    keys[:, 0] |= 1
+    keys[:, 2] = int(rate * 2**32) - _HALF
+    return keys
+
+
+def drop(x: tf.Tensor, keys: tf.Tensor, place: int, layout: Layout) -> tf.Tensor:
+    """Zero elements of `x`, the activations at one `place` in the network, and scale the rest.
+
+    Each element has a fixed random label. Salting it and multiplying by an odd number, modulo
+    2^32, is a multiply-shift hash: uniform over the keys, and far cheaper than a generator.
+    """
+    elements = int(np.prod([size for size in x.shape if size is not None]))
+    labels = np.random.RandomState(place).randint(-_HALF, _HALF, elements, dtype=np.int32)
+    multiplier, salt, threshold = (layout.per_sample(keys[:, i]) for i in range(KEY_SIZE))
+    hashed = tf.bitwise.bitwise_xor(layout.per_element(labels, x), salt) * multiplier
+    kept_share = (_HALF - tf.cast(threshold, tf.float64)) / 2**32
+    return x * (tf.cast(hashed >= threshold, x.dtype) * tf.cast(1 / kept_share, x.dtype))

@@ -1,0 +1,77 @@
+"""Ends the whole job when one rank fails. Left alone, the others would wait for it for ever."""
+
+import os
+import sys
+import time
+import traceback
+from contextlib import suppress
+from types import TracebackType
+from typing import NoReturn
+
+from train_procgen.errors import EXIT_FAILED, EXIT_REFUSED
+from train_procgen.parallel.launcher import die_with_launcher, refuse_foreign_launcher
+from train_procgen.parallel.ranks import Comm, Notices, Ranks
+
+_FAILURE_TAG, _REFUSAL_TAG = 30000, 30001
+
+
+def join_job(comm: Comm | None = None) -> Ranks:
+    """The ranks of `comm`, or all ranks, set up so that none outlives a failure of the job."""
+    if comm is None:
+        refuse_foreign_launcher()
+    die_with_launcher()
+    if Ranks().size > 1 and sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _end_job_on_exception
+    return Ranks(comm)
+
+
+def end_job(message: str, code: int) -> NoReturn:
+    """Show `message` and end every rank. If several fail at once, only one of them speaks."""
+    world = Ranks()
+    if world.size == 1:
+        print(message, file=sys.stderr)
+        sys.exit(code)
+    if not _may_speak(world):
+        time.sleep(10)  # the speaker ends this rank long before
+    with suppress(OSError):
+        sys.stdout.flush()
+        print(message, file=sys.stderr, flush=True)
+    time.sleep(0.2)  # or the launcher may be gone before it has passed the message on
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own words about the abort add nothing
+    world.comm.Abort(code)
+
+
+def refuse(message: str) -> NoReturn:
+    """Exit with code 2 and one message: in good order if all ranks refuse, as they mostly do."""
+    world = Ranks()
+    refusals = Notices(world, _REFUSAL_TAG)
+    refusals.send()
+    deadline = time.monotonic() + 1
+    while len(refusals.senders()) < world.size - 1:
+        if time.monotonic() > deadline:
+            end_job(message, EXIT_REFUSED)
+        time.sleep(0.005)
+    # All have refused, but one of them may have given up waiting and be about to speak.
+    if world.is_root and message and not Notices(world, _FAILURE_TAG).senders():
+        print(message, file=sys.stderr, flush=True)
+    sys.exit(EXIT_REFUSED)
+
+
+def _may_speak(world: Ranks) -> bool:
+    """The first rank to fail speaks; of those that fail at the same moment, the lowest."""
+    claims = Notices(world, _FAILURE_TAG)
+    if claims.senders():
+        return False
+    claims.send()
+    for _ in range(50):
+        time.sleep(0.01)
+        if any(rank < world.rank for rank in claims.senders()):
+            return False
+    return True
+
+
+def _end_job_on_exception(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    details = "".join(traceback.format_exception(kind, error, trace))
+    end_job(f"rank {Ranks().rank} failed:\n{details}".rstrip(), EXIT_FAILED)

@@ -1,0 +1,69 @@
+"""What this rank's host offers, and this rank's share of it. Needs no TensorFlow."""
+
+import glob
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import joblib
+import psutil
+from numpy.core._multiarray_umath import __cpu_features__
+
+from train_procgen.parallel.team import Team
+
+
+def has_avx512() -> bool:
+    return bool(__cpu_features__.get("AVX512F"))
+
+
+def has_bfloat16() -> bool:
+    with suppress(OSError):
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False
+
+
+def memory_limit() -> int:
+    """The bytes that all ranks on this host can use: its memory, or the job's cgroup limit."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().split(":")[-1].strip())
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # no limit here, or "max"
+                limits.append(int(Path(f"/sys/fs/cgroup{folder}/memory.max").read_text()))
+    return int(min(limits))
+
+
+def has_gpu_driver() -> bool:
+    """Known at once, where TensorFlow takes seconds to say whether it can use a GPU."""
+    return any(glob.glob(pattern) for pattern in ("/dev/nvidia*", "/dev/dxg", "/dev/kfd"))
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of its host."""
+
+    threads: int
+    turn: int  # its place in the queue for the host's GPUs, learners first
+    neighbours: int  # the ranks on the host, this one included
+
+
+def divide_cores(cores: int, learners: int, index: int) -> int:
+    """The threads of learner `index`: all cores are used, and every learner gets at least one."""
+    return max(1, cores // learners + (index < cores % learners))
+
+
+def share_host(team: Team) -> Share:
+    """Collective. Learners that may run on the same cores divide them; test workers get one."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    host, me = socket.gethostname(), team.world.rank
+    everyone = team.world.exchange((host, allowed, team.is_learner))
+    local = [rank for rank, (name, _, _) in enumerate(everyone) if name == host]
+    learners = [rank for rank in local if everyone[rank][2]]
+    turn = (learners + [rank for rank in local if rank not in learners]).index(me)
+    if not team.is_learner:
+        return Share(1, turn, len(local))
+    rivals = [rank for rank in learners if everyone[rank][1] == allowed]
+    # joblib counts the cores that affinity and a container's quota leave to this process.
+    return Share(divide_cores(joblib.cpu_count(), len(rivals), rivals.index(me)), turn, len(local))

@@ -1,0 +1,66 @@
+"""What a rank can find out about the program that started it."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from train_procgen.errors import UsageError
+from train_procgen.parallel.ranks import Ranks, library_version
+
+# The variables in which launchers pass the job's size and the rank, innermost launcher first.
+_ANNOUNCEMENTS = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    ("PMI_SIZE", "PMI_RANK"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+)
+_PR_SET_PDEATHSIG = 1
+
+
+def _announcement() -> tuple[str, str] | None:
+    return next((names for names in _ANNOUNCEMENTS if names[0] in os.environ), None)
+
+
+def refuse_foreign_launcher() -> None:
+    """Another MPI's launcher starts N processes that each believe they are alone."""
+    names = _announcement()
+    if names is None or Ranks().size > 1 or os.environ[names[0]] == "1":
+        return
+    if os.environ.get(names[1], "0") != "0":
+        time.sleep(1)  # the launcher may kill rank 0 at the first exit, before it has explained
+        raise UsageError
+    raise UsageError(
+        f"the launcher started {os.environ[names[0]]} ranks ({names[0]}), but each sees a world "
+        f"of size 1: the launcher belongs to another MPI than the loaded one "
+        f"({library_version()}). Use {Path(sys.executable).with_name('mpiexec')}, or see "
+        "docs/clusters.md to use the system's MPI"
+    )
+
+
+def die_with_launcher() -> None:
+    """Without this, ranks live on when the launcher's proxy is killed."""
+    if sys.platform == "linux" and _announcement():
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def terminal_width() -> int | None:
+    """The width of the terminal on which this rank's output ends up, or None if there is none.
+
+    Under mpiexec every rank writes to a pipe, so the launcher's own output has to be asked.
+    """
+    with suppress(OSError, psutil.Error):
+        for parent in psutil.Process().parents() if _announcement() else []:
+            if parent.name().startswith(("mpiexec", "mpirun", "srun")):
+                target = os.readlink(f"/proc/{parent.pid}/fd/1")
+                if not target.startswith(("/dev/pts/", "/dev/tty")):
+                    return None
+                with open(os.open(target, os.O_WRONLY | os.O_NOCTTY), "wb") as terminal:
+                    return os.get_terminal_size(terminal.fileno()).columns or 80
+        if sys.stdout.isatty():
+            return os.get_terminal_size(sys.stdout.fileno()).columns or 80
+    return None

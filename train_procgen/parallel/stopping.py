@@ -1,0 +1,57 @@
+"""Turns signals and the time limit into a request that every rank notices within moments."""
+
+import signal
+import time
+from types import FrameType
+
+import psutil
+
+from train_procgen.errors import EXIT_RESUME_ME, Interrupted
+from train_procgen.parallel.failure import end_job
+from train_procgen.parallel.ranks import Notices, Ranks
+
+_STOP_TAG = 30002
+
+
+def never() -> None:
+    """The `poll` of work that cannot be interrupted."""
+
+
+class StopRequest:
+    """Takes over SIGTERM, SIGINT and SIGUSR1 for the rest of the process."""
+
+    def __init__(self, world: Ranks) -> None:
+        self.reason: str | None = None
+        self._notices = Notices(world, _STOP_TAG)
+        self._deadline = float("inf")
+        self._training = False
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+            signal.signal(number, self._on_signal)
+
+    def start_training(self, max_hours: float | None) -> None:
+        """From now on there is work to save, so a signal no longer ends the job on the spot."""
+        self._training = True
+        if max_hours is not None:
+            self._deadline = psutil.Process().create_time() + max_hours * 3600
+
+    def poll(self) -> None:
+        """Raise Interrupted if any rank has been asked to stop."""
+        if time.time() > self._deadline:
+            self._request("--max_hours")
+        if self._notices.senders():
+            self.reason = self.reason or "a request to another rank"
+        if self.reason:
+            raise Interrupted
+
+    def _request(self, reason: str) -> None:
+        if self.reason is None:
+            self.reason = reason
+            self._notices.send()
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        name = signal.Signals(number).name
+        if self._training:
+            self._request(name)
+        elif self.reason is None:
+            self.reason = name
+            end_job(f"stopped by {name} before training began; nothing was lost", EXIT_RESUME_ME)

@@ -1,0 +1,1 @@
+"""The algorithm. Nothing here touches a file or prints."""

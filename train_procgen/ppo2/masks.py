@@ -1,0 +1,45 @@
+"""Remembers which dropout mask each sample was collected with.
+
+baselines' `Runner.run` and `Model.train` have no place for a key, and the loop between them
+belongs to the user, who shuffles and slices. So a sample is recognised by its content instead.
+"""
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from train_procgen.arrays import Array
+from train_procgen.networks.dropout import NO_DROPOUT
+
+_Sample = tuple[int, int, float]
+
+
+class MaskMemory:
+    """Holds the keys of the samples collected for the present update and for the one before."""
+
+    def __init__(self) -> None:
+        self._keys: dict[_Sample, bytes] = {}
+        self._older: dict[_Sample, bytes] = {}
+        self._used = False
+
+    def remember(self, frames: Array, actions: Array, neglogps: Array, keys: Array) -> None:
+        if self._used:
+            self._older, self._keys, self._used = self._keys, {}, False
+        for sample, key in zip(_samples(frames, actions, neglogps), keys, strict=True):
+            self._keys[sample] = key.tobytes()
+
+    def recall(self, frames: Array, actions: Array, neglogps: Array) -> Array:
+        """Each sample's key. One that was not collected with a mask is trained without one."""
+        self._used = True
+        found = [
+            self._keys.get(sample) or self._older.get(sample) or NO_DROPOUT.tobytes()
+            for sample in _samples(frames, actions, neglogps)
+        ]
+        return np.frombuffer(b"".join(found), np.int32).reshape(len(frames), -1)
+
+
+def _samples(frames: Array, actions: Array, neglogps: Array) -> Iterator[_Sample]:
+    # If two samples agree in all three, either one's mask gives both a ratio of 1.
+    checksums = (zlib.crc32(frame.tobytes()) for frame in frames)
+    return zip(checksums, actions.tolist(), neglogps.tolist(), strict=True)

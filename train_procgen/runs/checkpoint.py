@@ -1,0 +1,105 @@
+"""The checkpoint format: one safetensors file, with a JSON manifest and a checksum in its header.
+
+The manifest is the tree of a Checkpoint's fields, in which {"array": name} stands for a tensor.
+Every format version must keep this checksum, which is how damage is told from a newer version.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from train_procgen.arrays import Array, State
+from train_procgen.errors import DamagedCheckpointError, UsageError
+from train_procgen.networks.spec import IMPALA, NetworkSpec, check_arrays
+from train_procgen.runs.files import write_whole
+
+FORMAT_VERSION = 1  # of checkpoints and run folders alike
+SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    network: NetworkSpec
+    weights: dict[str, Array]
+    optimizer: State | None = None  # Adam's step, m and v
+    settings: dict[str, Any] = field(default_factory=dict)  # the options that are known
+    update: int | None = None
+    progress: State | None = None  # the rest of what resuming needs
+
+    def __post_init__(self) -> None:
+        # Held against the stored arrays, a claim of an absurd size fails before anything is built.
+        shapes = {name: array.shape for name, array in self.weights.items()}
+        trunk = self.network.impala_shapes() if self.network.trunk == IMPALA else shapes
+        check_arrays(self.weights, trunk | self.network.head_shapes())
+        if self.optimizer and self.network.trunk == IMPALA:
+            check_arrays(self.optimizer["m"], shapes)
+            check_arrays(self.optimizer["v"], shapes)
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    arrays: dict[str, Array] = {}
+    tree = vars(checkpoint) | {"network": asdict(checkpoint.network)}
+    manifest = json.dumps({"format_version": FORMAT_VERSION, **_detach(tree, "", arrays)})
+    header = {"train_procgen": manifest, "sha256": _checksum(manifest, arrays)}
+    write_whole(path, safetensors.numpy.save(arrays, header))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise DamagedCheckpointError(f"it is damaged or cut off ({error})") from None
+    if "train_procgen" not in header:
+        raise DamagedCheckpointError("it is a safetensors file, but has no train-procgen manifest")
+    if _checksum(header["train_procgen"], arrays) != header.get("sha256"):
+        raise DamagedCheckpointError("it is damaged (its checksum does not match)")
+    try:
+        tree = _attach(json.loads(header["train_procgen"]), arrays)
+        check_format_version(tree.pop("format_version"))
+        spec = {k: tuple(v) if isinstance(v, list) else v for k, v in tree.pop("network").items()}
+        return Checkpoint(NetworkSpec(**spec), **tree)
+    except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise UsageError(f"its manifest is not one that this release writes ({error!r})") from None
+
+
+def check_format_version(version: Any) -> None:
+    if version != FORMAT_VERSION:
+        raise UsageError(
+            f"it has format version {version}, and this release reads version {FORMAT_VERSION}: "
+            "upgrade train-procgen"
+        )
+
+
+def _checksum(manifest: str, arrays: dict[str, Array]) -> str:
+    digest = hashlib.sha256(manifest.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.str} {list(array.shape)}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _detach(tree: Any, name: str, arrays: dict[str, Array]) -> Any:
+    if isinstance(tree, np.ndarray):
+        arrays[name[1:]] = np.require(tree, requirements="C")
+        return {"array": name[1:]}
+    if isinstance(tree, dict):
+        return {key: _detach(value, f"{name}/{key}", arrays) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_detach(value, f"{name}/{index}", arrays) for index, value in enumerate(tree)]
+    return tree
+
+
+def _attach(tree: Any, arrays: dict[str, Array]) -> Any:
+    if isinstance(tree, dict):
+        if tree.keys() == {"array"}:
+            return arrays[tree["array"]]
+        return {key: _attach(value, arrays) for key, value in tree.items()}
+    return [_attach(value, arrays) for value in tree] if isinstance(tree, list) else tree

@@ -1,0 +1,51 @@
+"""Writes files so that a crash or a full disk never leaves half of one under its real name."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from train_procgen.errors import RunError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write knows its cause but not its file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once it is whole and on disk."""
+    scratch = path.with_name(f".{path.name}{PARTIAL}")
+    with naming(path):
+        try:
+            yield scratch
+            sync(scratch)
+            scratch.replace(path)
+            sync(path.parent)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def append(path: Path, content: bytes) -> None:
+    with naming(path), path.open("ab") as file:
+        file.write(content)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,107 @@
+"""A run folder, as the one rank that writes it sees it."""
+
+import shutil
+import tempfile
+import time
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from train_procgen.config.plan import LEARNER, TEST_WORKER
+from train_procgen.errors import UsageError
+from train_procgen.runs import files
+from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
+from train_procgen.runs.finding import checkpoint_path, numbered_checkpoints
+from train_procgen.runs.logs import Log, Row, read_rows
+
+_LOGS = {LEARNER: ("progress.csv", "train"), TEST_WORKER: ("progress-test.csv", "test")}
+RUN_FILES = ("config.json", "progress.csv", "progress-test.csv", "checkpoints")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_path = path / "config.json"
+        self.checkpoints = path / "checkpoints"
+        # The kernel drops this lock with the process, so a dead job's never blocks a resume.
+        self._lock = FileLock(path / ".lock", timeout=0.5)
+        self._logs: dict[str, Log] = {}
+
+    @classmethod
+    def unused(cls, name: str) -> "RunFolder":
+        """Make a folder under logs/ that no other job has or will get."""
+        stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+        for attempt in count(1):
+            path = Path("logs", stem if attempt == 1 else f"{stem}-{attempt}")
+            try:
+                path.mkdir(parents=True)
+                break
+            except OSError as error:
+                if not path.exists():
+                    raise UsageError(f"cannot make {path}: {error}. Give --log_dir") from None
+        return cls(path)
+
+    def holds_a_run(self) -> bool:
+        return any((self.path / name).exists() for name in RUN_FILES)
+
+    def refuse_to_overwrite(self) -> None:
+        if self.holds_a_run():
+            raise UsageError(
+                f"--log_dir {self.path} already holds a run: choose another folder, or continue "
+                "that run with --resume"
+            )
+
+    def lock(self) -> None:
+        """Make the folder if need be, and keep other jobs out of it until `release`."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise UsageError(f"--log_dir {self.path} is being written by another job") from None
+        except OSError as error:
+            raise UsageError(f"--log_dir {self.path} cannot be written: {error}") from None
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def read_logs(self, last_update: int) -> dict[str, list[Row]]:
+        return {role: read_rows(self.path / name, last_update) for role, (name, _) in _LOGS.items()}
+
+    def rewind(self, update: int) -> None:
+        """Make the folder what it was after `update`, and open its logs.
+
+        Any later checkpoint is damaged. It is set aside, with the logs as they stood.
+        """
+        rows = self.read_logs(update)
+        with files.naming(self.path):
+            self.checkpoints.mkdir(exist_ok=True)
+            for scratch in self.path.glob(f"**/.*{files.PARTIAL}"):
+                scratch.unlink()
+            later = [p for n, p in numbered_checkpoints(self.checkpoints).items() if n > update]
+            if later:
+                aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=self.path))
+                for table in self.path.glob("progress*.csv"):
+                    shutil.copy(table, aside)
+                for path in later:
+                    path.rename(aside / path.name)
+        for role, (name, events) in _LOGS.items():
+            self._logs[role] = Log(self.path / name, self.path / "tensorboard" / events, rows[role])
+
+    def log(self, role: str, row: Row) -> None:
+        self._logs[role].write(row)
+
+    def save(self, checkpoint: Checkpoint, keep: int, best_update: int | None) -> None:
+        """Write `checkpoint`; only then prune to the newest `keep` (0: all) and the best."""
+        for log in self._logs.values():
+            log.sync()
+        write_checkpoint(checkpoint_path(self.checkpoints, checkpoint.update or 0), checkpoint)
+        for update, path in list(numbered_checkpoints(self.checkpoints).items())[:-keep]:
+            if update != best_update:
+                with files.naming(path):
+                    path.unlink()
+
+    def video_path(self, update: int) -> Path:
+        with files.naming(self.path / "videos"):
+            (self.path / "videos").mkdir(exist_ok=True)
+        return self.path / "videos" / f"best-{update:06d}.mp4"

@@ -1,0 +1,64 @@
+"""config.json: what a run is, and how each of its launches ran."""
+
+import json
+import platform
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from train_procgen.config.kinds import nearest
+from train_procgen.config.plan import LEARNER, Plan
+from train_procgen.config.training import TrainConfig
+from train_procgen.errors import UsageError
+from train_procgen.parallel.ranks import library_version
+from train_procgen.runs.checkpoint import FORMAT_VERSION, check_format_version
+from train_procgen.runs.files import write_whole
+
+_PACKAGES = ("train-procgen", "tensorflow", "keras", "numpy", "mpi4py", "procgen", "procgen-mirror")
+
+
+@dataclass(frozen=True)
+class Record:
+    made_by: str  # "train", or "learn", whose environment and functions cannot be stored
+    settings: dict[str, Any]
+    roles: list[str]
+    launches: list[dict[str, Any]] = field(default_factory=list)
+
+    def plan(self) -> Plan:
+        return Plan(TrainConfig(**self.settings), tuple(self.roles))
+
+    @property
+    def first_learners(self) -> int:
+        return int(self.launches[0]["roles"].count(LEARNER))
+
+
+def write_record(path: Path, record: Record) -> None:
+    content = {"format_version": FORMAT_VERSION, **asdict(record)}
+    write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def read_record(path: Path) -> Record:
+    try:
+        content = json.loads(path.read_bytes())
+        check_format_version(content.pop("format_version"))
+        record = Record(**content)
+        for name in record.settings.keys() - set(TrainConfig.names()):
+            raise UsageError(f"{name} is not a setting{nearest(name, TrainConfig.names())}")
+        if not (record.plan().learners and record.first_learners):
+            raise UsageError("it names no learner")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = (
+            error if isinstance(error, ValueError | OSError) else f"it is not a run's ({error!r})"
+        )
+        raise UsageError(f"cannot read {path}: {cause}") from None
+    return record
+
+
+def package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "mpi": library_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,73 @@
+"""Derives a command line from groups of options."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from train_procgen.config.kinds import Several, Switch, Truth, nearest
+from train_procgen.config.options import Options, convert
+from train_procgen.errors import UsageError
+
+
+class Flags(argparse.ArgumentParser):
+    """`read` gives only what the user typed, so that presets and stored runs can fill the rest."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(
+            prog=f"python -m train_procgen.{command}",
+            description=description,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self.usage = "%(prog)s [options]"
+        self._fields: dict[str, dataclasses.Field[Any]] = {}
+        # argparse takes -1e-3 and -inf for flags, and would then complain of a missing value.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
+
+    def add_paths(self, *, several: bool) -> None:
+        self.usage = f"%(prog)s PATH {'[PATH ...] ' if several else ''}[options]"
+        self.add_argument(
+            "paths", nargs="*", metavar="PATH", help="a run folder or a checkpoint", default=[]
+        )
+
+    def add_group(self, options: type[Options], inherited: bool = False) -> None:
+        title = (options.__doc__ or "").splitlines()[0].rstrip(".")
+        group = self.add_argument_group(
+            f"{title} (by default as in the run)" if inherited else title
+        )
+        for field in dataclasses.fields(options):
+            self._fields[field.name] = field
+            kind, text = field.metadata["kind"], field.metadata["help"]
+            names = [f"--{name}" for name in (field.name, field.metadata["alias"]) if name]
+            if isinstance(kind, Switch):
+                group.add_argument(*names, action="store_true", help=text)
+                continue
+            if field.default is not None and not inherited:
+                text += f" (default: {str(field.default).lower()})"
+            shape: dict[str, Any] = {"nargs": "+"} if isinstance(kind, Several) else {}
+            if isinstance(kind, Truth):
+                shape = {"nargs": "?", "const": True}
+            group.add_argument(*names, metavar=kind.metavar, help=text, **shape)
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        typed, extra = self.parse_known_args(arguments)
+        given = vars(typed)
+        for word in extra:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+                hint = nearest(flag, self._option_string_actions) or " (see --help)"
+                raise UsageError(f"unknown flag {flag}{hint}")
+            if "paths" not in given:
+                raise UsageError(f"{word} belongs to no flag (see --help)")
+            given["paths"].append(word)
+        if given.get("paths") == []:
+            raise UsageError("give the path of a run folder or a checkpoint (see --help)")
+        return {
+            name: convert(self._fields[name], value) if name in self._fields else value
+            for name, value in given.items()
+        }
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)

@@ -1,0 +1,68 @@
+"""What a training run shows: one summary, then a progress bar or a line per update."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from train_procgen.config.plan import LEARNER, TEST_WORKER, Plan
+from train_procgen.config.training import EnvConfig
+from train_procgen.terminal.screen import console, progress_bar, say
+
+Rows = Mapping[str, Mapping[str, float]]  # by role
+
+
+def describe_levels(levels: range, unlimited: bool = False) -> str:
+    if unlimited:
+        return "unlimited"
+    return f"{levels.start} to {levels.stop - 1}" if len(levels) > 1 else str(levels.start)
+
+
+def show_summary(plan: Plan, settings: Mapping[str, Any], device: str, folder: Path | None) -> None:
+    config, lines = plan.config, {}
+    if "env_name" in settings:
+        env = EnvConfig.pick(settings)
+        unlimited = not env.num_levels and env.distribution_mode != "exploration"
+        lines["game"] = f"{env.env_name}, {env.distribution_mode}"
+        lines["levels"] = describe_levels(env.levels, unlimited)
+    testers = len(plan.roles) - plan.learners
+    lines["ranks"] = f"{plan.learners} learner(s), {testers} test worker(s)"
+    lines["global batch"] = (
+        f"{plan.global_batch:,} = {plan.learners} x {config.num_envs} environments x "
+        f"{config.nsteps} steps, for {plan.updates:,} update(s)"
+    )
+    lines["precision"] = config.precision
+    lines["device"] = device
+    lines["seed"] = str(config.seed)
+    lines["folder"] = str(folder or "none")
+    say("\n".join(f"{name:<14}{text}" for name, text in lines.items()))
+    for note in plan.notes:
+        say(note)
+
+
+@contextmanager
+def showing_updates(plan: Plan, done: int) -> Iterator[Callable[[Rows], None]]:
+    start, on_terminal = time.monotonic(), console().is_terminal
+    with progress_bar("update", plan.updates, done, keep=True) as advance:
+
+        def show(rows: Rows) -> None:
+            row = rows[LEARNER]
+            update = int(row["misc/nupdates"])
+            pace = (time.monotonic() - start) / (update - done)
+            returns = {
+                "return": row["eprewmean"],
+                "test": rows.get(TEST_WORKER, {}).get("eprewmean"),
+                "eval": row.get("eval_eprewmean"),
+            }
+            parts = [f"{name} {value:.2f}" for name, value in returns.items() if value is not None]
+            parts.append(f"{plan.global_batch / pace:,.0f} steps/s")
+            parts.append(f"{timedelta(seconds=round(pace * (plan.updates - update)))} left")
+            if on_terminal:
+                advance(update, "  ".join(parts))
+            else:
+                steps = f"steps {row['misc/global_timesteps']:,.0f}"
+                say("  ".join([f"update {update}/{plan.updates}", steps, *parts]))
+
+        yield show
