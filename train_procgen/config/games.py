@@ -44,8 +44,6 @@ GAMES_BY_MODE = {
     "exploration": tuple(EXPLORATION_LEVELS),
 }
 
-GAMES_WITHOUT_GENERATED_ASSETS = ("bossfight",)
-
 LEVEL_LIMIT = 2**31 - 1  # level seeds lie below it
 FRAME_SHAPE = (64, 64, 3)
 FRAMES_PER_SECOND = 15

@@ -60,8 +60,6 @@ class EnvConfig(Options):
                 f"--distribution_mode {self.distribution_mode} is not a mode of {game}: "
                 f"use one of {', '.join(modes)}"
             )
-        if self.use_generated_assets and game in games.GAMES_WITHOUT_GENERATED_ASSETS:
-            raise UsageError(f"--use_generated_assets is not allowed with {game}, which has none")
 
     def _check_exploration(self) -> None:
         if len(self.games) > 1:

@@ -9,6 +9,8 @@ from train_procgen.networks.winograd import Winograd
 from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import Compute
 
+_WINOGRAD_DEPTH = 32  # with fewer channels, its transforms cost about what it saves
+
 
 class Impala:
     def __init__(self, spec: NetworkSpec, compute: Compute, rng: np.random.Generator) -> None:
@@ -17,28 +19,29 @@ class Impala:
             name: tf.Variable(glorot_uniform(shape, rng) if len(shape) > 1 else tf.zeros(shape))
             for name, shape in spec.impala_shapes().items()
         }
-        self._stages = len(spec.depths)
+        self._depths = spec.depths
         self._dtype = tf.as_dtype(compute.precision)
-        tiled = compute.winograd and Winograd.fits(spec.frame_shape, self._stages)
-        self._layout: Layout = Winograd() if tiled else ChannelsLast()
+        self._winograd = compute.winograd and Winograd.fits(spec.frame_shape, len(spec.depths))
 
     def __call__(self, frames: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
-        layout = self._layout
+        layout: Layout = ChannelsLast()
         x = tf.cast(tf.cast(frames, tf.float32) / 255, self._dtype)
-        for stage in range(self._stages):
+        for stage, depth in enumerate(self._depths):
             first = stage * CONVOLUTIONS_PER_STAGE
-            if stage == 0:  # with three channels there is too little to multiply for Winograd
-                x = layout.enter(ChannelsLast().convolve_and_pool(x, *self._layer(first)))
-            else:
-                x = layout.convolve_and_pool(x, *self._layer(first))
+            x = layout.convolve_and_pool(x, *self._layer(first))
+            if self._winograd and depth >= _WINOGRAD_DEPTH and isinstance(layout, ChannelsLast):
+                layout = Winograd()
+                x = layout.enter(x)
             for block in (first + 1, first + 3):
                 hidden = tf.nn.relu(layout.convolve(tf.nn.relu(x), *self._layer(block)))
                 if dropout_keys is not None:
                     hidden = drop(hidden, dropout_keys, block, layout)
                 x = layout.convolve(hidden, *self._layer(block + 1)) + x
-        kernel, bias = self._layer(self._stages * CONVOLUTIONS_PER_STAGE)
-        return tf.nn.relu(tf.nn.bias_add(tf.matmul(tf.nn.relu(layout.leave(x)), kernel), bias))
+        # The dense layer has most of the weights and 2% of the work, so it stays in float32.
+        flat = tf.cast(tf.nn.relu(layout.leave(x)), tf.float32)
+        kernel, bias = self._layer(len(self._depths) * CONVOLUTIONS_PER_STAGE, tf.float32)
+        return tf.nn.relu(tf.nn.bias_add(tf.matmul(flat, kernel), bias))
 
-    def _layer(self, index: int) -> list[tf.Tensor]:
-        parts = (self.variables[f"layer_{index}/{part}"] for part in ("kernel", "bias"))
-        return [tf.cast(tf.convert_to_tensor(part), self._dtype) for part in parts]
+    def _layer(self, index: int, dtype: tf.DType | None = None) -> list[tf.Tensor]:
+        parts = [self.variables[f"layer_{index}/{part}"] for part in ("kernel", "bias")]
+        return [tf.cast(tf.convert_to_tensor(part), dtype or self._dtype) for part in parts]

@@ -7,9 +7,6 @@ from train_procgen.parallel.backend import tf
 
 
 class Layout(Protocol):
-    def enter(self, images: tf.Tensor) -> tf.Tensor:
-        """From [batch, height, width, channel]."""
-
     def leave(self, x: tf.Tensor) -> tf.Tensor:
         """To [batch, height x width x channel]."""
 
@@ -28,9 +25,6 @@ class Layout(Protocol):
 
 class ChannelsLast:
     """[batch, height, width, channel], with TensorFlow's own convolution."""
-
-    def enter(self, images: tf.Tensor) -> tf.Tensor:
-        return images
 
     def leave(self, x: tf.Tensor) -> tf.Tensor:
         return tf.reshape(x, [-1, x.shape[1:].num_elements()])

@@ -41,6 +41,7 @@ class Winograd:
         return frame_shape[0] == frame_shape[1] and frame_shape[0] % (TILE << stages) == 0
 
     def enter(self, images: tf.Tensor) -> tf.Tensor:
+        """From [batch, height, width, channel]."""
         _, side, _, channels = images.shape
         pixels = tf.transpose(tf.reshape(images, [-1, side * side, channels]), [1, 0, 2])
         return _permute(pixels, _tiled_order(side))

@@ -18,5 +18,12 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow's default depe
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # lets ranks share a GPU
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-with quietly():
-    import tensorflow as tf
+# TensorFlow imports Keras if it can, and Keras much of SciPy: seconds that only a user's own
+# network needs. Held back here, it still loads when first used.
+_held_back = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
+try:
+    with quietly():
+        import tensorflow as tf
+finally:
+    if _held_back:
+        del sys.modules["keras"]

@@ -43,7 +43,7 @@ def choose_compute(config: ComputeConfig, team: Team) -> Compute:
     xla = config.xla or device != CPU
     # Winograd trades multiplications for passes over memory, which pays where vectors are narrow.
     winograd = not xla and precision == "float32" and not host.has_avx512()
-    cache_sized = None if xla else 16 if winograd else 64
+    cache_sized = None if xla else 32 if winograd else 64
     return Compute(
         device, precision, share.threads, config.microbatch_size or cache_sized, xla, winograd
     )
