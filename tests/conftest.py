@@ -18,6 +18,15 @@ def seeded_checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def small_checkpoint(tmp_path_factory):
+    """A network of a few thousand weights, for tests that need many updates."""
+    spec = NetworkSpec(depths=(4, 4, 4), latent=8)
+    path = tmp_path_factory.mktemp("small") / "small.safetensors"
+    write_checkpoint(path, Checkpoint(spec, seeded_weights(spec)))
+    return path
+
+
+@pytest.fixture(scope="session")
 def full_flags():
     """Everything that has state to resume: a test worker, dropout and evaluation."""
     evaluation = ["--eval_interval", "3", "--eval_episodes", "3"]

@@ -23,10 +23,11 @@ needs_procgen = pytest.mark.skipif(
 )
 
 # 32 steps an update. StarPilot's episodes are short, so some end within a few updates.
-TINY = (
-    "--env_name starpilot --distribution_mode easy --num_levels 200 --seed 7 --num_envs 2 "
-    "--nsteps 16 --nminibatches 2 --noptepochs 1 --precision float32"
-).split()
+TINY = [
+    *("--env_name", "starpilot", "--distribution_mode", "easy", "--num_levels", "200"),
+    *("--num_envs", "2", "--nsteps", "16", "--nminibatches", "2", "--noptepochs", "1"),
+    *("--seed", "7", "--precision", "float32"),
+]
 
 
 def python(*arguments, ranks=None):
@@ -124,3 +125,11 @@ def assert_same_run(first, second):
     assert_same_arrays(a.weights, b.weights)
     assert_same_arrays(a.optimizer["v"], b.optimizer["v"])
     assert (a.update, a.progress["best"]) == (b.update, b.progress["best"])
+
+
+def events(folder, tag):
+    """The steps and values of one TensorBoard curve, as TensorBoard reads them."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    scalars = EventAccumulator(str(folder), purge_orphaned_data=False).Reload().Scalars(tag)
+    return [event.step for event in scalars], [event.value for event in scalars]

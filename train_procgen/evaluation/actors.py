@@ -28,7 +28,7 @@ class Plain:
 
     def decide(self, probabilities: Array) -> Array:
         if self._deterministic:
-            return np.eye(probabilities.shape[1])[probabilities.argmax(axis=1)]
+            probabilities = np.eye(probabilities.shape[1])[probabilities.argmax(axis=1)]
         return probabilities
 
     def __call__(self, plays: Sequence[Play]) -> Array:

@@ -45,7 +45,7 @@ def _frames(pictures: Iterable[Array]) -> Iterator[av.VideoFrame]:
 def _with_palettes(frames: Iterable[av.VideoFrame], width: int, height: int) -> Iterator[Any]:
     """A palette for each frame. One for the whole film would need the whole film in memory."""
     graph = av.filter.Graph()
-    source = graph.add_buffer(width=width, height=height, format="rgb24", time_base=_TICK)  # type: ignore[arg-type]
+    source = graph.add_buffer(width=width, height=height, format="rgb24", time_base=_TICK)
     split, make = graph.add("split"), graph.add("palettegen", "stats_mode=single")
     use = graph.add("paletteuse", "new=1:dither=none")
     source.link_to(split)

@@ -29,7 +29,8 @@ def record_video(
     poll: Callable[[], None] = never,
 ) -> list[Episode]:
     """Write the film to `path`, in the format of `config.output`, and return its episodes."""
-    actor, episodes = Plain(agent, deterministic=deterministic), []
+    actor = Plain(agent, deterministic=deterministic)
+    episodes: list[Episode] = []
 
     def scene(together: Sequence[Task]) -> Iterator[Array]:
         plays = [Play(task, open_game(task, render=True)) for task in together]

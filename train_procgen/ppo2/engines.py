@@ -112,13 +112,11 @@ class StreamEngine:
             keys = tf.TensorSpec([None, KEY_SIZE], tf.int32) if dropout else None
             column, scalar = tf.TensorSpec([None]), tf.TensorSpec([])
             targets = Targets(tf.TensorSpec([None], tf.int32), column, column, column, column, keys)
-            function, signature = {
-                "forward": (self._policy.__call__, (frames, keys)),
-                "gradient": (
-                    partial(gradient_part, self._policy, self._config),
-                    (frames, targets, scalar, scalar),
-                ),
-            }[name]
+            function: Callable[..., tf.Tensor] = self._policy.__call__
+            signature: tuple[Any, ...] = (frames, keys)
+            if name == "gradient":
+                function = partial(gradient_part, self._policy, self._config)
+                signature = (frames, targets, scalar, scalar)
             self._compiled[name, dropout] = StreamedFunction(
                 function, signature, self._pool, self._compute.threads
             )

@@ -64,7 +64,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         tree = _attach(json.loads(header["train_procgen"]), arrays)
         check_format_version(tree.pop("format_version"))
-        spec = {k: tuple(v) if isinstance(v, list) else v for k, v in tree.pop("network").items()}
+        spec: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in tree.pop("network").items()
+        }
         return Checkpoint(NetworkSpec(**spec), **tree)
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise UsageError(f"its manifest is not one that this release writes ({error!r})") from None

@@ -61,7 +61,7 @@ def _bytes_left(file: io.BytesIO) -> int:
         return whole.nbytes - file.tell()
 
 
-_STAND_INS = {
+_STAND_INS: dict[str, Any] = {
     "joblib.numpy_pickle.NumpyArrayWrapper": _ArrayHeader,
     "numpy.dtype": _DType,
     "numpy.ndarray": None,

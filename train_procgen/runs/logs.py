@@ -2,7 +2,6 @@
 
 import csv
 import io
-import socket
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,9 +46,7 @@ class Log:
     def __init__(self, table: Path, events_folder: Path, rows: list[Row]) -> None:
         self._table = table
         self._columns: list[str] = []
-        self._events = (
-            events_folder / f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}"
-        )
+        self._events = events_folder / f"events.out.tfevents.{time.time():.0f}"
         with files.naming(table):
             for old in events_folder.glob("events.out.tfevents.*"):
                 old.unlink()

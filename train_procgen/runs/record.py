@@ -14,7 +14,7 @@ from train_procgen.config.training import TrainConfig
 from train_procgen.errors import UsageError
 from train_procgen.parallel.ranks import library_version
 from train_procgen.runs.checkpoint import FORMAT_VERSION, check_format_version
-from train_procgen.runs.files import write_whole
+from train_procgen.runs.exports import write_json
 
 _PACKAGES = ("train-procgen", "tensorflow", "keras", "numpy", "mpi4py", "procgen", "procgen-mirror")
 
@@ -35,8 +35,7 @@ class Record:
 
 
 def write_record(path: Path, record: Record) -> None:
-    content = {"format_version": FORMAT_VERSION, **asdict(record)}
-    write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
+    write_json(path, {"format_version": FORMAT_VERSION, **asdict(record)})
 
 
 def read_record(path: Path) -> Record:

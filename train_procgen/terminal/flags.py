@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from train_procgen.config.kinds import Several, Switch, Truth, nearest
 from train_procgen.config.options import Options, convert
+from train_procgen.config.scoring import PlayConfig
+from train_procgen.config.training import ComputeConfig, EnvConfig
 from train_procgen.errors import UsageError
 
 
@@ -71,3 +73,14 @@ class Flags(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
+
+
+def playing_flags(command: str, about: str, own: type[Options], *, several: bool = True) -> Flags:
+    """The flags of a command that plays stored agents."""
+    flags = Flags(command, about)
+    flags.add_paths(several=several)
+    flags.add_group(own)
+    flags.add_group(PlayConfig)
+    flags.add_group(EnvConfig, inherited=True)
+    flags.add_group(ComputeConfig)
+    return flags

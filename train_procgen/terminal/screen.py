@@ -39,7 +39,7 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_column
 
 @contextmanager
 def progress_bar(
-    title: str, total: int, done: int = 0, *, keep: bool = False
+    title: str, total: int | None, done: int = 0, *, keep: bool = False
 ) -> Iterator[Callable[[int, str], None]]:
     """Yield a function of how much is done and a remark. Without a terminal nothing is shown."""
     screen = console()

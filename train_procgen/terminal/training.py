@@ -9,24 +9,18 @@ from typing import Any
 
 from train_procgen.config.plan import LEARNER, TEST_WORKER, Plan
 from train_procgen.config.training import EnvConfig
+from train_procgen.terminal.results import describe_levels
 from train_procgen.terminal.screen import console, progress_bar, say
 
 Rows = Mapping[str, Mapping[str, float]]  # by role
-
-
-def describe_levels(levels: range, unlimited: bool = False) -> str:
-    if unlimited:
-        return "unlimited"
-    return f"{levels.start} to {levels.stop - 1}" if len(levels) > 1 else str(levels.start)
 
 
 def show_summary(plan: Plan, settings: Mapping[str, Any], device: str, folder: Path | None) -> None:
     config, lines = plan.config, {}
     if "env_name" in settings:
         env = EnvConfig.pick(settings)
-        unlimited = not env.num_levels and env.distribution_mode != "exploration"
         lines["game"] = f"{env.env_name}, {env.distribution_mode}"
-        lines["levels"] = describe_levels(env.levels, unlimited)
+        lines["levels"] = describe_levels(env)
     testers = len(plan.roles) - plan.learners
     lines["ranks"] = f"{plan.learners} learner(s), {testers} test worker(s)"
     lines["global batch"] = (

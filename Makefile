@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: install system-libraries demo test test-full lint bench
+
+install: system-libraries $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' || \
+		{ echo "Python 3.10 to 3.12 is needed, as in: make PYTHON=python3.11 $(MAKECMDGOALS)"; exit 1; }
+	@$(PYTHON) -m venv $(VENV) || \
+		{ echo "On Debian and Ubuntu, run: sudo apt-get install python3-venv"; exit 1; }
+	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.txt -e '.[dev]'
+	@touch $@
+
+# Procgen's wheels link against these. Root installs them; anyone else is told how.
+LIBRARIES := libgl1 libglib2.0-0
+system-libraries:
+ifeq ($(shell uname -sm),Linux x86_64)
+	@$(PYTHON) -c 'from ctypes import CDLL; CDLL("libGL.so.1"); CDLL("libglib-2.0.so.0")' 2>/dev/null || \
+		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qq -y $(LIBRARIES); } || \
+		{ echo "Procgen needs libGL and glib. On Debian and Ubuntu: sudo apt-get install $(LIBRARIES)"; exit 1; }
+endif
+
+demo: install
+	$(BIN)/mpiexec -np 4 $(BIN)/python -m train_procgen.train --log_dir $(DEMO) \
+		--env_name starpilot --distribution_mode easy --num_levels 200 --test_worker_interval 4 \
+		--num_envs 8 --nsteps 64 --nminibatches 4 --timesteps_per_proc 3072
+	$(BIN)/python eval/evaluate.py $(DEMO) --episodes 40
+	$(BIN)/python eval/render.py $(DEMO) --output $(DEMO)/agent.mp4
+
+test: install
+	$(BIN)/pytest
+
+test-full: install
+	$(BIN)/pytest -m 'slow or not slow' -rP
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache

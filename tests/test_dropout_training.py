@@ -1,0 +1,56 @@
+"""Each sample keeps its rollout mask, so PPO's ratio is 1 until the weights move."""
+
+import numpy as np
+import pytest
+from parts import make_agent
+from reference import seeded_weights
+from support import needs_procgen
+
+from train_procgen import Runner
+from train_procgen.config.plan import plan_new_run
+from train_procgen.config.training import EnvConfig, PPOConfig
+from train_procgen.envs.procgen import make_games
+from train_procgen.library.model import model_around
+from train_procgen.parallel.stopping import never
+from train_procgen.ppo2.rollouts import Collector
+from train_procgen.ppo2.trainer import Trainer
+
+pytestmark = needs_procgen
+# With this as cliprange, clipfrac is the share of samples whose ratio is further from 1.
+TOLERANCE = 1e-5
+
+
+def share_off_one(masks="rollout", path="direct", **compute):
+    config = PPOConfig(dropout=0.3, dropout_masks=masks)
+    model = model_around(make_agent(path, weights=seeded_weights(), config=config, **compute), {})
+    # In a maze many frames repeat exactly, each time under another mask.
+    env = make_games(EnvConfig(env_name="maze", num_levels=1), 4, 0).env
+    runner = Runner(env=env, model=model, nsteps=6, gamma=0.99, lam=0.95)
+    first, second = runner.run(), runner.run()
+    batch = [np.concatenate(pair) for pair in zip(first[:6], second[:6], strict=True)]
+    assert len(set(batch[4])) == 48
+    shares = []
+    for rows in np.random.default_rng(0).permutation(48).reshape(3, -1):
+        shares.append(model.train(0, TOLERANCE, *(column[rows] for column in batch))[4])
+        model.step(batch[0][:2], training=True)  # acting between minibatches loses no mask
+        runner.run()
+    np.testing.assert_array_equal(model.value(batch[0]), model.value(batch[0]))
+    return np.mean(shares)
+
+
+@pytest.mark.parametrize(("path", "size"), [("direct", 3), ("direct", 64), ("winograd", 5)])
+def test_by_hand(path, size):
+    assert share_off_one(path=path, microbatch_size=size) == 0
+
+
+def test_fresh_masks_move_the_ratio():
+    assert share_off_one("fresh") > 0.9
+
+
+@pytest.mark.parametrize("path", ["direct", "xla"])
+def test_in_the_trainer(path):
+    flags = {"num_envs": 3, "nsteps": 4, "nminibatches": 2, "dropout": 0.3, "lr": 0}
+    plan = plan_new_run(flags | {"cliprange": TOLERANCE}, 1)
+    agent = make_agent(path, weights=seeded_weights(), config=plan.config)
+    trainer = Trainer(agent, Collector(make_games(plan.config, 3, 0), plan.config), plan)
+    assert [trainer.advance(never)["loss/clipfrac"] for _ in range(2)] == [0, 0]

@@ -1,0 +1,121 @@
+"""Bad input gets exit code 2 and one line, before TensorFlow loads and before a folder is made."""
+
+import os
+import shlex
+import shutil
+import zipfile
+
+import pytest
+from support import ROOT, command, run
+
+from train_procgen.parallel.host import has_gpu_driver
+
+STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
+
+
+@pytest.fixture
+def refused(tmp_path):
+    (tmp_path / "trap").mkdir()
+    (tmp_path / "trap" / "tensorflow.py").write_text("import os; os._exit(99)")
+    home = tmp_path / "home"
+    shutil.copytree(STORED_RUN, home / "run")
+    with zipfile.ZipFile(home / "sb3.zip", "w") as archive:
+        archive.writestr("policy.pth", "")
+
+    def contents():
+        return {p: p.is_file() and p.read_bytes() for p in home.rglob("*") if p.name != ".lock"}
+
+    def refused(name, line, ranks=None, **variables):
+        before = contents()
+        env = os.environ | {"PYTHONPATH": str(tmp_path / "trap")} | variables
+        result = run(command(name, *shlex.split(line), ranks=ranks), 2, cwd=home, env=env)
+        assert contents() == before
+        assert result.stdout == ""
+        [message] = result.stderr.splitlines()
+        return message
+
+    return refused
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--env_name coinrn", "--env_name coinrn | did you mean coinrun?"),
+        ("--env_name maze,starplot", "did you mean starpilot?"),
+        ("--num_level 5", "--num_level | did you mean --num_levels?"),
+        ("--distribution_mode extreme", "extreme | coinrun | easy, hard, exploration"),
+        ("--distribution_mode exploration --num_levels 5", "--num_levels 5 | exploration"),
+        ("--env_name maze,heist,miner", "--num_envs 64 | 3 games"),
+        ("--num_levels -1", "--num_levels -1 | from 0 to"),
+        ("--start_level 2147483000 --num_levels 1000", "overflows | 2147483647"),
+        ("--nminibatches 7", "--nminibatches 7 | 16384"),
+        ("--lr nan", "--lr nan | finite"),
+        ("--lr -1e-3", "--lr -1e-3 | at least 0"),
+        ("--dropout 1", "--dropout 1 | below 1"),
+        ("--nsteps 2.5", "--nsteps 2.5 | whole"),
+        ("--nsteps", "--nsteps | expected one argument"),
+        ("--test_worker_interval 1", "--test_worker_interval 1 | no learner"),
+        ("--timesteps_per_proc 100", "--timesteps_per_proc 100 | at least 16384"),
+        ("--total_timesteps 1e6 --global_timesteps 1e6", "both set the budget"),
+        ("--num_envs 1e6 --timesteps_per_proc 1e12", "--num_envs 1000000 | 3,259.1 GB"),
+        ("--load_path nowhere", "--load_path | nowhere | No such file"),
+        ("--load_path sb3.zip", "sb3.zip | Stable-Baselines3"),
+        ("--log_dir run", "already holds a run | --resume"),
+        ("--log_dir sb3.zip/run", "cannot be written"),
+        ("--log_dir run --resume --lr 1", "--lr 1.0 (the run has 0.0005)"),
+        ("--resume", "--resume needs --log_dir"),
+        ("--video_best", "--eval_interval"),
+    ],
+)
+def test_train(refused, line, words):
+    message = refused("train", line)
+    assert all(part in message for part in words.split(" | ")), message
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "words"),
+    [
+        ("evaluate", "", "give the path"),
+        ("evaluate", "nowhere", "nowhere | No such file"),
+        ("evaluate", ".", "no whole checkpoint"),
+        ("evaluate", "run --episodes 0", "--episodes 0 | from 1 to"),
+        ("evaluate", "run --distribution_mode memory", "memory | starpilot"),
+        ("evaluate", "run --json no/x.json", "--json no/x.json | no folder"),
+        ("evaluate", "run --csv run/progress.csv", "belongs to a run"),
+        ("evaluate", "run --csv x --json x", "the file of --json"),
+        ("dropout", "run --rates 0.1 1.5", "--rates 0.1 1.5 | below 1"),
+        ("dropout", "run --plot x.bmp", ".png"),
+        ("render", "run --output x.avi", "x.avi | .mp4 or .gif"),
+        ("render", "run --grid 9x9", "9x9 | 1 to 8"),
+        ("render", "run --level 2147483647", "--level 2147483647"),
+    ],
+)
+def test_the_other_commands(refused, name, line, words):
+    message = refused(name, line)
+    assert all(part in message for part in words.split(" | ")), message
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [("--gamma 2", "--gamma 2"), ("--preset easy-all", "3 learners"), ("--log_dir run", "holds")],
+)
+def test_under_mpiexec_one_rank_speaks(refused, line, words):
+    assert words in refused("train", line, ranks=3)
+
+
+@pytest.mark.skipif(has_gpu_driver(), reason="this host has a GPU")
+def test_a_missing_gpu(refused):
+    assert "no GPU" in refused("train", "--device gpu")
+    assert "no GPU" in refused("evaluate", "run --device gpu:1")
+
+
+def test_a_launcher_from_another_mpi(refused):
+    message = refused("train", "", OMPI_COMM_WORLD_SIZE="4", OMPI_COMM_WORLD_RANK="0")
+    assert "started 4 ranks" in message and "another MPI" in message
+
+
+@pytest.mark.parametrize("name", ["train", "evaluate", "dropout", "render"])
+def test_help_is_shown_once_without_tensorflow(tmp_path, name):
+    (tmp_path / "tensorflow.py").write_text("import os; os._exit(99)")
+    result = run(command(name, "--help", ranks=2), env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert result.stdout.count("usage:") == 1

@@ -1,0 +1,129 @@
+"""A run that is stopped, damaged or moved goes on."""
+
+import json
+import shutil
+import signal
+
+import pytest
+from support import (
+    ROOT,
+    assert_same_run,
+    command,
+    events,
+    latest,
+    needs_procgen,
+    rows,
+    run,
+    started,
+    training,
+    wait_until,
+)
+
+from train_procgen import load_model
+from train_procgen.parallel.host import has_bfloat16
+
+pytestmark = needs_procgen
+STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
+
+
+def resume(folder, *flags, ranks=None, code=0):
+    return run(command("train", "--resume", "--log_dir", folder, *flags, ranks=ranks), code)
+
+
+def updates(folder, log="progress.csv"):
+    return [int(row["misc/nupdates"]) for row in rows(folder / log)]
+
+
+def test_stopped_and_extended_equals_uninterrupted(tmp_path, full_run, full_flags):
+    folder = tmp_path / "run é"
+    argv = training(folder, 10, *full_flags, "--resume", ranks=3)
+    with started(argv) as job:
+        wait_until(lambda: len(rows(folder / "progress.csv")) >= 4, job)
+        job.send_signal(signal.SIGTERM)
+        out, _ = job.communicate(timeout=60)
+    assert job.returncode == 75 and "--resume" in out
+    assert 4 <= latest(folder).update < 10
+    assert "not exact" not in run(argv).stderr
+    assert "is complete" in run(argv).stdout
+
+    resume(folder, "--timesteps_per_proc", 12 * 32, "--keep_checkpoints", 1, ranks=3)
+    assert_same_run(folder, full_run)
+    kept = {int(path.stem) for path in (folder / "checkpoints").iterdir()}
+    assert kept == {12, latest(folder).progress["best"]["update"]}
+
+
+def test_a_damaged_checkpoint_is_passed_over(tmp_path, full_run):
+    folder = shutil.copytree(full_run, tmp_path / "run")
+    newest = folder / "checkpoints" / "000012.safetensors"
+    damaged = bytearray(newest.read_bytes())
+    damaged[-20_000] ^= 1  # in a saved game
+    newest.write_bytes(damaged)
+    with (folder / "progress.csv").open("a") as log:
+        log.write("61.5,1.")
+
+    assert "000012.safetensors: it is damaged" in resume(folder, ranks=3).stderr
+    assert_same_run(folder, full_run)
+    for name in ("train", "test"):
+        steps, _ = events(folder / "tensorboard" / name, "eprewmean")
+        assert steps == [64 * n for n in range(1, 13)]
+    [aside] = folder.glob("damaged-*/*.safetensors")
+    assert aside.read_bytes() == damaged
+
+
+def test_other_ranks_keep_the_global_batch_and_budget(tmp_path, full_run):
+    folder = shutil.copytree(full_run, tmp_path / "run")
+    result = resume(folder, "--global_timesteps", 14 * 64, "--precision", "bfloat16")
+    assert "not exact: the run had 3 rank(s)" in result.stderr
+    assert "precision changes from float32 to bfloat16" in result.stderr
+    assert [int(row["misc/global_timesteps"]) for row in rows(folder / "progress.csv")] == [
+        64 * n for n in range(1, 15)
+    ]
+
+    result = resume(folder, "--global_timesteps", 15 * 64, "--test_worker_interval", 2, ranks=2)
+    assert ("bfloat16 to float32" in result.stderr) != has_bfloat16()
+    launches = json.loads((folder / "config.json").read_text())["launches"]
+    assert [launch["num_envs"] for launch in launches] == [2, 4, 4]
+    assert launches[-1]["precision"] == ("bfloat16" if has_bfloat16() else "float32")
+    assert updates(folder, "progress-test.csv") == [*range(1, 13), 15]
+
+
+def test_generated_assets_restart_and_no_checkpoint_starts_afresh(tmp_path, small_checkpoint):
+    run(training(tmp_path, 1, "--use_generated_assets", "--load_path", small_checkpoint))
+    result = resume(tmp_path, "--timesteps_per_proc", 64)
+    assert "use_generated_assets, so episodes restart" in result.stderr
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert "starts afresh" in resume(tmp_path).stdout
+    assert updates(tmp_path) == [1, 2]
+
+
+def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
+    folder = shutil.copytree(STORED_RUN, tmp_path / "run")
+    checkpoint = latest(folder)
+    assert (checkpoint.update, checkpoint.optimizer["step"]) == (4, 8)
+    assert (load_model(folder).get_weights()["pi/w"] == checkpoint.weights["pi/w"]).all()
+
+    scores, best = tmp_path / "scores.json", checkpoint.progress["best"]
+    flags = ("--checkpoint", "best", "--episodes", 2, "--seed", 7, "--precision", "float32")
+    run(command("evaluate", folder, *flags, "--json", scores))
+    unseen = json.loads(scores.read_text())["results"][1]
+    assert (unseen["update"], unseen["mean_return"]) == (best["update"], best["score"])
+
+    assert "restart" not in resume(folder, "--timesteps_per_proc", 6 * 32, ranks=2).stderr
+    assert updates(folder) == updates(folder, "progress-test.csv") == [1, 2, 3, 4, 5, 6]
+    assert rows(folder / "progress.csv")[:4] == rows(STORED_RUN / "progress.csv")
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (('"nsteps": 16', '"nsteps": -16'), "--nsteps -16"),
+        (('"nsteps": 16', '"nstep": 16'), "did you mean nsteps"),
+        (('"nsteps": 16', '"nsteps": 16000000000'), "less than one update"),
+        (("}", ""), "config.json"),
+    ],
+)
+def test_a_record_that_makes_no_sense_is_refused(tmp_path, edit, words):
+    record = shutil.copytree(STORED_RUN, tmp_path / "run") / "config.json"
+    record.write_text(record.read_text().replace(*edit))
+    assert words in resume(record.parent, code=2).stderr

@@ -1,0 +1,34 @@
+"""Score a stored agent with dropout off, on, and averaged over masks, on the same levels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from train_procgen.config.scoring import DropoutConfig
+from train_procgen.jobs.subjects import open_subjects
+from train_procgen.parallel.ranks import Ranks
+from train_procgen.terminal.command import run_command
+from train_procgen.terminal.flags import playing_flags
+
+__all__ = ["main"]
+
+_LEVELS = {"start_level": 2000, "num_levels": 100}  # as the best-known fork of the original plays
+
+
+def _compare(given: dict[str, Any], world: Ranks) -> None:
+    config = DropoutConfig.pick(given)
+    outputs = {"json": config.json, "plot": config.plot}
+    subjects = world.from_root(lambda: open_subjects(given, outputs, _LEVELS))
+
+    from train_procgen.jobs.comparing import compare_dropout
+    from train_procgen.jobs.stage import Stage
+
+    compare_dropout(Stage(given, world), subjects, config)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    about = f"{__doc__} They are the 100 from seed 2000, unless --num_levels or --start_level say."
+    run_command(playing_flags("dropout", about, DropoutConfig), _compare, argv)
+
+
+if __name__ == "__main__":
+    main()

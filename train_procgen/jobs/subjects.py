@@ -1,0 +1,133 @@
+"""The stored agents that evaluate, dropout and render were asked for. Needs no TensorFlow."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.scoring import PlayConfig
+from train_procgen.config.training import ComputeConfig, EnvConfig
+from train_procgen.errors import UsageError
+from train_procgen.evaluation.levels import LevelSet, level_sets
+from train_procgen.jobs.opening import require_procgen_network
+from train_procgen.parallel.host import has_gpu_driver
+from train_procgen.runs.checkpoint import Checkpoint
+from train_procgen.runs.finding import find_checkpoints
+from train_procgen.runs.folder import RUN_FILES
+from train_procgen.terminal.screen import say
+
+_LEVEL_FLAGS = ("start_level", "num_levels")
+
+
+@dataclass(frozen=True)
+class Subject:
+    run: str  # as the user named it
+    path: Path
+    checkpoint: Checkpoint
+    env: EnvConfig  # the run's, overridden by the flags
+    training_levels: range | None  # None if unknown, or of another game or mode
+    level_sets: list[LevelSet]
+    no_gap: str | None  # why there is only one set
+
+
+def open_subjects(
+    given: Mapping[str, Any],
+    outputs: Mapping[str, str | None],
+    levels: Mapping[str, int] | None = None,
+) -> list[Subject]:
+    """Read the checkpoints, and make sure that the `outputs`, by flag, can be written.
+
+    `levels` is the range to play in place of the run's, as far as the flags leave it open.
+    """
+    which, device = PlayConfig.pick(given).checkpoint, ComputeConfig.pick(given).device
+    if device.startswith("gpu") and not has_gpu_driver():
+        raise UsageError(f"--device {device} is not allowed: the host has no GPU; use auto or cpu")
+    subjects: list[Subject] = []
+    for run in given["paths"]:
+        found = [
+            _subject(run, path, checkpoint, given, levels or {})
+            for path, checkpoint in find_checkpoints(Path(run).expanduser(), which, say)
+        ]
+        subjects += reversed(found)
+    taken = {subject.path.resolve(): "a checkpoint" for subject in subjects}
+    for flag, output in outputs.items():
+        if output:
+            _check_output(flag, Path(output), taken)
+            taken[Path(output).resolve()] = f"the file of --{flag}"
+    if "distribution_mode" not in given and any(_is_unknown(s.checkpoint) for s in subjects):
+        say(
+            f"the checkpoint records no mode: assuming {EnvConfig.distribution_mode} "
+            "(--distribution_mode chooses another)"
+        )
+    return subjects
+
+
+def _is_unknown(checkpoint: Checkpoint) -> bool:
+    return "env_name" not in checkpoint.settings
+
+
+def _subject(
+    run: str,
+    path: Path,
+    checkpoint: Checkpoint,
+    given: Mapping[str, Any],
+    levels: Mapping[str, int],
+) -> Subject:
+    require_procgen_network(path, checkpoint)
+    if _is_unknown(checkpoint) and "env_name" not in given:
+        raise UsageError(
+            f"{path} does not record its game: give --env_name, and --distribution_mode unless "
+            f"it is {EnvConfig.distribution_mode}"
+        )
+    env, seen = _played_env(checkpoint.settings, given, levels), None
+    if not _is_unknown(checkpoint):
+        trained = EnvConfig.pick(checkpoint.settings)
+        same_mode = env.distribution_mode == trained.distribution_mode
+        seen = trained.levels if same_mode and set(env.games) <= set(trained.games) else None
+
+    sets, no_gap = [LevelSet("chosen", env)], None
+    if levels or any(flag in given for flag in _LEVEL_FLAGS):
+        no_gap = "one range of levels was chosen"
+    elif _is_unknown(checkpoint):
+        no_gap = "the checkpoint does not record its training levels"
+    elif seen is None:
+        no_gap = "it was trained on another game or mode"
+    else:
+        sets = level_sets(env)
+        if env.distribution_mode == "exploration":
+            no_gap = "exploration mode has one fixed level"
+        elif len(sets) == 1:
+            no_gap = "it was trained on unlimited levels, so none is held out"
+    light = replace(checkpoint, optimizer=None, progress=None)
+    return Subject(run, path, light, env, seen, sets, no_gap)
+
+
+def _played_env(
+    stored: Mapping[str, Any], given: Mapping[str, Any], levels: Mapping[str, int]
+) -> EnvConfig:
+    inherited = {name: value for name, value in stored.items() if name not in _LEVEL_FLAGS}
+    fixed_level = {**stored, **given}.get("distribution_mode") == "exploration"
+    if not fixed_level and given.get("num_levels") != 0:
+        inherited |= levels or (stored if stored.get("num_levels") else {})
+    env = EnvConfig.pick({**inherited, **given})
+    if env.start_level and not env.num_levels:  # Procgen would ignore the start
+        return env.on_levels(env.start_level, LEVEL_LIMIT - env.start_level)
+    return env
+
+
+def _check_output(flag: str, path: Path, taken: Mapping[Path, str]) -> None:
+    problem = None
+    if not os.path.isdir(path.parent):  # noqa: PTH112  Path.is_dir raises on an overlong name
+        problem = f"there is no folder {path.parent}"
+    elif os.path.isdir(path):  # noqa: PTH112
+        problem = "it is a folder"
+    elif not os.access(path.parent, os.W_OK):
+        problem = f"{path.parent} cannot be written"
+    elif path.resolve() in taken:
+        problem = f"it is {taken[path.resolve()]}"
+    elif path.name in RUN_FILES and (path.parent / "checkpoints").is_dir():
+        problem = "it belongs to a run"
+    if problem:
+        raise UsageError(f"--{flag} {path} is not allowed: {problem}")
