@@ -43,3 +43,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+SB3 ?= .venv-sb3
+$(SB3)/.installed: benchmarks/requirements-sb3.txt
+	$(PYTHON) -m venv $(SB3)
+	$(SB3)/bin/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+bench: install $(SB3)/.installed
+	$(BIN)/python -m benchmarks $(SB3)/bin/python

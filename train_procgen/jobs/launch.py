@@ -38,7 +38,7 @@ def launch(
         opening = world.from_root(lambda: open_on_root(folder))
         if opening.done >= opening.plan.updates:
             if folder:
-                say(f"{folder.path} is complete at {opening.done} updates")
+                say(f"{folder.path} is complete: {opening.done} updates are done")
             return None
         team = Team(world, float(opening.plan.roles[world.rank] == LEARNER))
         refuse_what_cannot_fit(opening.plan.config, team)

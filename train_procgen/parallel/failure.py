@@ -5,6 +5,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
@@ -34,11 +35,41 @@ def end_job(message: str, code: int) -> NoReturn:
     if not _may_speak(world):
         time.sleep(10)  # the speaker ends this rank long before
     with suppress(OSError):
-        sys.stdout.flush()
         print(message, file=sys.stderr, flush=True)
-    time.sleep(0.2)  # or the launcher may be gone before it has passed the message on
+    _abort(world, code)
+
+
+def leave_together(code: int) -> NoReturn:
+    """Collective: end the job with `code` as soon as every rank is ready to go.
+
+    Unloading TensorFlow on every rank takes seconds, which a pre-empted job does not have, and if
+    the launcher kills a rank meanwhile it reports the kill in place of `code`.
+    """
+    world = Ranks()
+    if world.size == 1:
+        sys.exit(code)
+    _remove_shared_memory()
+    world.exchange(None)
+    if not world.is_root:
+        time.sleep(10)
+    _abort(world, code)
+
+
+def _abort(world: Ranks, code: int) -> NoReturn:
+    _remove_shared_memory()
+    with suppress(OSError):
+        sys.stdout.flush()
+    time.sleep(0.2)  # or the launcher may be gone before it has passed the output on
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own words about the abort add nothing
     world.comm.Abort(code)
+
+
+def _remove_shared_memory() -> None:
+    """MPICH deletes this job's file in /dev/shm only when it is shut down in good order."""
+    with suppress(OSError):
+        for word in set(Path("/proc/self/maps").read_text(errors="replace").split()):
+            if word.startswith("/dev/shm/mpich_"):
+                Path(word).unlink(missing_ok=True)
 
 
 def refuse(message: str) -> NoReturn:

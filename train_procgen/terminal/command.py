@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from train_procgen.errors import EXIT_FAILED, EXIT_RESUME_ME, Interrupted, RunError, UsageError
-from train_procgen.parallel.failure import end_job, join_job, refuse
+from train_procgen.parallel.failure import end_job, join_job, leave_together, refuse
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.terminal.flags import Flags
 
@@ -29,6 +29,6 @@ def run_command(
         where = f" on rank {Ranks().rank}" if Ranks().size > 1 else ""
         end_job(f"error{where}: {error}", EXIT_FAILED)
     except Interrupted:
-        sys.exit(EXIT_RESUME_ME)
+        leave_together(EXIT_RESUME_ME)
     except KeyboardInterrupt:
         end_job("interrupted", _EXIT_CTRL_C)

@@ -1,0 +1,93 @@
+"""Real training jobs that take turns: all but one are suspended, so that they share the noise."""
+
+import csv
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+Measure = Callable[[], float]
+
+
+class Job:
+    """A program that prints `update ... steps N` after each update. Its first is the warm-up."""
+
+    def __init__(self, argv: Sequence[str], folder: Path) -> None:
+        self._folder, self._steps = folder, 0
+        self._job = subprocess.Popen(
+            argv, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+        )
+
+    def speed(self) -> float:
+        """Let it do one more update, and return its steps per second over all learners."""
+        start, before = time.perf_counter(), self._steps
+        processes = self._processes()
+        for process in processes:
+            process.resume()
+        for line in self._job.stdout or ():
+            if found := re.match(r"update.*?steps ([\d,]+)", line):
+                seconds, self._steps = time.perf_counter() - start, int(found[1].replace(",", ""))
+                for process in processes if before else self._processes():
+                    process.suspend()
+                return (self._steps - before) / seconds
+        raise RuntimeError(f"{self._job.args!r} ended with code {self._job.wait()}")
+
+    def peak_gigabytes(self) -> float:
+        """Of the largest rank."""
+        statuses = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in self._processes())
+        return max(map(int, re.findall(r"VmHWM:\s+(\d+)", statuses))) * 1024 / 1e9
+
+    def time_split(self) -> dict[str, float]:
+        """The seconds of the first update, the only one that was never suspended."""
+        with (self._folder / "run" / "progress.csv").open() as file:
+            first, *_, last = csv.DictReader(file)
+        # These two are logged a row late, and lie outside the suspended stretch.
+        first |= {name: last[name] for name in ("time/logging", "time/saving")}
+        return {name[5:]: float(first[name]) for name in first if name.startswith("time/")}
+
+    def end(self) -> None:
+        for process in self._processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._job.wait()
+
+    def _processes(self) -> list[psutil.Process]:
+        launcher = psutil.Process(self._job.pid)
+        return [*launcher.children(recursive=True), launcher]
+
+
+def ours(flags: str, *, ranks: int = 1, cores: Sequence[int] | None = None) -> list[str]:
+    pinned = ["taskset", "-c", ",".join(map(str, cores))] if cores else []
+    launcher = [str(Path(sys.executable).with_name("mpiexec")), "-np", str(ranks)]
+    common = "-m train_procgen.train --env_name starpilot --seed 0 --device cpu --log_dir run"
+    return [*pinned, *launcher, sys.executable, *common.split(), *flags.split()]
+
+
+@contextmanager
+def warmed_up(commands: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Job]]:
+    jobs: dict[str, Job] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            for name, argv in commands.items():
+                print(f"  warming up: {name}", file=sys.stderr)
+                jobs[name] = Job(argv, Path(tempfile.mkdtemp(dir=scratch)))
+                jobs[name].speed()
+            yield jobs
+        finally:
+            for job in jobs.values():
+                job.end()
+
+
+def take_turns(measures: Mapping[str, Measure], rounds: int) -> dict[str, list[float]]:
+    results: dict[str, list[float]] = {name: [] for name in measures}
+    for _ in range(rounds):
+        for name, measure in measures.items():
+            results[name].append(measure())
+            print(f"  {name}: {results[name][-1]:.1f}", file=sys.stderr)
+    return results

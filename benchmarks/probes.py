@@ -1,0 +1,71 @@
+"""The measures that are not training jobs: the machine's limit, evaluation and the games."""
+
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks.contenders import Measure
+from train_procgen.config.games import FRAME_SHAPE
+from train_procgen.config.training import ComputeConfig, EnvConfig, PPOConfig
+from train_procgen.envs.procgen import make_games
+from train_procgen.evaluation.episodes import play_episodes
+from train_procgen.evaluation.levels import LevelSet, plan_episodes
+
+FLOP_PER_STEP = 612e6  # one forward pass to act, and three epochs of forward and backward
+STARPILOT = EnvConfig(env_name="starpilot")
+
+
+def limit(precision: str, cores: Sequence[int], scratch: Path) -> Measure:
+    """The steps per second that the cores' bare multiply-add rate would allow."""
+    program, source = scratch / f"peak-{precision}", Path(__file__).with_name("peak.c")
+    defines = ["-DBFLOAT16"] if precision == "bfloat16" else []
+    subprocess.run(["cc", "-O2", "-march=native", *defines, "-o", program, source], check=True)
+
+    def measure() -> float:
+        loops = [
+            subprocess.Popen(["taskset", "-c", str(core), program], stdout=subprocess.PIPE)
+            for core in cores
+        ]
+        return sum(float(loop.communicate()[0]) for loop in loops) * 1e9 / FLOP_PER_STEP
+
+    return measure
+
+
+def evaluation() -> dict[str, Measure]:
+    """Frames per second of the evaluator, and of its forward pass alone."""
+    from train_procgen.evaluation.actors import Plain
+    from train_procgen.networks.spec import NetworkSpec
+    from train_procgen.parallel.compute import choose_compute
+    from train_procgen.parallel.ranks import Ranks
+    from train_procgen.parallel.team import Team
+    from train_procgen.ppo2.agent import Agent
+
+    team = Team(Ranks.alone())
+    compute = choose_compute(ComputeConfig(device="cpu"), team)
+    agent = Agent(NetworkSpec(), PPOConfig(), compute, team, 0)
+    actor, tasks = Plain(agent), plan_episodes(LevelSet("all", STARPILOT), 300, 0)
+    frames = np.random.default_rng(0).integers(256, size=(actor.batch, *FRAME_SHAPE), dtype="u1")
+    play_episodes(tasks[:4], actor)
+
+    def evaluate() -> float:
+        start = time.perf_counter()
+        return sum(e.length for e in play_episodes(tasks, actor)) / (time.perf_counter() - start)
+
+    def forward() -> float:
+        start = time.perf_counter()
+        count = sum(len(agent.engine.forward(frames, None)) for _ in range(100))
+        return count / (time.perf_counter() - start)
+
+    return {"evaluate": evaluate, "forward": forward}
+
+
+def gigabytes_of_games(count: int) -> float:
+    make_games(STARPILOT, 1, 0)  # the first one loads the assets, which all share
+    before = psutil.Process().memory_info().rss
+    games = make_games(STARPILOT, count, 0)
+    games.step(np.zeros(count))
+    return float(psutil.Process().memory_info().rss - before) / 1e9
