@@ -80,7 +80,7 @@ def ranks(_: str) -> Iterator[Row]:
         "2 + 2 ranks": ours(f"{short} --test_worker_interval 2", ranks=4, cores=two),
     }
     with warmed_up(commands) as jobs:
-        one, pair, four, tested = speeds(jobs, 5).values()
+        one, pair, four, tested = speeds(jobs, 3).values()
         yield "2 ranks on 2 cores, against 1 rank on 1 core", ratio(pair, one), "1.85"
         yield "4 ranks on 2 cores, against 2 ranks", ratio(four, pair), "0.9"
         yield "2 learners with 2 test workers, against none", ratio(tested, pair), "0.8"

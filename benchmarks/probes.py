@@ -47,7 +47,7 @@ def evaluation() -> dict[str, Measure]:
     team = Team(Ranks.alone())
     compute = choose_compute(ComputeConfig(device="cpu"), team)
     agent = Agent(NetworkSpec(), PPOConfig(), compute, team, 0)
-    actor, tasks = Plain(agent), plan_episodes(LevelSet("all", STARPILOT), 300, 0)
+    actor, tasks = Plain(agent), plan_episodes(LevelSet("all", STARPILOT), 256, 0)
     frames = np.random.default_rng(0).integers(256, size=(actor.batch, *FRAME_SHAPE), dtype="u1")
     play_episodes(tasks[:4], actor)
 
@@ -57,7 +57,7 @@ def evaluation() -> dict[str, Measure]:
 
     def forward() -> float:
         start = time.perf_counter()
-        count = sum(len(agent.engine.forward(frames, None)) for _ in range(100))
+        count = sum(len(agent.engine.forward(frames, None)) for _ in range(50))
         return count / (time.perf_counter() - start)
 
     return {"evaluate": evaluate, "forward": forward}

@@ -56,7 +56,9 @@ class Impala(BaseFeaturesExtractor):
             layers += [nn.Conv2d(before, depth, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
             layers += [Residual(depth), Residual(depth)]
         self.layout = layout
-        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.ReLU(), nn.Linear(2048, 256), nn.ReLU())
+        self.layers = nn.Sequential(
+            *layers, nn.Flatten(), nn.ReLU(), nn.Linear(2048, 256), nn.ReLU()
+        )
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         return self.layers(frames.contiguous(memory_format=self.layout))

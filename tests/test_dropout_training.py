@@ -43,6 +43,15 @@ def test_by_hand(path, size):
     assert share_off_one(path=path, microbatch_size=size) == 0
 
 
+def test_a_runner_can_play_without_dropout_and_training_on_that_warns():
+    model = model_around(make_agent(weights=seeded_weights(), config=PPOConfig(dropout=0.3)), {})
+    env = make_games(EnvConfig(), 2, 0).env
+    batch = Runner(env=env, model=model, nsteps=2, gamma=1, lam=1, training=False).run()[:6]
+    np.testing.assert_allclose(batch[4], model.value(batch[0]), atol=1e-5)
+    with pytest.warns(UserWarning, match="trained without dropout"):
+        assert model.train(0, TOLERANCE, *batch)[4] == 0
+
+
 def test_fresh_masks_move_the_ratio():
     assert share_off_one("fresh") > 0.9
 

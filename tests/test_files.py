@@ -18,7 +18,9 @@ from train_procgen.errors import DamagedCheckpointError, UsageError
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.runs import checkpoint as our_format
 from train_procgen.runs.baselines import read_baselines_checkpoint
+from train_procgen.runs.files import write_whole
 from train_procgen.runs.finding import open_checkpoint
+from train_procgen.runs.folder import RunFolder
 from train_procgen.runs.logs import Log, read_rows
 
 SMALL = NetworkSpec(depths=(2, 3, 3, 2), latent=5)
@@ -161,3 +163,23 @@ def test_a_log_that_was_saved_again_reads_the_same_or_names_the_line(tmp_path):
         path.write_text(damaged)
         with pytest.raises(UsageError, match=r"line \d is not as the run wrote it"):
             read_rows(path, 4)
+
+
+def test_writing_goes_through_a_link_and_spares_other_runs(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "target")
+    write_whole(tmp_path / "link", b"new")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "target").read_bytes() == b"new"
+    in_flight = tmp_path / "other" / "checkpoints" / ".000009.safetensors.1.partial"
+    in_flight.parent.mkdir(parents=True)
+    in_flight.touch()
+    RunFolder(tmp_path).rewind(0)
+    assert in_flight.exists()
+
+
+def test_a_folder_whose_run_never_began_is_removed(tmp_path):
+    folder = RunFolder(tmp_path / "new")
+    folder.lock()
+    with pytest.raises(UsageError, match="another job"):
+        RunFolder(tmp_path / "new").lock()
+    folder.release()
+    assert not list(tmp_path.iterdir())

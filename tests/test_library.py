@@ -133,6 +133,15 @@ def test_bad_arguments_to_learn(change, error, words):
         learn(**{"env": ColourGame(), "total_timesteps": 128} | QUICK | change)
 
 
+def test_a_loaded_model_takes_a_seed_and_weights(seeded_checkpoint):
+    first, second = (load_model(seeded_checkpoint, seed=3) for _ in range(2))
+    np.testing.assert_array_equal(first.step(ONE_RANK["obs"])[0], second.step(ONE_RANK["obs"])[0])
+    first.set_weights({name: 0 * weight for name, weight in first.get_weights().items()})
+    assert not first.value(ONE_RANK["obs"][:1]).any()
+    with pytest.raises(ValueError, match="layer_0/kernel"):
+        first.set_weights({})
+
+
 def test_bad_arguments_to_a_model(seeded_checkpoint):
     model, batch = load_model(seeded_checkpoint), minibatch()
     with pytest.raises(ValueError, match="0 to 255"):

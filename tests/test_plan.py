@@ -21,7 +21,7 @@ def read(line):
 
 def resumed(first_line, first_ranks, line, ranks):
     stored = plan_new_run(read(first_line), first_ranks)
-    return plan_resumed_run(read(line), stored, stored.learners, ranks)
+    return plan_resumed_run(read(line), stored, stored, ranks)
 
 
 def test_defaults_are_the_originals():
@@ -124,8 +124,8 @@ def test_learners_divide_all_cores(cores, learners):
 def test_the_first_command_line_resumes_on_any_number_of_ranks(line, ranks):
     stored = plan_new_run(read(line), 2)
     for flags in (line, ""):
-        plan = plan_resumed_run(read(flags), stored, stored.learners, ranks)
-        again = plan_resumed_run(read(flags), plan, stored.learners, 4)
+        plan = plan_resumed_run(read(flags), stored, stored, ranks)
+        again = plan_resumed_run(read(flags), plan, stored, 4)
         for later in (plan, again):
             assert (later.global_batch, later.updates) == (stored.global_batch, stored.updates)
             assert later.config.seed == stored.config.seed
@@ -135,7 +135,24 @@ def test_a_larger_budget_extends_a_run():
     first = "--num_envs 16 --timesteps_per_proc 8192"
     assert resumed(first, 2, "--timesteps_per_proc 16384", 2).updates == 4
     assert resumed(first, 2, "--global_timesteps 32768", 1).updates == 4
-    assert resumed(first, 2, "--num_envs 32 --timesteps_per_proc 32768", 1).updates == 4
+    assert resumed(first, 2, "--num_envs 32 --timesteps_per_proc 8192", 1).updates == 2
+    with pytest.raises(UsageError, match=r"ambiguous.*--global_timesteps"):
+        resumed(first, 2, "--timesteps_per_proc 32768", 1)
+
+
+def test_a_budget_never_shrinks():
+    first = plan_new_run(read("--timesteps_per_proc 1e6"), 2)
+    longer = plan_resumed_run(read("--timesteps_per_proc 2e6"), first, first, 2)
+    assert longer.notes == ("the budget grows from 61 to 122 updates",)
+    assert plan_resumed_run(read("--timesteps_per_proc 1e6"), longer, first, 2).updates == 122
+    with pytest.raises(UsageError, match="can only grow"):
+        plan_resumed_run(read("--timesteps_per_proc 2e5"), longer, first, 2)
+
+
+def test_the_timer_is_not_inherited_and_switches_can_be_turned_off():
+    first = "--max_hours 1 --xla --eval_interval 2 --video_best"
+    config = resumed(first, 1, "--xla false --video_best false --eval_interval 0", 1).config
+    assert (config.max_hours, config.xla, config.video_best) == (None, False, False)
 
 
 @pytest.mark.parametrize(

@@ -66,14 +66,14 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, full_run):
     for name in ("train", "test"):
         steps, _ = events(folder / "tensorboard" / name, "eprewmean")
         assert steps == [64 * n for n in range(1, 13)]
-    [aside] = folder.glob("damaged-*/*.safetensors")
+    [aside] = folder.glob("set-aside-*/*.safetensors")
     assert aside.read_bytes() == damaged
 
 
 def test_other_ranks_keep_the_global_batch_and_budget(tmp_path, full_run):
     folder = shutil.copytree(full_run, tmp_path / "run")
     result = resume(folder, "--global_timesteps", 14 * 64, "--precision", "bfloat16")
-    assert "not exact: the run had 3 rank(s)" in result.stderr
+    assert "the run had 3 rank(s)" in result.stderr
     assert "precision changes from float32 to bfloat16" in result.stderr
     assert [int(row["misc/global_timesteps"]) for row in rows(folder / "progress.csv")] == [
         64 * n for n in range(1, 15)
@@ -93,7 +93,8 @@ def test_generated_assets_restart_and_no_checkpoint_starts_afresh(tmp_path, smal
     assert "use_generated_assets, so episodes restart" in result.stderr
     shutil.rmtree(tmp_path / "checkpoints")
     assert "starts afresh" in resume(tmp_path).stdout
-    assert updates(tmp_path) == [1, 2]
+    [aside] = tmp_path.glob("set-aside-*")
+    assert updates(tmp_path) == updates(aside) == [1, 2]
 
 
 def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):

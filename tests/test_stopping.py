@@ -24,6 +24,9 @@ from support import (
     wait_until,
 )
 
+from train_procgen.jobs.opening import open_run
+from train_procgen.runs.folder import RunFolder
+
 pytestmark = needs_procgen
 
 
@@ -78,13 +81,15 @@ def test_max_hours(tmp_path, small_checkpoint):
 def test_a_kill_leaves_no_process_and_no_lock(tmp_path, running, victim):
     with running("--save_interval", 1, ranks=2) as job:
         wait_until(lambda: len(rows(tmp_path / "progress.csv")) > 1, job)
-        again = command("train", "--resume", "--log_dir", tmp_path, "--global_timesteps", 64)
+        again = command("train", "--resume", "--log_dir", tmp_path)
         assert "being written by another job" in run(again, 2).stderr
         rank = ranks_of(job)[1]
         {"rank": rank, "proxy": rank.parent(), "launcher": psutil.Process(job.pid)}[victim].kill()
         job.communicate(timeout=30)
     assert job.returncode != 0
-    assert "is complete" in run(again).stdout
+    folder = RunFolder(tmp_path)
+    assert open_run({"resume": True}, 2, folder).done >= 1
+    folder.release()
 
 
 @pytest.mark.parametrize("faulty", ["2", "012"])
@@ -113,7 +118,9 @@ def test_a_full_disk_names_the_file_and_leaves_the_last_checkpoint(tmp_path, run
         root = ranks_of(job)[0]
         root.suspend()
         doomed = len(rows(tmp_path / "progress.csv")) + 2
-        (tmp_path / "checkpoints" / f".{doomed:06d}.safetensors.partial").symlink_to("/dev/full")
+        (tmp_path / "checkpoints" / f".{doomed:06d}.safetensors.{root.pid}.partial").symlink_to(
+            "/dev/full"
+        )
         root.resume()
         _, err = job.communicate(timeout=60)
     assert job.returncode == 1

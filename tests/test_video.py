@@ -15,7 +15,7 @@ from train_procgen.evaluation.video import record_video
 from train_procgen.networks.spec import NetworkSpec
 
 pytestmark = needs_procgen
-TASKS = plan_episodes(LevelSet("chosen", EnvConfig(env_name="starpilot")), 6, 0)
+TASKS = plan_episodes(LevelSet("chosen", EnvConfig(env_name="bigfish")), 6, 0)
 
 
 @pytest.fixture(scope="module")

@@ -15,5 +15,6 @@ def advance_or_raise(self, poll):
     return advance(self, poll)
 
 
+sys.excepthook = lambda *error: sys.__excepthook__(*error)  # as error trackers install
 Trainer.advance = advance_or_raise
 main(sys.argv[2:])

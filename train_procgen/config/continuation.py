@@ -19,13 +19,11 @@ from train_procgen.config.training import TrainConfig, ValidationConfig
 from train_procgen.errors import UsageError
 
 
-def plan_resumed_run(
-    given: Mapping[str, Any], stored: Plan, first_learners: int, ranks: int
-) -> Plan:
-    """Plan the next launch of `stored`, whose first launch had `first_learners` learners.
+def plan_resumed_run(given: Mapping[str, Any], stored: Plan, first: Plan, ranks: int) -> Plan:
+    """Plan the next launch of `stored`, whose first launch followed the plan `first`.
 
-    The command line that started a run must resume it on any number of ranks. So the per-rank
-    flags speak of the first launch's ranks, unless `--num_envs` is the new ranks' share.
+    The command line that started a run must resume it, on any number of ranks and after an
+    extension. So a flag that repeats the first launch's value changes nothing.
     """
     interval = given.get("test_worker_interval", stored.config.test_worker_interval)
     roles = assign_roles(ranks, interval)
@@ -34,20 +32,42 @@ def plan_resumed_run(
     num_envs = split_envs(global_envs, learners, "the run")
 
     asked = with_preset(given, learners)
-    if asked.get("num_envs", num_envs) not in (num_envs, global_envs // first_learners):
+    if asked.get("num_envs", num_envs) not in (num_envs, first.config.num_envs):
         raise UsageError(
             f"--num_envs {asked['num_envs']} would change the run's global batch: its "
             f"{global_envs} environments make {num_envs} for each of {learners} learner(s)"
         )
     _refuse_another_experiment(asked, stored.config)
-    sharers = learners if given.get("num_envs") == num_envs else first_learners
-    total = global_budget(asked, sharers) or stored.config.global_timesteps
+    total = _budget(asked, stored, first, learners)
 
-    settings = stored.config.as_dict() | asked
+    settings = stored.config.as_dict() | {"max_hours": None} | asked  # that timer is per launch
     del settings[BUDGETS[0]]
     settings.update(num_envs=num_envs, global_timesteps=total, test_worker_interval=interval)
     plan = plan_for_roles(settings, roles)
+    if plan.updates > stored.updates:
+        plan = plan.changed(f"the budget grows from {stored.updates} to {plan.updates} updates")
     return plan.changed(*idle_flag_notes(given, plan))
+
+
+def _budget(asked: Mapping[str, Any], stored: Plan, first: Plan, learners: int) -> int:
+    """The steps over all learners: as stored, or more."""
+    kept = stored.config.global_timesteps or 0
+    total = global_budget(asked, learners)
+    flag = next((name for name in BUDGETS if name in asked), None)
+    if not flag or not total or asked[flag] == getattr(first.config, flag):
+        return kept
+    updates = total // stored.global_batch
+    if flag == BUDGETS[0] and learners != first.learners and updates != stored.updates:
+        raise UsageError(
+            f"--{flag} {asked[flag]} is ambiguous, as the run began with {first.learners} "
+            f"learner(s) and now has {learners}: extend its {kept} steps with --{BUDGETS[1]}"
+        )
+    if updates < stored.updates:
+        raise UsageError(
+            f"--{flag} {asked[flag]} would cut the run from {stored.updates} to {updates} "
+            "updates: a budget can only grow"
+        )
+    return total
 
 
 def _refuse_another_experiment(asked: Mapping[str, Any], stored: TrainConfig) -> None:

@@ -148,7 +148,7 @@ class ComputeConfig(Options):
         may_change=True,
     )
     xla: bool = option(
-        False, Switch(), "take the GPU's XLA-compiled path on a CPU too", may_change=True
+        False, Truth(), "take the GPU's XLA-compiled path on a CPU too", may_change=True
     )
 
 
@@ -216,7 +216,7 @@ class ValidationConfig(Options):
     best_by: str = option(
         "mean", Choice(("mean", "mean_minus_std")), "the score that chooses the best checkpoint"
     )
-    video_best: bool = option(False, Switch(), "record a video of each new best", may_change=True)
+    video_best: bool = option(False, Truth(), "record a video of each new best", may_change=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from train_procgen.ppo2.agent import Agent
 from train_procgen.ppo2.rollouts import Collector
 from train_procgen.ppo2.trainer import Trainer
 from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.record import Record
+from train_procgen.runs.record import Record, package_versions
 
 
 def build_loop(
@@ -29,7 +29,7 @@ def build_loop(
     if keep_precision and had_bfloat16_cpu:
         config = replace(config, precision="auto")  # which keeps it if this CPU has it
     compute = choose_compute(config, team)
-    progress = dict(checkpoint.progress or {}) if checkpoint else {}
+    progress = (checkpoint.progress or {}) if checkpoint else {}
     plan = opening.plan.changed(
         *(_departures(opening.plan, compute, launches[-1], progress) if progress else ()),
         precision=compute.precision,
@@ -47,7 +47,7 @@ def build_loop(
     if progress:
         state = _own_state(progress, team, config.seed, opening.done)
         trainer.restore_state(state, opening.done)
-        del progress["ranks"]
+        del progress["ranks"]  # every rank's games, which the checkpoint would keep in memory
     record = Record("train", plan.config.as_dict(), list(plan.roles), launches)
     return TrainingLoop(trainer, record, folder, progress)
 
@@ -66,12 +66,19 @@ def _own_state(progress: State, team: Team, seed: int | None, update: int) -> St
 
 
 def _departures(plan: Plan, compute: Compute, before: State, progress: State) -> list[str]:
-    """The reasons why the continued run will not equal an uninterrupted one."""
+    """The reasons why the continued run may not equal an uninterrupted one."""
     reasons = [
         f"{name} changes from {before[name]} to {getattr(compute, name)}"
-        for name in ("precision", "device", "microbatch_size", "xla", "winograd")
+        for name in ("precision", "device", "threads", "microbatch_size", "xla", "winograd")
         if before[name] != getattr(compute, name)
     ]
+    reasons += [
+        f"{package} changes from {before['versions'].get(package)} to {version}"
+        for package, version in package_versions().items()
+        if before["versions"].get(package) != version
+    ]
+    if compute.device != CPU:
+        reasons.append("a GPU's kernels need not repeat bit for bit")
     if tuple(progress["roles"]) != plan.roles:
         reasons.append(
             f"the run had {len(progress['roles'])} rank(s) with {progress['roles'].count(LEARNER)} "
@@ -79,4 +86,4 @@ def _departures(plan: Plan, compute: Compute, before: State, progress: State) ->
         )
     elif plan.config.use_generated_assets:
         reasons.append("Procgen cannot save games with use_generated_assets, so episodes restart")
-    return [f"warning: this resume is not exact: {reason}" for reason in reasons]
+    return [f"warning: this resume is not exact: {'; '.join(reasons)}"] if reasons else []

@@ -15,7 +15,7 @@ from train_procgen.jobs.validation import Validator
 from train_procgen.parallel.stopping import StopRequest, never
 from train_procgen.ppo2.trainer import Trainer
 from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.record import Record, package_versions, write_record
+from train_procgen.runs.record import PER_LAUNCH, Record, package_versions, write_record
 from train_procgen.terminal.screen import say
 from train_procgen.terminal.training import show_summary, showing_updates
 
@@ -62,7 +62,7 @@ class TrainingLoop:
                 "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
                 "from_update": self.trainer.update,
                 "roles": plan.roles,
-                "num_envs": plan.config.num_envs,
+                **{name: getattr(plan.config, name) for name in PER_LAUNCH},
                 **vars(compute),
                 "notes": plan.notes,
                 "versions": package_versions(),

@@ -7,7 +7,7 @@ from typing import Any
 
 from train_procgen.config.continuation import plan_resumed_run
 from train_procgen.config.games import ACTION_NAMES, FRAME_SHAPE
-from train_procgen.config.plan import Plan, plan_new_run
+from train_procgen.config.plan import LEARNER, Plan, plan_new_run
 from train_procgen.errors import UsageError
 from train_procgen.networks.spec import IMPALA
 from train_procgen.runs.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ def open_run(given: Mapping[str, Any], ranks: int, folder: RunFolder | None) -> 
             f"--resume is not allowed for {folder.path}, which {stored.made_by}() wrote: its "
             "environment is not stored. Start from its weights with load_path"
         )
-    plan = plan_resumed_run(given, stored.plan(), stored.first_learners, ranks)
+    plan = plan_resumed_run(given, stored.plan(), stored.first_plan(), ranks)
     folder.lock()
     path, checkpoint = next(whole_checkpoints(folder.checkpoints, say), (None, None))
     if checkpoint is None:
@@ -53,7 +53,7 @@ def open_run(given: Mapping[str, Any], ranks: int, folder: RunFolder | None) -> 
     if done < plan.updates:
         if not checkpoint.progress:
             raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
-        logged = sum(map(len, folder.read_logs(done).values()))
+        logged = len(folder.read_logs(done)[LEARNER])
         plan = plan.changed(f"resuming after update {done}")
         if logged < done:
             plan = plan.changed("warning: rows are missing from the log, and stay missing")

@@ -119,10 +119,10 @@ def _played_env(
 
 def _check_output(flag: str, path: Path, taken: Mapping[Path, str]) -> None:
     problem = None
-    if not os.path.isdir(path.parent):  # noqa: PTH112  Path.is_dir raises on an overlong name
+    if not os.path.isdir(path.parent):
         problem = f"there is no folder {path.parent}"
-    elif os.path.isdir(path):  # noqa: PTH112
-        problem = "it is a folder"
+    elif os.path.exists(path) and not os.path.isfile(path):
+        problem = "it is not a regular file"
     elif not os.access(path.parent, os.W_OK):
         problem = f"{path.parent} cannot be written"
     elif path.resolve() in taken:

@@ -1,6 +1,7 @@
 """`Model` and `load_model`."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -145,8 +146,16 @@ class Model:
         """A copy of the weights, by name."""
         return self._agent.policy.get_weights()
 
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Replace this rank's weights with some like `get_weights` gives. Adam's state stays."""
+        arrays = {name: np.asarray(weight, np.float32) for name, weight in weights.items()}
+        try:
+            self._agent.policy.set_weights(arrays)
+        except UsageError as error:
+            raise UsageError(f"the mapping does not fit this model: {error}") from None
+
     def save(self, save_path: PathLike) -> None:
-        """Write weights and optimiser to one file, which `load_model` opens. Call on one rank."""
+        """Write weights and optimiser to one file, which `load_model` opens."""
         Path(save_path).parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(Path(save_path), checkpoint_of(self._agent, self._settings))
 
@@ -172,6 +181,7 @@ def load_model(
     network: NetworkFunction | None = None,
     device: str = "auto",
     microbatch_size: int | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Open a run folder's latest checkpoint, a checkpoint file, or one of baselines'.
 
@@ -179,6 +189,7 @@ def load_model(
     this rank's alone. A checkpoint of your own network needs its function again, as `network`.
     """
     hardware = ComputeConfig(precision=precision, device=device, microbatch_size=microbatch_size)
+    seed = ExperimentConfig(seed=seed).seed
     team = Team(Ranks.alone() if comm is None else join_job(comm))
     checkpoint = read_on_root(team.world, path)
     if checkpoint.network.trunk == CUSTOM and not callable(network):
@@ -187,7 +198,7 @@ def load_model(
         raise UsageError(f"{path} holds the IMPALA network: leave network= out")
     config, compute = PPOConfig.pick(checkpoint.settings), choose_compute(hardware, team)
     make_trunk = network if callable(network) else None
-    agent = Agent(checkpoint.network, config, compute, team, None, make_trunk)
+    agent = Agent(checkpoint.network, config, compute, team, seed, make_trunk)
     restore(agent, checkpoint, path)
     return model_around(agent, checkpoint.settings)
 

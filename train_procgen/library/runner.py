@@ -13,7 +13,8 @@ class Runner:
     """Collects rollouts from a bare ProcgenEnv or ProcgenGym3Env, as baselines' ppo2 Runner does.
 
     It picks out the frames, counts episodes and scales rewards itself, so `env` needs no wrappers.
-    `model` may be anything with the `step` and `value` of a Model.
+    `model` may be anything with the `step` and `value` of a Model. With `training=False`, a
+    model's dropout stays off.
     """
 
     def __init__(
@@ -25,10 +26,12 @@ class Runner:
         gamma: float,
         lam: float,
         reward_gamma: float = PPOConfig.reward_gamma,
+        training: bool = True,
     ) -> None:
         config = PPOConfig(nsteps=nsteps, gamma=gamma, lam=lam, reward_gamma=reward_gamma)
         self.env, self.model = env, model
         self._collector = Collector(adapt(env), config)
+        self._training = training
         self._states = getattr(model, "initial_state", None)
 
     def run(self) -> tuple[Array, Array, Array, Array, Array, Array, Any, list[EpisodeInfo]]:
@@ -37,7 +40,7 @@ class Runner:
         The arrays are flattened environment by environment: all of the first one's steps first.
         """
         model, first_states = self.model, self._states
-        mode = {"training": True} if getattr(model, "dropout", 0) else {}
+        mode = {"training": True} if self._training and getattr(model, "dropout", 0) else {}
 
         def act(frames: Array, masks: Array) -> tuple[Array, Array, Array]:
             actions, values, self._states, neglogps = model.step(

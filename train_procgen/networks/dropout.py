@@ -29,9 +29,9 @@ def drop(x: tf.Tensor, keys: tf.Tensor, place: int, layout: Layout) -> tf.Tensor
     Each element has a fixed random label. Salting it and multiplying by an odd number, modulo
     2^32, is a multiply-shift hash: uniform over the keys, and far cheaper than a generator.
     """
-    elements = int(np.prod([size for size in x.shape if size is not None]))
-    labels = np.random.RandomState(place).randint(-_HALF, _HALF, elements, dtype=np.int32)
+    source = np.random.RandomState(place)  # the one generator whose stream NumPy never changes
+    labels = layout.per_element(lambda n: source.randint(-_HALF, _HALF, n, dtype=np.int32), x)
     multiplier, salt, threshold = (layout.per_sample(keys[:, i]) for i in range(KEY_SIZE))
-    hashed = tf.bitwise.bitwise_xor(layout.per_element(labels, x), salt) * multiplier
+    hashed = tf.bitwise.bitwise_xor(labels, salt) * multiplier
     kept_share = (_HALF - tf.cast(threshold, tf.float64)) / 2**32
     return x * (tf.cast(hashed >= threshold, x.dtype) * tf.cast(1 / kept_share, x.dtype))

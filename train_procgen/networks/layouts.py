@@ -1,5 +1,6 @@
 """How activations are laid out in memory, and the convolution and pooling that go with that."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from train_procgen.arrays import Array
@@ -19,8 +20,8 @@ class Layout(Protocol):
     def per_sample(self, values: tf.Tensor) -> tf.Tensor:
         """Make a value per sample broadcast against activations."""
 
-    def per_element(self, values: Array, like: tf.Tensor) -> Array:
-        """Make a flat [height x width x channel] array broadcast against `like`."""
+    def per_element(self, draw: Callable[[int], Array], like: tf.Tensor) -> Array:
+        """Draw height x width x channel values, in that order, to broadcast against `like`."""
 
 
 class ChannelsLast:
@@ -38,5 +39,5 @@ class ChannelsLast:
     def per_sample(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(values, [-1, 1, 1, 1])
 
-    def per_element(self, values: Array, like: tf.Tensor) -> Array:
-        return values.reshape(1, *like.shape[1:])
+    def per_element(self, draw: Callable[[int], Array], like: tf.Tensor) -> Array:
+        return draw(like.shape[1:].num_elements()).reshape(1, *like.shape[1:])

@@ -65,9 +65,10 @@ class Winograd:
     def per_sample(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(values, [1, -1, 1])
 
-    def per_element(self, values: Array, like: tf.Tensor) -> Array:
+    def per_element(self, draw: Callable[[int], Array], like: tf.Tensor) -> Array:
         pixels, _, channels = like.shape
-        result: Array = values.reshape(pixels, 1, channels)[_tiled_order(math.isqrt(pixels))]
+        values = draw(pixels * channels).reshape(pixels, 1, channels)
+        result: Array = values[_tiled_order(math.isqrt(pixels))]
         return result
 
 

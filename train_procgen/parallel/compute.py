@@ -66,4 +66,6 @@ def _choose_device(wanted: str, turn: int) -> str:
     visible = tf.config.get_visible_devices("GPU")
     if gpu not in visible:
         raise UsageError(f"--device {wanted} is not allowed: this process uses another GPU")
+    # Recent GPUs would otherwise multiply "float32" with 10 bits of mantissa.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     return f"/device:GPU:{visible.index(gpu)}"

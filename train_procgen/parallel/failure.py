@@ -4,13 +4,16 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
 from train_procgen.errors import EXIT_FAILED, EXIT_REFUSED
 from train_procgen.parallel.launcher import die_with_launcher, refuse_foreign_launcher
+from train_procgen.parallel.quiet import quietly
 from train_procgen.parallel.ranks import Comm, Notices, Ranks
 
 _FAILURE_TAG, _REFUSAL_TAG = 30000, 30001
@@ -21,8 +24,8 @@ def join_job(comm: Comm | None = None) -> Ranks:
     if comm is None:
         refuse_foreign_launcher()
     die_with_launcher()
-    if Ranks().size > 1 and sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _end_job_on_exception
+    if Ranks().size > 1 and getattr(sys.excepthook, "func", None) is not _end_job_on_exception:
+        sys.excepthook = partial(_end_job_on_exception, sys.excepthook)
     return Ranks(comm)
 
 
@@ -102,7 +105,13 @@ def _may_speak(world: Ranks) -> bool:
 
 
 def _end_job_on_exception(
-    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    previous_hook: Callable[..., object],
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
 ) -> None:
+    if previous_hook is not sys.__excepthook__:  # an error tracker, say; we show the traceback
+        with suppress(Exception), quietly():
+            previous_hook(kind, error, trace)
     details = "".join(traceback.format_exception(kind, error, trace))
     end_job(f"rank {Ranks().rank} failed:\n{details}".rstrip(), EXIT_FAILED)

@@ -14,7 +14,7 @@ from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import CPU
 
 T = TypeVar("T")
-_IN_CALLERS_THREAD = "SINGLE_THREADED_EXECUTOR"
+_ONE_THREAD = "SINGLE_THREADED_EXECUTOR"  # a whole call stays on one thread, and so in one cache
 
 
 class StreamedFunction:
@@ -31,7 +31,7 @@ class StreamedFunction:
         # oneDNN's fused convolution crashes if two threads are in one traced function at once,
         # so every stream gets a trace of its own.
         self._idle: SimpleQueue[Any] = SimpleQueue()
-        with tf.device(CPU), tf.experimental.function_executor_type(_IN_CALLERS_THREAD):
+        with tf.device(CPU), tf.experimental.function_executor_type(_ONE_THREAD):
             for _ in range(streams):
                 traced = tf.function(function, autograph=False).get_concrete_function(*signature)
                 self._idle.put(traced)
@@ -42,7 +42,7 @@ class StreamedFunction:
         def run(task: T) -> Array:
             traced = self._idle.get()
             try:
-                with tf.device(CPU), tf.experimental.function_executor_type(_IN_CALLERS_THREAD):
+                with tf.device(CPU), tf.experimental.function_executor_type(_ONE_THREAD):
                     result: Array = traced(*arguments(task)).numpy()
                 return result
             finally:

@@ -81,10 +81,10 @@ class Agent:
 
         Collective over the learners. A test worker only reads its stats off the samples.
         """
-        staged = self.engine.stage(frames)
         if not self.team.is_learner:
             centred = samples._replace(advantages=standardise(samples.advantages))
             return stats_without_a_pass(centred)
+        staged = self.engine.stage(frames)
         if self._masks:
             keys = self._masks.recall(frames, samples.actions, samples.neglogps)
             samples = samples._replace(dropout_keys=keys)

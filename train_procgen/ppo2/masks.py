@@ -4,6 +4,7 @@ baselines' `Runner.run` and `Model.train` have no place for a key, and the loop 
 belongs to the user, who shuffles and slices. So a sample is recognised by its content instead.
 """
 
+import warnings
 import zlib
 from collections.abc import Iterator
 
@@ -13,10 +14,12 @@ from train_procgen.arrays import Array
 from train_procgen.networks.dropout import NO_DROPOUT
 
 _Sample = tuple[int, int, float]
+_ENOUGH = 2**14
+_MOST = 2**20  # bounds the memory of a model that only acts; their frames would fill 13 GB
 
 
 class MaskMemory:
-    """Holds the keys of the samples collected for the present update and for the one before."""
+    """Holds two generations of keys. One ends when it has been trained on and is large enough."""
 
     def __init__(self) -> None:
         self._keys: dict[_Sample, bytes] = {}
@@ -24,7 +27,7 @@ class MaskMemory:
         self._used = False
 
     def remember(self, frames: Array, actions: Array, neglogps: Array, keys: Array) -> None:
-        if self._used:
+        if len(self._keys) >= (_ENOUGH if self._used else _MOST):
             self._older, self._keys, self._used = self._keys, {}, False
         for sample, key in zip(_samples(frames, actions, neglogps), keys, strict=True):
             self._keys[sample] = key.tobytes()
@@ -36,6 +39,12 @@ class MaskMemory:
             self._keys.get(sample) or self._older.get(sample) or NO_DROPOUT.tobytes()
             for sample in _samples(frames, actions, neglogps)
         ]
+        if set(found) == {NO_DROPOUT.tobytes()}:
+            warnings.warn(
+                "these samples are trained without dropout, as none was recently collected with "
+                "it: use Runner, or step(..., training=True)",
+                stacklevel=4,
+            )
         return np.frombuffer(b"".join(found), np.int32).reshape(len(frames), -1)
 
 

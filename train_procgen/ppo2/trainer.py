@@ -38,7 +38,8 @@ class Trainer:
         with agent.stopwatch.timing("allreduce"):  # what no inner phase claims is waiting
             with agent.team.world.together():
                 with agent.team.peers.together():
-                    agent.engine.expect_rollout()
+                    if agent.team.is_learner:
+                        agent.engine.expect_rollout()
                     rollout = self._play(poll)
                 samples = to_targets(
                     rollout.returns, rollout.actions, rollout.values, rollout.neglogps

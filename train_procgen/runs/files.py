@@ -22,13 +22,16 @@ def naming(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` once it is whole and on disk."""
-    scratch = path.with_name(f".{path.name}{PARTIAL}")
     with naming(path):
+        target = path.resolve()  # write through a link, not over it
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")
+        scratch = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL}")
         try:
             yield scratch
             sync(scratch)
-            scratch.replace(path)
-            sync(path.parent)
+            scratch.replace(target)
+            sync(target.parent)
         finally:
             scratch.unlink(missing_ok=True)
 

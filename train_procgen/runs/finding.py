@@ -1,5 +1,6 @@
 """From a path that a user gave, a run folder or a file of any format, to checkpoints."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -54,10 +55,10 @@ def whole_checkpoints(folder: Path, report: Report) -> Iterator[Found]:
 
 def find_checkpoints(path: Path, which: str, report: Report) -> Iterator[Found]:
     """The checkpoint at `path`, or the `latest`, the `best` or `all` of a run folder's."""
-    if not path.is_dir():
+    if not os.path.isdir(path):
         yield path, open_checkpoint(path)
         return
-    folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    folder = path / "checkpoints" if os.path.isdir(path / "checkpoints") else path
     newest_first = whole_checkpoints(folder, report)
     newest = next(newest_first, None)
     if newest is None:

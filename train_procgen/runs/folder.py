@@ -1,18 +1,20 @@
 """A run folder, as the one rank that writes it sees it."""
 
+import os
 import shutil
 import tempfile
 import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-
-from filelock import FileLock, Timeout
+from typing import IO
 
 from train_procgen.config.plan import LEARNER, TEST_WORKER
 from train_procgen.errors import UsageError
 from train_procgen.runs import files
 from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.runs.finding import checkpoint_path, numbered_checkpoints
+from train_procgen.runs.lock import take_lock
 from train_procgen.runs.logs import Log, Row, read_rows
 
 _LOGS = {LEARNER: ("progress.csv", "train"), TEST_WORKER: ("progress-test.csv", "test")}
@@ -24,8 +26,8 @@ class RunFolder:
         self.path = path
         self.record_path = path / "config.json"
         self.checkpoints = path / "checkpoints"
-        # The kernel drops this lock with the process, so a dead job's never blocks a resume.
-        self._lock = FileLock(path / ".lock", timeout=0.5)
+        self._lock: IO[bytes] | None = None
+        self._made_here = False
         self._logs: dict[str, Log] = {}
 
     @classmethod
@@ -38,12 +40,14 @@ class RunFolder:
                 path.mkdir(parents=True)
                 break
             except OSError as error:
-                if not path.exists():
+                if not os.path.exists(path):
                     raise UsageError(f"cannot make {path}: {error}. Give --log_dir") from None
-        return cls(path)
+        folder = cls(path)
+        folder._made_here = True
+        return folder
 
     def holds_a_run(self) -> bool:
-        return any((self.path / name).exists() for name in RUN_FILES)
+        return any(os.path.exists(self.path / name) for name in RUN_FILES)
 
     def refuse_to_overwrite(self) -> None:
         if self.holds_a_run():
@@ -55,15 +59,24 @@ class RunFolder:
     def lock(self) -> None:
         """Make the folder if need be, and keep other jobs out of it until `release`."""
         try:
+            is_new = self._made_here or not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
+            self._lock = self._lock or take_lock(self.path / ".lock")
+            self._made_here = is_new
+        except BlockingIOError:
             raise UsageError(f"--log_dir {self.path} is being written by another job") from None
         except OSError as error:
             raise UsageError(f"--log_dir {self.path} cannot be written: {error}") from None
 
     def release(self) -> None:
-        self._lock.release(force=True)
+        """A folder that was made for a run that never began is removed again."""
+        if self._lock is None:
+            return
+        if self._made_here and not self.holds_a_run():
+            with suppress(OSError):
+                (self.path / ".lock").unlink()
+                self.path.rmdir()
+        self._lock.close()
 
     def read_logs(self, last_update: int) -> dict[str, list[Row]]:
         return {role: read_rows(self.path / name, last_update) for role, (name, _) in _LOGS.items()}
@@ -71,17 +84,20 @@ class RunFolder:
     def rewind(self, update: int) -> None:
         """Make the folder what it was after `update`, and open its logs.
 
-        Any later checkpoint is damaged. It is set aside, with the logs as they stood.
+        Any later checkpoint is damaged, and is set aside. So is a copy of the logs, then and when
+        the run has to start afresh.
         """
         rows = self.read_logs(update)
         with files.naming(self.path):
             self.checkpoints.mkdir(exist_ok=True)
-            for scratch in self.path.glob(f"**/.*{files.PARTIAL}"):
-                scratch.unlink()
+            for place in (self.path, self.checkpoints, self.path / "videos"):
+                for scratch in place.glob(f".*{files.PARTIAL}"):
+                    scratch.unlink()
             later = [p for n, p in numbered_checkpoints(self.checkpoints).items() if n > update]
-            if later:
-                aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=self.path))
-                for table in self.path.glob("progress*.csv"):
+            tables = list(self.path.glob("progress*.csv"))
+            if later or (tables and update == 0):
+                aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
+                for table in tables:
                     shutil.copy(table, aside)
                 for path in later:
                     path.rename(aside / path.name)

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from train_procgen.config.kinds import nearest
-from train_procgen.config.plan import LEARNER, Plan
+from train_procgen.config.plan import BUDGETS, Plan
 from train_procgen.config.training import TrainConfig
 from train_procgen.errors import UsageError
 from train_procgen.parallel.ranks import library_version
 from train_procgen.runs.checkpoint import FORMAT_VERSION, check_format_version
 from train_procgen.runs.exports import write_json
 
+PER_LAUNCH = ("num_envs", *BUDGETS)  # settings that each launch records as they then were
 _PACKAGES = ("train-procgen", "tensorflow", "keras", "numpy", "mpi4py", "procgen", "procgen-mirror")
 
 
@@ -29,9 +30,10 @@ class Record:
     def plan(self) -> Plan:
         return Plan(TrainConfig(**self.settings), tuple(self.roles))
 
-    @property
-    def first_learners(self) -> int:
-        return int(self.launches[0]["roles"].count(LEARNER))
+    def first_plan(self) -> Plan:
+        first = self.launches[0]
+        settings = self.settings | {name: first[name] for name in PER_LAUNCH}
+        return Plan(TrainConfig(**settings), tuple(first["roles"]))
 
 
 def write_record(path: Path, record: Record) -> None:
@@ -45,7 +47,7 @@ def read_record(path: Path) -> Record:
         record = Record(**content)
         for name in record.settings.keys() - set(TrainConfig.names()):
             raise UsageError(f"{name} is not a setting{nearest(name, TrainConfig.names())}")
-        if not (record.plan().learners and record.first_learners):
+        if not (record.plan().learners and record.first_plan().learners):
             raise UsageError("it names no learner")
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = (

@@ -64,12 +64,13 @@ class Flags(argparse.ArgumentParser):
             if "paths" not in given:
                 raise UsageError(f"{word} belongs to no flag (see --help)")
             given["paths"].append(word)
+        for name in [
+            name for name in given if name != "paths"
+        ]:  # first, as a flag may have taken the path
+            given[name] = convert(self._fields[name], given[name])
         if given.get("paths") == []:
             raise UsageError("give the path of a run folder or a checkpoint (see --help)")
-        return {
-            name: convert(self._fields[name], value) if name in self._fields else value
-            for name, value in given.items()
-        }
+        return given
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
