@@ -103,8 +103,8 @@ def environments(_: str) -> Iterator[Row]:
 
 
 def evaluation(_: str) -> Iterator[Row]:
-    found = take_turns(probes.evaluation(), 3)
-    yield "`evaluate` against the bare forward pass", ratio(*found.values()), "0.75"
+    played, bare = take_turns(probes.evaluation(), 3).values()
+    yield "`evaluate` against the bare forward pass", ratio(played, bare), "0.75"
 
 
 def main() -> None:

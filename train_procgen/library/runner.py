@@ -40,7 +40,7 @@ class Runner:
         The arrays are flattened environment by environment: all of the first one's steps first.
         """
         model, first_states = self.model, self._states
-        mode = {"training": True} if self._training and getattr(model, "dropout", 0) else {}
+        mode = {"training": True} if self._training and getattr(model, "dropout", False) else {}
 
         def act(frames: Array, masks: Array) -> tuple[Array, Array, Array]:
             actions, values, self._states, neglogps = model.step(
