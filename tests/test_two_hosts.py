@@ -41,6 +41,8 @@ def test_a_run_and_its_resume(tmp_path, hosts, small_checkpoint):
         *("-np", "4"),
     ]
     env = os.environ | {"NAMESPACES": PREFIX, "DISKS": str(tmp_path)}
+    # Left alone, MPI's transport sees one kernel and uses shared memory between the hosts.
+    env |= {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
 
     def train(name, updates):
         disk = tmp_path / "disk"

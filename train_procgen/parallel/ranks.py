@@ -2,7 +2,6 @@
 
 import pickle
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,11 +10,7 @@ import numpy as np
 
 from train_procgen.arrays import Array
 from train_procgen.errors import Interrupted, UsageError
-
-with warnings.catch_warnings():
-    # It warns of a foreign launcher on every rank. launcher.py explains that once.
-    warnings.filterwarnings("ignore", "suspicious MPI execution environment")
-    from mpi4py import MPI
+from train_procgen.parallel.mpi import MPI
 
 T = TypeVar("T")
 Comm = MPI.Intracomm
