@@ -114,7 +114,7 @@ def test_a_missing_gpu(refused):
 
 
 def test_a_launcher_from_another_mpi(refused):
-    pmix = {"PMIX_RANK": "0", "PMIX_NAMESPACE": "job"}
+    pmix = {"PMIX_RANK": "0", "PMIX_NAMESPACE": "job", "PRTE_LAUNCHED": "1"}
     message = refused("train", "", OMPI_COMM_WORLD_SIZE="4", OMPI_COMM_WORLD_RANK="0", **pmix)
     assert "started 4 ranks" in message and "another MPI" in message
 

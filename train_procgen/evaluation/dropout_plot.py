@@ -33,7 +33,7 @@ def plot_dropout(comparisons: Sequence[Sequence[Entry]], path: Path, file_format
         for axes, key in ((actions, "action_disagreement"), (values, "value_std")):
             axes.plot([e["rate"] for e in averaged], [e[key] for e in averaged], "o-")
             axes.set_ylim(bottom=0)
-        returns.legend(fontsize="small")
+        strip.legend(*returns.get_legend_handles_labels(), loc="outside lower left", ncols=3)
         for axes, heading in (
             (returns, "mean return, 95% interval"),
             (differences, "paired difference from off"),

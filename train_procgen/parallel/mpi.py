@@ -16,9 +16,9 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "suspicious MPI execution environment")
     from mpi4py import MPI
 
-if _under_open_mpi and not MPI.Is_initialized():
-    if MPI.get_vendor()[0] == "MPICH":
-        # At the sight of these MPICH would abort, before launcher.py could say what is wrong.
-        for _name in [name for name in os.environ if name.startswith("PMIX_")]:
-            del os.environ[_name]
-    MPI.Init_thread()
+    if _under_open_mpi and not MPI.Is_initialized():
+        if MPI.get_vendor()[0] == "MPICH":
+            # At the sight of these MPICH would abort, before launcher.py could say what is wrong.
+            for _name in [name for name in os.environ if name.startswith(("PMIX_", "PRTE_"))]:
+                del os.environ[_name]
+        MPI.Init_thread()
