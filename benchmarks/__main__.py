@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -114,10 +115,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     flags = parser.parse_args()
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    table = [row for name in flags.only for row in parts[name](flags.sb3_python)]
-    print(f"\n{len(CORES)} cores of {cpu}, {'AVX-512' if has_avx512() else 'AVX2'}\n")
-    for row in [("measure", "median (range)", "target"), ("---",) * 3, *table]:
-        print(f"| {' | '.join(row)} |")
+    print(f"{len(CORES)} cores of {cpu}, {'AVX-512' if has_avx512() else 'AVX2'}\n")
+    table = (row for name in flags.only for row in parts[name](flags.sb3_python))
+    for row in chain([("measure", "median (range)", "target"), ("---",) * 3], table):
+        print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,6 @@ def warmed_up(commands: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Job]]
     with tempfile.TemporaryDirectory() as scratch:
         try:
             for name, argv in commands.items():
-                print(f"  warming up: {name}", file=sys.stderr)
                 jobs[name] = Job(argv, Path(tempfile.mkdtemp(dir=scratch)))
                 jobs[name].speed()
             yield jobs
@@ -89,5 +88,4 @@ def take_turns(measures: Mapping[str, Measure], rounds: int) -> dict[str, list[f
     for _ in range(rounds):
         for name, measure in measures.items():
             results[name].append(measure())
-            print(f"  {name}: {results[name][-1]:.1f}", file=sys.stderr)
     return results
