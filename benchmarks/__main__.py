@@ -53,7 +53,9 @@ def headline(_: str) -> Iterator[Row]:
             yield f"steps/s at the defaults, {name}", spread(found[name]), ""
             yield f"the limit in steps/s, {name}", spread(top), ""
             yield f"share of the limit, {name}", ratio(found[name], top, ".0%"), target
-            yield f"peak memory per rank, {name}", f"{jobs[name].peak_gigabytes():.2f} GB", "1.3 GB"
+            peak, shared = jobs[name].peak_gigabytes(), jobs[name].library_gigabytes()
+            memory = f"{peak:.2f} GB, of which ranks share {shared:.2f}"
+            yield f"peak memory per rank, {name}", memory, "1.3 GB"
             yield f"where the time goes, {name}", shares(jobs[name]), ""
 
 
@@ -81,11 +83,14 @@ def ranks(_: str) -> Iterator[Row]:
         "2 + 2 ranks": ours(f"{short} --test_worker_interval 2", ranks=4, cores=two),
     }
     with warmed_up(commands) as jobs:
-        one, pair, four, tested = speeds(jobs, 3).values()
+        one, pair, four, tested = speeds(jobs, 5).values()
         yield "2 ranks on 2 cores, against 1 rank on 1 core", ratio(pair, one), "1.85"
         yield "4 ranks on 2 cores, against 2 ranks", ratio(four, pair), "0.9"
         yield "2 learners with 2 test workers, against none", ratio(tested, pair), "0.8"
         yield "where the time goes on 2 ranks", shares(jobs["2 ranks"]), ""
+    sums = {f"milliseconds per all-reduce on {n} ranks": probes.allreduce(n, two) for n in (2, 4)}
+    for name, milliseconds in take_turns(sums, 3).items():
+        yield name, spread(milliseconds, ".1f"), ""
 
 
 def environments(_: str) -> Iterator[Row]:

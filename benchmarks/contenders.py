@@ -40,8 +40,15 @@ class Job:
 
     def peak_gigabytes(self) -> float:
         """Of the largest rank."""
+        return self._largest("VmHWM")
+
+    def library_gigabytes(self) -> float:
+        """The part of that which is program code, held once for all ranks on a host."""
+        return self._largest("RssFile")
+
+    def _largest(self, figure: str) -> float:
         statuses = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in self._processes())
-        return max(map(int, re.findall(r"VmHWM:\s+(\d+)", statuses))) * 1024 / 1e9
+        return max(map(int, re.findall(rf"{figure}:\s+(\d+)", statuses))) * 1024 / 1e9
 
     def time_split(self) -> dict[str, float]:
         """The seconds of the first update, the only one that was never suspended."""
@@ -52,7 +59,7 @@ class Job:
         return {name[5:]: float(first[name]) for name in first if name.startswith("time/")}
 
     def end(self) -> None:
-        for process in self._processes():
+        for process in self._processes() if self._job.poll() is None else []:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self._job.wait()
@@ -62,11 +69,16 @@ class Job:
         return [*launcher.children(recursive=True), launcher]
 
 
-def ours(flags: str, *, ranks: int = 1, cores: Sequence[int] | None = None) -> list[str]:
+def on_ranks(ranks: int, cores: Sequence[int] | None = None) -> list[str]:
+    """The start of a command line that runs Python under mpiexec."""
     pinned = ["taskset", "-c", ",".join(map(str, cores))] if cores else []
-    launcher = [str(Path(sys.executable).with_name("mpiexec")), "-np", str(ranks)]
+    mpiexec = str(Path(sys.executable).with_name("mpiexec"))
+    return [*pinned, mpiexec, "-np", str(ranks), sys.executable]
+
+
+def ours(flags: str, *, ranks: int = 1, cores: Sequence[int] | None = None) -> list[str]:
     common = "-m train_procgen.train --env_name starpilot --seed 0 --device cpu --log_dir run"
-    return [*pinned, *launcher, sys.executable, *common.split(), *flags.split()]
+    return [*on_ranks(ranks, cores), *common.split(), *flags.split()]
 
 
 @contextmanager

@@ -1,14 +1,16 @@
-"""The measures that are not training jobs: the machine's limit, evaluation and the games."""
+"""The measures that are not training jobs: the machine's limit, MPI, evaluation and the games."""
 
 import subprocess
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from benchmarks.contenders import Measure
+from benchmarks.contenders import Measure, on_ranks
 from train_procgen.config.games import FRAME_SHAPE
 from train_procgen.config.training import ComputeConfig, EnvConfig, PPOConfig
 from train_procgen.envs.procgen import make_games
@@ -33,6 +35,12 @@ def limit(precision: str, cores: Sequence[int], scratch: Path) -> Measure:
         return sum(float(loop.communicate()[0]) for loop in loops) * 1e9 / FLOP_PER_STEP
 
     return measure
+
+
+def allreduce(ranks: int, cores: Sequence[int]) -> Measure:
+    """Milliseconds, with no rank waiting for another's gradient."""
+    argv = [*on_ranks(ranks, cores), "-m", "benchmarks.allreduce"]
+    return lambda: float(subprocess.check_output(argv, stdin=subprocess.DEVNULL))
 
 
 def evaluation() -> dict[str, Measure]:
@@ -64,8 +72,15 @@ def evaluation() -> dict[str, Measure]:
 
 
 def gigabytes_of_games(count: int) -> float:
+    """With the copy of their state that a run keeps. A fresh process has no freed heap to reuse."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_gigabytes_of_games, count).result()
+
+
+def _gigabytes_of_games(count: int) -> float:
     make_games(STARPILOT, 1, 0)  # the first one loads the assets, which all share
     before = psutil.Process().memory_info().rss
     games = make_games(STARPILOT, count, 0)
     games.step(np.zeros(count))
-    return float(psutil.Process().memory_info().rss - before) / 1e9
+    saved = sum(state.nbytes for state in games.export_state() or [])
+    return float(psutil.Process().memory_info().rss - before + saved) / 1e9

@@ -16,6 +16,7 @@ from train_procgen.runs.finding import find_checkpoints
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
+STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 
 needs_procgen = pytest.mark.skipif(

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
-from support import ROOT, command, latest, needs_procgen, python, rows, run
+from support import ROOT, STORED_RUN, command, latest, needs_procgen, python, rows, run
 
 from train_procgen.config.games import LEVEL_LIMIT
 from train_procgen.config.training import EnvConfig
@@ -21,8 +21,6 @@ from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
 from train_procgen.evaluation.scores import difference, estimate, score
 from train_procgen.jobs.subjects import open_subjects
 from train_procgen.runs.checkpoint import write_checkpoint
-
-STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
 
 
 def tasks_for(count, **env):

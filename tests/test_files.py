@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import ONE_RANK, minibatch, seeded_weights
-from support import ROOT, assert_same_arrays, command, rows, run
+from support import STORED_RUN, assert_same_arrays, command, rows, run
 
 from train_procgen import load_model
 from train_procgen.errors import DamagedCheckpointError, UsageError
@@ -24,7 +24,6 @@ from train_procgen.runs.folder import RunFolder
 from train_procgen.runs.logs import Log, read_rows
 
 SMALL = NetworkSpec(depths=(2, 3, 3, 2), latent=5)
-STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
 STORED = (STORED_RUN / "checkpoints" / "000004.safetensors").read_bytes()
 
 

@@ -6,11 +6,9 @@ import shutil
 import zipfile
 
 import pytest
-from support import ROOT, command, run
+from support import STORED_RUN, command, run
 
 from train_procgen.parallel.host import has_gpu_driver
-
-STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from support import (
-    ROOT,
+    STORED_RUN,
     assert_same_run,
     command,
     events,
@@ -23,7 +23,6 @@ from train_procgen import load_model
 from train_procgen.parallel.host import has_bfloat16
 
 pytestmark = needs_procgen
-STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
 
 
 def resume(folder, *flags, ranks=None, code=0):

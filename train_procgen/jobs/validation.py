@@ -9,7 +9,6 @@ from train_procgen.evaluation.actors import Plain
 from train_procgen.evaluation.episodes import Episode, play_shared
 from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
 from train_procgen.evaluation.scores import score
-from train_procgen.evaluation.video import record_video
 from train_procgen.ppo2.agent import Agent
 from train_procgen.runs.files import replacing
 from train_procgen.runs.folder import RunFolder
@@ -59,6 +58,8 @@ class Validator:
 
     def _film(self, update: int, levels: LevelSet, poll: Callable[[], None]) -> None:
         if self._config.video_best and self._folder:
+            from train_procgen.evaluation.video import record_video  # FFmpeg takes memory
+
             tasks = plan_episodes(levels, 1, self._seed)
             config = RenderConfig(output="best.mp4", max_steps=_VIDEO_STEPS)
             with replacing(self._folder.video_path(update)) as scratch:

@@ -135,7 +135,9 @@ class Agent:
         self.engine.forward(frames, keys)
         if self.team.is_learner:
             row, zero = np.zeros(1, np.int32), np.zeros(1, np.float32)
-            self.engine.gradient(frames, row, Targets(row, zero, zero, zero, zero, keys), 0, never)
+            targets = Targets(row, zero, zero, zero, zero, keys)
+            flat = self.engine.gradient(frames, row, targets, 0, never)
+            self.optimizer.apply(np.full_like(flat, np.nan), 0)  # a step that is never taken
 
     def restore(self, weights: dict[str, Array], optimizer: State | None) -> None:
         self.policy.set_weights(weights)
