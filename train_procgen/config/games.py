@@ -53,9 +53,9 @@ ACTION_NAMES = (
 )
 
 
-def normalised_return(game: str, mode: str, raw: float) -> float | None:
+def normalised_return(game: str, mode: str | None, raw: float) -> float | None:
     """The paper's normalised return. It is defined for easy and hard mode only."""
-    if mode not in ("easy", "hard"):
+    if game not in GAMES or mode not in ("easy", "hard"):
         return None
     low, high = _SCORE_RANGES[game][:2] if mode == "easy" else _SCORE_RANGES[game][2:]
     return (raw - low) / (high - low)

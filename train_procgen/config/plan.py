@@ -38,6 +38,15 @@ class Plan:
         return Plan(dataclasses.replace(self.config, **settings), self.roles, self.notes + notes)
 
 
+def experiment_settings(plan: Plan) -> dict[str, Any]:
+    """What runs agree in if they are one experiment, whatever their seeds and their lengths."""
+    config = plan.config
+    names = [field.name for field in dataclasses.fields(config) if not field.metadata["may_change"]]
+    settings = {name: getattr(config, name) for name in (*names, "num_envs", "precision")}
+    del settings["seed"]
+    return settings | {"learners": plan.learners}
+
+
 def assign_roles(ranks: int, interval: int) -> tuple[str, ...]:
     if interval == 1:
         raise UsageError(

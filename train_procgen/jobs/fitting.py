@@ -19,7 +19,18 @@ def refuse_what_cannot_fit(
     config: TrainConfig, team: Team, frame_shape: tuple[int, ...] = FRAME_SHAPE
 ) -> None:
     """Collective: if any host falls short, all ranks refuse."""
-    ranks = host.share_host(team).neighbours
+    ranks, problem = host.share_host(team).neighbours, None
+    try:
+        host.refuse_absent_gpu(config.device)
+        _check_memory(config, ranks, frame_shape)
+    except UsageError as refusal:
+        problem = refusal
+    for found in team.world.exchange(problem):
+        if found:
+            raise found
+
+
+def _check_memory(config: TrainConfig, ranks: int, frame_shape: tuple[int, ...]) -> None:
     rollout = config.batch * (math.prod(frame_shape) + _STEP_BESIDES_FRAME)
     need, limit = _LIBRARIES + rollout + config.num_envs * _GAME, host.memory_limit()
     flags = f"--num_envs {config.num_envs} x --nsteps {config.nsteps}"
@@ -28,15 +39,9 @@ def refuse_what_cannot_fit(
         frames = min(config.microbatch_size, config.batch // config.nminibatches)
         need += frames * _ACTIVATIONS_PER_FRAME
         flags += f" with --microbatch_size {config.microbatch_size}"
-    problem = None
-    if config.device.startswith("gpu") and on_cpu:
-        problem = f"--device {config.device} is not allowed: the host has no GPU; use auto or cpu"
-    elif need * ranks > limit:
-        problem = (
+    if need * ranks > limit:
+        raise UsageError(
             f"{flags} cannot fit in memory: {ranks} rank(s) would need at least "
             f"{need * ranks / 1e9:,.1f} GB ({rollout / 1e9:,.1f} GB of rollout each), and the "
             f"host has {limit / 1e9:,.1f} GB"
         )
-    for found in team.world.exchange(problem):
-        if found:
-            raise UsageError(found)

@@ -1,6 +1,5 @@
 """The stored agents that evaluate, dropout and render were asked for. Needs no TensorFlow."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +11,10 @@ from train_procgen.config.training import ComputeConfig, EnvConfig
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import LevelSet, level_sets
 from train_procgen.jobs.opening import require_procgen_network
-from train_procgen.parallel.host import has_gpu_driver
+from train_procgen.parallel.host import refuse_absent_gpu
 from train_procgen.runs.checkpoint import Checkpoint
+from train_procgen.runs.exports import check_outputs
 from train_procgen.runs.finding import find_checkpoints
-from train_procgen.runs.folder import RUN_FILES
 from train_procgen.terminal.screen import say
 
 _LEVEL_FLAGS = ("start_level", "num_levels")
@@ -41,9 +40,8 @@ def open_subjects(
 
     `levels` is the range to play in place of the run's, as far as the flags leave it open.
     """
-    which, device = PlayConfig.pick(given).checkpoint, ComputeConfig.pick(given).device
-    if device.startswith("gpu") and not has_gpu_driver():
-        raise UsageError(f"--device {device} is not allowed: the host has no GPU; use auto or cpu")
+    which = PlayConfig.pick(given).checkpoint
+    refuse_absent_gpu(ComputeConfig.pick(given).device)
     subjects: list[Subject] = []
     for run in given["paths"]:
         found = [
@@ -51,11 +49,7 @@ def open_subjects(
             for path, checkpoint in find_checkpoints(Path(run).expanduser(), which, say)
         ]
         subjects += reversed(found)
-    taken = {subject.path.resolve(): "a checkpoint" for subject in subjects}
-    for flag, output in outputs.items():
-        if output:
-            _check_output(flag, Path(output), taken)
-            taken[Path(output).resolve()] = f"the file of --{flag}"
+    check_outputs(outputs, {subject.path: "a checkpoint" for subject in subjects})
     if "distribution_mode" not in given and any(_is_unknown(s.checkpoint) for s in subjects):
         say(
             f"the checkpoint records no mode: assuming {EnvConfig.distribution_mode} "
@@ -115,19 +109,3 @@ def _played_env(
     if env.start_level and not env.num_levels:  # Procgen would ignore the start
         return env.on_levels(env.start_level, LEVEL_LIMIT - env.start_level)
     return env
-
-
-def _check_output(flag: str, path: Path, taken: Mapping[Path, str]) -> None:
-    problem = None
-    if not os.path.isdir(path.parent):
-        problem = f"there is no folder {path.parent}"
-    elif os.path.exists(path) and not os.path.isfile(path):
-        problem = "it is not a regular file"
-    elif not os.access(path.parent, os.W_OK):
-        problem = f"{path.parent} cannot be written"
-    elif path.resolve() in taken:
-        problem = f"it is {taken[path.resolve()]}"
-    elif path.name in RUN_FILES and (path.parent / "checkpoints").is_dir():
-        problem = "it belongs to a run"
-    if problem:
-        raise UsageError(f"--{flag} {path} is not allowed: {problem}")

@@ -11,6 +11,7 @@ import joblib
 import psutil
 from numpy.core._multiarray_umath import __cpu_features__
 
+from train_procgen.errors import UsageError
 from train_procgen.parallel.team import Team
 
 
@@ -38,6 +39,11 @@ def memory_limit() -> int:
 def has_gpu_driver() -> bool:
     """Known at once, where TensorFlow takes seconds to say whether it can use a GPU."""
     return any(glob.glob(pattern) for pattern in ("/dev/nvidia*", "/dev/dxg", "/dev/kfd"))
+
+
+def refuse_absent_gpu(device: str) -> None:
+    if device.startswith("gpu") and not has_gpu_driver():
+        raise UsageError(f"--device {device} is not allowed: the host has no GPU; use auto or cpu")
 
 
 @dataclass(frozen=True)

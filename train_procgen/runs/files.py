@@ -8,6 +8,7 @@ from pathlib import Path
 from train_procgen.errors import RunError
 
 PARTIAL = ".partial"
+RUN_FILES = ("config.json", "progress.csv", "progress-test.csv", "checkpoints")
 
 
 @contextmanager

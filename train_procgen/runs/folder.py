@@ -18,7 +18,6 @@ from train_procgen.runs.lock import take_lock
 from train_procgen.runs.logs import Log, Row, read_rows
 
 _LOGS = {LEARNER: ("progress.csv", "train"), TEST_WORKER: ("progress-test.csv", "test")}
-RUN_FILES = ("config.json", "progress.csv", "progress-test.csv", "checkpoints")
 
 
 class RunFolder:
@@ -47,7 +46,7 @@ class RunFolder:
         return folder
 
     def holds_a_run(self) -> bool:
-        return any(os.path.exists(self.path / name) for name in RUN_FILES)
+        return any(os.path.exists(self.path / name) for name in files.RUN_FILES)
 
     def refuse_to_overwrite(self) -> None:
         if self.holds_a_run():

@@ -24,15 +24,15 @@ class Flags(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.usage = "%(prog)s [options]"
+        self._needs_path = False
         self._fields: dict[str, dataclasses.Field[Any]] = {}
         # argparse takes -1e-3 and -inf for flags, and would then complain of a missing value.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
 
-    def add_paths(self, *, several: bool) -> None:
-        self.usage = f"%(prog)s PATH {'[PATH ...] ' if several else ''}[options]"
-        self.add_argument(
-            "paths", nargs="*", metavar="PATH", help="a run folder or a checkpoint", default=[]
-        )
+    def add_paths(self, usage: str, help: str) -> None:
+        self.usage = f"%(prog)s {usage} [options]"
+        self._needs_path = usage.startswith("PATH")
+        self.add_argument("paths", nargs="*", metavar="PATH", help=help, default=[])
 
     def add_group(self, options: type[Options], inherited: bool = False) -> None:
         title = (options.__doc__ or "").splitlines()[0].rstrip(".")
@@ -64,11 +64,10 @@ class Flags(argparse.ArgumentParser):
             if "paths" not in given:
                 raise UsageError(f"{word} belongs to no flag (see --help)")
             given["paths"].append(word)
-        for name in [
-            name for name in given if name != "paths"
-        ]:  # first, as a flag may have taken the path
-            given[name] = convert(self._fields[name], given[name])
-        if given.get("paths") == []:
+        for name in given:  # first, as a flag may have taken the path
+            if name != "paths":
+                given[name] = convert(self._fields[name], given[name])
+        if self._needs_path and not given["paths"]:
             raise UsageError("give the path of a run folder or a checkpoint (see --help)")
         return given
 
@@ -79,7 +78,7 @@ class Flags(argparse.ArgumentParser):
 def playing_flags(command: str, about: str, own: type[Options], *, several: bool = True) -> Flags:
     """The flags of a command that plays stored agents."""
     flags = Flags(command, about)
-    flags.add_paths(several=several)
+    flags.add_paths("PATH [PATH ...]" if several else "PATH", "a run folder or a checkpoint")
     flags.add_group(own)
     flags.add_group(PlayConfig)
     flags.add_group(EnvConfig, inherited=True)

@@ -1,4 +1,4 @@
-"""The tables of evaluate and dropout."""
+"""The tables of evaluate, dropout and graph."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -59,6 +59,23 @@ def show_dropout(results: Sequence[Entry]) -> None:
     ]
     header = ["rate", "likeliest action differs", "mutual information (nats)", "value std"]
     show_table(header, rows, text_columns=1)
+
+
+def show_final_scores(rows: Sequence[Entry]) -> None:
+    lines = []
+    for row in rows:
+        over_games = row["measure"] != "return"
+        cells = [row["group"], row["measure"] if over_games else row["game"], str(row["runs"])]
+        cells.append("-" if row["steps"] is None else f"{row['steps']:,}")
+        for name in ("train", "test", "gap"):
+            mean, low, high = (
+                _number(row[name + s], 2 + over_games) for s in ("", "_low", "_high")
+            )
+            cells.append(mean if low == high else f"{mean} ({low} to {high})")
+        lines.append(cells)
+    show_table(["group", "game", "runs", "steps", "train", "test", "gap"], lines, text_columns=2)
+    if any(row["runs"] > 1 and row["measure"] == "return" for row in rows):
+        say("In brackets: the range of a game's runs, or a 95% stratified bootstrap interval.")
 
 
 def _heading(entry: Entry) -> str:

@@ -1,0 +1,1 @@
+"""Learning curves: reading logs, grouping runs, the table and the plot."""
