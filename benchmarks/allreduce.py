@@ -14,7 +14,7 @@ _CALLS = 200
 def main() -> None:
     world, spec = Ranks(), NetworkSpec()
     shapes = spec.impala_shapes() | spec.head_shapes()
-    gradient = np.ones(sum(map(math.prod, shapes.values())), np.float32)
+    gradient = np.zeros(sum(map(math.prod, shapes.values())), np.float32)
     world.sum(gradient)
     start = time.perf_counter()
     for _ in range(_CALLS):

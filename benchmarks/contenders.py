@@ -53,9 +53,10 @@ class Job:
     def time_split(self) -> dict[str, float]:
         """The seconds of the first update, the only one that was never suspended."""
         with (self._folder / "run" / "progress.csv").open() as file:
-            first, *_, last = csv.DictReader(file)
-        # These two are logged a row late, and lie outside the suspended stretch.
-        first |= {name: last[name] for name in ("time/logging", "time/saving")}
+            first, *later = csv.DictReader(file)
+        # These two are logged a row late, and in some rows a rank was suspended within them.
+        for name in ("time/logging", "time/saving"):
+            first[name] = min(float(row[name]) for row in later)
         return {name[5:]: float(first[name]) for name in first if name.startswith("time/")}
 
     def end(self) -> None:

@@ -44,9 +44,9 @@ class Ranks:
         return Ranks(Comm(self.comm.Split(colour, self.rank)))
 
     def sum(self, values: Array) -> Array:
-        total = np.empty_like(values)
-        _wait(self.comm.Iallreduce(values, total, op=MPI.SUM))
-        return total
+        """In place: for a gradient, the page faults of a new buffer cost more than the sum."""
+        _wait(self.comm.Iallreduce(MPI.IN_PLACE, values, op=MPI.SUM))
+        return values
 
     def broadcast(self, value: T | None) -> T:
         """The root's value, on every rank."""
