@@ -11,8 +11,10 @@ import numpy as np
 import psutil
 
 from benchmarks.contenders import Measure, on_ranks
+from train_procgen.config.algorithm import PPOConfig
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import FRAME_SHAPE
-from train_procgen.config.training import ComputeConfig, EnvConfig, PPOConfig
+from train_procgen.config.training import ComputeConfig
 from train_procgen.envs.procgen import make_games
 from train_procgen.evaluation.episodes import play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from train_procgen.config.training import PPOConfig
+from train_procgen.config.algorithm import PPOConfig
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel.compute import CPU, Compute
 from train_procgen.parallel.ranks import Ranks
@@ -56,3 +56,26 @@ def small_network():
     return tf.keras.Sequential(
         [layers.Rescaling(1 / 255), layers.GlobalAveragePooling2D(), layers.Dense(16, "tanh")]
     )
+
+
+class CueGame:
+    """A channel lights up, then `delay` frames are dark. At the last, press that channel's number.
+
+    Dark frames are all alike and the cue is drawn fairly, so no memoryless policy earns over 1/2.
+    """
+
+    def __init__(self, num=16, seed=0, delay=1):
+        self.num, self._delay, self._rng = num, delay, np.random.default_rng(seed)
+        self.ob_space, self.ac_space = SimpleNamespace(shape=(1, 1, 2)), SimpleNamespace(n=2)
+        self._cues, self._rewards = self._rng.integers(2, size=num), np.zeros(num, np.float32)
+        self._time = 0
+
+    def observe(self):
+        lit = 255 * np.eye(2, dtype=np.uint8)[self._cues] * (self._time == 0)
+        return self._rewards, lit[:, None, None], np.full(self.num, self._time == 0)
+
+    def act(self, actions):
+        self._time = (self._time + 1) % (self._delay + 1)
+        self._rewards = ((actions == self._cues) & (self._time == 0)).astype(np.float32)
+        if self._time == 0:
+            self._cues = self._rng.integers(2, size=self.num)

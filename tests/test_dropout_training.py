@@ -7,12 +7,12 @@ from reference import seeded_weights
 from support import needs_procgen
 
 from train_procgen import Runner
+from train_procgen.config.algorithm import PPOConfig
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.plan import plan_new_run
-from train_procgen.config.training import EnvConfig, PPOConfig
 from train_procgen.envs.procgen import make_games
 from train_procgen.library.model import model_around
 from train_procgen.parallel.stopping import never
-from train_procgen.ppo2.rollouts import Collector
 from train_procgen.ppo2.trainer import Trainer
 
 pytestmark = needs_procgen
@@ -61,5 +61,5 @@ def test_in_the_trainer(path):
     flags = {"num_envs": 3, "nsteps": 4, "nminibatches": 2, "dropout": 0.3, "lr": 0}
     plan = plan_new_run(flags | {"cliprange": TOLERANCE}, 1)
     agent = make_agent(path, weights=seeded_weights(), config=plan.config)
-    trainer = Trainer(agent, Collector(make_games(plan.config, 3, 0), plan.config), plan)
+    trainer = Trainer(agent, make_games(plan.config, 3, 0), plan)
     assert [trainer.advance(never)["loss/clipfrac"] for _ in range(2)] == [0, 0]

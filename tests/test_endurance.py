@@ -22,7 +22,7 @@ from support import (
     wait_until,
 )
 
-from train_procgen.config.training import EnvConfig
+from train_procgen.config.environment import EnvConfig
 from train_procgen.evaluation.episodes import open_game
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
 

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +12,8 @@ from PIL import Image
 from scipy import stats
 from support import ROOT, STORED_RUN, command, latest, needs_procgen, python, rows, run
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.training import EnvConfig
 from train_procgen.evaluation.actors import disagreements
 from train_procgen.evaluation.episodes import Episode, open_game, play_episodes
 from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
@@ -29,7 +28,7 @@ def tasks_for(count, **env):
 
 def uniform(batch):
     def actor(plays):
-        return np.full((len(plays), 15), 1 / 15)
+        return np.array([int(15 * play.action_rng.random()) for play in plays])
 
     actor.batch = batch
     return actor
@@ -47,7 +46,7 @@ class Countdown:
     def __init__(self, task):
         won = task.level % 2
         self._left = 99 if won else 1
-        self.env = SimpleNamespace(get_info=lambda: [{"prev_level_complete": won}], close=list)
+        self.won, self.close = lambda: bool(won), list
 
     def step(self, _action):
         self._left -= 1

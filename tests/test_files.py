@@ -135,9 +135,9 @@ def test_any_flipped_bit_in_our_checkpoint_is_found(tmp_path_factory, position, 
 def test_a_newer_format_or_an_absurd_size_is_refused(tmp_path, monkeypatch):
     path, checkpoint = tmp_path / "file", our_format.Checkpoint(SMALL, seeded_weights(SMALL))
     with monkeypatch.context() as patch:
-        patch.setattr(our_format, "FORMAT_VERSION", 2)
+        patch.setattr(our_format, "FORMAT_VERSION", 99)
         our_format.write_checkpoint(path, checkpoint)
-    with pytest.raises(UsageError, match=r"version 2.*upgrade"):
+    with pytest.raises(UsageError, match=r"version 99.*upgrade"):
         open_checkpoint(path)
     object.__setattr__(checkpoint, "network", NetworkSpec(depths=(60_000,) * 4))
     our_format.write_checkpoint(path, checkpoint)

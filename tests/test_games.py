@@ -5,7 +5,7 @@ import pytest
 from support import needs_procgen
 
 from train_procgen.config import games
-from train_procgen.config.training import EnvConfig
+from train_procgen.config.environment import EnvConfig
 from train_procgen.envs.episodes import EpisodeCounter
 from train_procgen.envs.procgen import make_games, settings_of
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from parts import make_agent
 from reference import ONE_RANK, minibatch, relative_error, seeded_weights
 
-from train_procgen.config.training import PPOConfig
+from train_procgen.config.algorithm import PPOConfig
 from train_procgen.errors import RunError
 from train_procgen.library.model import model_around
-from train_procgen.networks.actions import sample
+from train_procgen.networks.actions import Categorical, sample
 from train_procgen.networks.dropout import NO_DROPOUT, draw_keys, drop
 from train_procgen.networks.layouts import ChannelsLast
 from train_procgen.networks.spec import NetworkSpec
@@ -68,7 +68,7 @@ def test_advantages_stop_at_an_episodes_end():
 def test_value_clipping_can_be_turned_off(clip_vf, expected):
     zero, one = tf.zeros(1), tf.ones(1)
     old = Targets(tf.zeros(1, tf.int32), zero, returns=one, values=zero, neglogps=zero)
-    _, stats = ppo_loss(tf.zeros([1, 2]), one, old, 0.2, PPOConfig(clip_vf=clip_vf))
+    _, stats = ppo_loss(Categorical(), tf.zeros([1, 2]), one, old, 0.2, PPOConfig(clip_vf=clip_vf))
     assert float(stats[1, 0]) == pytest.approx(expected)
 
 

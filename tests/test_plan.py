@@ -171,3 +171,12 @@ def test_what_does_not_alter_the_experiment_may_change():
         resumed("--eval_interval 3", 1, line, 1)
     with pytest.raises(UsageError, match="--distribution_mode easy"):
         resumed("--preset hard-all", 1, "--preset easy-all --num_envs 256", 1)
+
+
+@pytest.mark.parametrize("presets", ["a2c easy-200", "easy-200,a2c", "a2c --preset easy-200"])
+def test_a2c_combines_with_an_experiment(presets):
+    line = f"--preset {presets} --gamma 0.9"
+    config = plan_new_run(read(line), 4).config
+    assert (config.preset, config.num_levels, config.num_envs) == ("easy-200,a2c", 200, 32)
+    assert (config.nsteps, config.lr, config.vf_coef, config.gamma) == (5, 7e-4, 1, 0.9)
+    assert resumed(line, 4, line, 2).config.optimizer == "rmsprop"

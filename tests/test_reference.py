@@ -22,14 +22,14 @@ from train_procgen.envs.rewards import RewardScaler
 from train_procgen.library.model import model_around
 from train_procgen.parallel.stopping import never
 from train_procgen.ppo2.advantages import standardise
-from train_procgen.ppo2.trainer import to_targets
+from train_procgen.ppo2.losses import Targets
 
 ROLLOUT = np.load(DATA / "rollout.npz")
 
 
 def gradient_and_stats(agent):
     obs, returns, _, actions, values, neglogps = minibatch()
-    targets = to_targets(returns, actions, values, neglogps)
+    targets = Targets.of(returns, actions, values, neglogps)
     targets = targets._replace(advantages=standardise(targets.advantages))
     staged = agent.engine.stage(obs)
     return np.asarray(agent.engine.gradient(staged, np.arange(32), targets, 0.2, never))

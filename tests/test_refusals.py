@@ -64,6 +64,23 @@ def refused(tmp_path):
         pytest.param(f"--log_dir {'x' * 300}", "too long", id="long"),
         ("--resume", "--resume needs --log_dir"),
         ("--video_best", "--eval_interval"),
+        ("--curriculum plr", "--curriculum plr | --num_levels | unlimited"),
+        ("--curriculum plr --num_levels 9 --use_generated_assets", "plr | use_generated_assets"),
+        ("--lstm 8 --num_envs 4", "--nminibatches 8 | --num_envs 4 | --lstm"),
+        ("--network mlp --dropout 0.1", "--dropout | --network mlp"),
+        ("--network mlp --width 2", "--width 2 | --network mlp"),
+        ("--network impola", "did you mean impoola?"),
+        ("--network idea.py:trunk", "no module idea | without .py"),
+        ("--width 1000", "--width 1000 | 4096"),
+        ("--normalize_obs", "--normalize_obs | uint8"),
+        ("--regularizer l2 drac --regularizer_coef 1", "1 weight(s) | 2 term(s)"),
+        ("--load_path run --lstm 8", "--lstm 8 does not fit"),
+        ("--env_name CartPol-v1", "CartPol-v1 | CartPole"),
+        ("--env_name CartPole-v1 --distribution_mode easy", "--distribution_mode | Gymnasium"),
+        ("--env_name CartPole-v1 --preset hard-all", "--preset hard-all | Procgen"),
+        ("--env_name CartPole-v1 --network impala", "--network impala | use mlp"),
+        ("--env_name CartPole-v1 --regularizer drac", "drac crops images"),
+        ("--env_name CartPole-v1 --load_path run", "(64, 64, 3) | (4,)"),
     ],
 )
 def test_train(refused, line, words):
@@ -90,6 +107,11 @@ def test_train(refused, line, words):
         ("render", "run --output x.avi", "x.avi | .mp4 or .gif"),
         ("render", "run --grid 9x9", "9x9 | 1 to 8"),
         ("render", "run --level 2147483647", "--level 2147483647"),
+        ("render", "run --network os:getcwd", "--network os:getcwd is not needed"),
+        ("graph", "nowhere", "nowhere | No such file"),
+        ("graph", "run --output x.bmp", "x.bmp | .png"),
+        ("graph", "run --csv run/config.json", "belongs to a run"),
+        ("graph", "--distribution_mode memory", "memory | easy or hard"),
     ],
 )
 def test_the_other_commands(refused, name, line, words):
@@ -117,7 +139,7 @@ def test_a_launcher_from_another_mpi(refused):
     assert "started 4 ranks" in message and "another MPI" in message
 
 
-@pytest.mark.parametrize("name", ["train", "evaluate", "dropout", "render"])
+@pytest.mark.parametrize("name", ["train", "evaluate", "dropout", "render", "graph"])
 def test_help_is_shown_once_without_tensorflow(tmp_path, name):
     (tmp_path / "tensorflow.py").write_text("import os; os._exit(99)")
     result = run(command(name, "--help", ranks=2), env=os.environ | {"PYTHONPATH": str(tmp_path)})

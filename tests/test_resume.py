@@ -116,7 +116,7 @@ def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (('"format_version": 1', '"format_version": 99'), "upgrade"),
         (('"nsteps": 16', '"nsteps": -16'), "--nsteps -16"),
         (('"nsteps": 16', '"nstep": 16'), "did you mean nsteps"),
         (('"nsteps": 16', '"nsteps": 16000000000'), "less than one update"),

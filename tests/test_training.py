@@ -63,7 +63,7 @@ def test_the_logs(full_run):
 
 
 def test_the_test_worker_plays_other_levels(full_run):
-    from train_procgen.config.training import EnvConfig
+    from train_procgen.config.environment import EnvConfig
     from train_procgen.envs.procgen import make_games
 
     games, levels = make_games(EnvConfig(env_name="starpilot"), 2, 0), []

@@ -4,10 +4,10 @@ import av
 import numpy as np
 import pytest
 from parts import make_agent
-from support import ROOT, needs_procgen, python, run
+from support import ROOT, STORED_RUN, needs_procgen, python, run
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.rendering import RenderConfig
-from train_procgen.config.training import EnvConfig
 from train_procgen.evaluation.actors import Plain
 from train_procgen.evaluation.episodes import open_game, play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
@@ -58,7 +58,7 @@ def test_a_grid_as_gif(tmp_path, agent):
 
 
 def test_the_command_plays_the_level_asked_for(tmp_path):
-    script, stored = ROOT / "eval" / "render.py", ROOT / "tests" / "data" / "run-format-1"
+    script, stored = ROOT / "eval" / "render.py", STORED_RUN
     flags = ("--level", 12345, "--max_steps", 5, "--output", "vidéo 1.mp4")
     assert "level 12345" in run(python(script, stored, *flags), cwd=tmp_path).stdout
     [path] = tmp_path.iterdir()

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from train_procgen.config.network import CONVOLUTIONAL
 from train_procgen.config.scoring import DropoutConfig
+from train_procgen.errors import UsageError
 from train_procgen.jobs.subjects import open_subjects
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.terminal.command import run_command
@@ -18,6 +20,13 @@ def _compare(given: dict[str, Any], world: Ranks) -> None:
     config = DropoutConfig.pick(given)
     outputs = {"json": config.json, "plot": config.plot}
     subjects = world.from_root(lambda: open_subjects(given, outputs, _LEVELS))
+    for subject in subjects:
+        network = subject.checkpoint.network
+        if network.trunk not in CONVOLUTIONAL or network.continuous:
+            raise UsageError(
+                f"dropout needs IMPALA's blocks and discrete actions, and {subject.run} has a "
+                f"{network.trunk} network for {network.spaces}"
+            )
 
     from train_procgen.jobs.comparing import compare_dropout
     from train_procgen.jobs.stage import Stage

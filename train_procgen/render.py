@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from train_procgen.config.rendering import RenderConfig
+from train_procgen.envs.making import spaces_of_game
 from train_procgen.errors import UsageError
 from train_procgen.jobs.subjects import open_subjects
 from train_procgen.parallel.ranks import Ranks
@@ -24,6 +25,7 @@ def _render(given: dict[str, Any], world: Ranks) -> None:
             f"--level {config.level} is not allowed with --start_level or --num_levels"
         )
     [subject] = world.from_root(lambda: open_subjects(given, {"output": config.output}))
+    world.from_root(lambda: spaces_of_game(subject.env, filmed=True))
     if world.is_root:
         from train_procgen.jobs.filming import film
         from train_procgen.jobs.stage import Stage

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from train_procgen.config import training
+from train_procgen.config.algorithm import PPOConfig
+from train_procgen.config.environment import EnvConfig
+from train_procgen.config.network import NetworkConfig
 from train_procgen.config.plan import plan_for_roles
 from train_procgen.jobs.launch import launch
-from train_procgen.jobs.opening import Opening, open_run
+from train_procgen.jobs.opening import Opening, open_new, open_run
 from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm, Ranks
 from train_procgen.parallel.stopping import StopRequest
@@ -51,7 +54,7 @@ def train_fn(
     def open_on_root(folder: RunFolder | None) -> Opening:
         if folder:
             folder.refuse_to_overwrite()
-        return Opening(plan_for_roles(given, team.roles))
+        return open_new(plan_for_roles(given, team.roles), given)
 
     loop = launch(given, team.world, open_on_root)
     assert loop is not None  # only a resumed run can be complete already
@@ -73,10 +76,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         "75 stopped and saved (go on with --resume).",
     )
     for group in (
-        training.EnvConfig,
+        EnvConfig,
         training.ExperimentConfig,
         training.FolderConfig,
-        training.PPOConfig,
+        PPOConfig,
+        NetworkConfig,
+        training.CurriculumConfig,
         training.ValidationConfig,
         training.ComputeConfig,
     ):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from train_procgen.config.names import CODE_FLAGS, require_named_again
 from train_procgen.config.plan import (
     BUDGETS,
     LEARNER,
@@ -38,6 +39,7 @@ def plan_resumed_run(given: Mapping[str, Any], stored: Plan, first: Plan, ranks:
             f"{global_envs} environments make {num_envs} for each of {learners} learner(s)"
         )
     _refuse_another_experiment(asked, stored.config)
+    require_named_again("the run", stored.config.as_dict(), given, CODE_FLAGS)
     total = _budget(asked, stored, first, learners)
 
     settings = stored.config.as_dict() | {"max_hours": None} | asked  # that timer is per launch
@@ -46,6 +48,11 @@ def plan_resumed_run(given: Mapping[str, Any], stored: Plan, first: Plan, ranks:
     plan = plan_for_roles(settings, roles)
     if plan.updates > stored.updates:
         plan = plan.changed(f"the budget grows from {stored.updates} to {plan.updates} updates")
+        if plan.config.follows_the_budget:
+            plan = plan.changed(
+                "warning: this resume is not exact: the linear schedule now ends at the new "
+                "budget, and so jumps back up"
+            )
     return plan.changed(*idle_flag_notes(given, plan))
 
 

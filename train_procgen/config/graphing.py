@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from train_procgen.config import games
-from train_procgen.config.kinds import Choice, CommaList, Location, Switch, Whole
+from train_procgen.config.kinds import Choice, Location, Switch, Whole
+from train_procgen.config.names import GameName
 from train_procgen.config.options import Options, option
 
 SCORE_UPDATES = 10  # a score is the mean return of this many updates
@@ -28,7 +29,7 @@ class GraphConfig(Options):
 class ForeignConfig(Options):
     """What other programs' logs do not record."""
 
-    env_name: str | None = option(None, CommaList(Choice(games.GAMES)), "their game")
+    env_name: str | None = option(None, GameName(), "their game")
     learners: int | None = option(None, Whole(), "the ranks that learned in each (default: 1)")
     distribution_mode: str | None = option(
         None,

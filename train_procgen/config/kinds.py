@@ -105,6 +105,18 @@ class Several:
 
 
 @dataclass(frozen=True)
+class Listed(Several):
+    """One or more, apart or joined by commas. If `repeatable`, repeating the flag adds to them."""
+
+    repeatable: bool = False
+
+    def convert(self, value: Any) -> tuple[Any, ...]:
+        words = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+        parts = [part.strip() for word in words for part in str(word).split(",") if part.strip()]
+        return super().convert(parts or [""])
+
+
+@dataclass(frozen=True)
 class Truth:
     """True or false. As a flag it may stand alone, which means true."""
 

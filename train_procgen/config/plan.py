@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from train_procgen.config.presets import PRESETS
+from train_procgen.config.presets import A2C, PRESETS, experiment_in
 from train_procgen.config.training import TrainConfig
 from train_procgen.errors import UsageError
 
@@ -40,11 +40,9 @@ class Plan:
 
 def experiment_settings(plan: Plan) -> dict[str, Any]:
     """What runs agree in if they are one experiment, whatever their seeds and their lengths."""
-    config = plan.config
-    names = [field.name for field in dataclasses.fields(config) if not field.metadata["may_change"]]
-    settings = {name: getattr(config, name) for name in (*names, "num_envs", "precision")}
-    del settings["seed"]
-    return settings | {"learners": plan.learners}
+    settings = {name: getattr(plan.config, name) for name in TrainConfig.experiment_names()}
+    budget = plan.updates * plan.global_batch if plan.config.follows_the_budget else None
+    return settings | {"learners": plan.learners, "schedule_steps": budget}
 
 
 def assign_roles(ranks: int, interval: int) -> tuple[str, ...]:
@@ -61,15 +59,23 @@ def assign_roles(ranks: int, interval: int) -> tuple[str, ...]:
 
 def plan_new_run(given: Mapping[str, Any], ranks: int) -> Plan:
     """Plan a run on `ranks` ranks from the options that the user gave, and only those."""
-    preset = PRESETS.get(given.get("preset", ""))
+    name = experiment_in(given.get("preset"))
+    preset = PRESETS.get(name or "")
     interval = given.get("test_worker_interval", preset.test_worker_interval if preset else 0)
     roles = assign_roles(ranks, interval)
     settings = with_preset(given, roles.count(LEARNER))
     plan = plan_for_roles(settings, roles)
     notes = idle_flag_notes(given, plan)
+    if preset and not plan.config.is_procgen:
+        raise UsageError(f"--preset {name} is for Procgen's games, not for {plan.config.env_name}")
+    if plan.config.curriculum == "plr":
+        notes.append(
+            "level replay biases eprewmean toward the levels that it picks: for the return on "
+            "training levels, read eval_train_eprewmean (--eval_interval)"
+        )
     if preset:
         notes.append(
-            f"preset {given['preset']} is split into {plan.learners} x {plan.config.num_envs} "
+            f"preset {name} is split into {plan.learners} x {plan.config.num_envs} "
             f"environments and {plan.learners} x {plan.config.timesteps_per_proc:,} steps"
         )
     return plan.changed(*notes)
@@ -105,12 +111,13 @@ def global_budget(settings: Mapping[str, Any], learners: int) -> int | None:
 
 def with_preset(given: Mapping[str, Any], learners: int) -> dict[str, Any]:
     """The given options on top of what their preset, if any, stands for."""
-    if "preset" not in given:
-        return dict(given)
-    settings = PRESETS[given["preset"]]._asdict()
+    algorithm = A2C if "a2c" in (given.get("preset") or "").split(",") else {}
+    if not (name := experiment_in(given.get("preset"))):
+        return algorithm | dict(given)
+    settings = PRESETS[name]._asdict() | algorithm
     global_envs = settings.pop("global_envs")
     if "num_envs" not in given:
-        settings["num_envs"] = split_envs(global_envs, learners, f"--preset {given['preset']}")
+        settings["num_envs"] = split_envs(global_envs, learners, f"--preset {name}")
     if "timesteps_per_proc" in given:
         del settings["global_timesteps"]
     return settings | dict(given)
@@ -134,6 +141,9 @@ def idle_flag_notes(given: Mapping[str, Any], plan: Plan) -> list[str]:
             f"warning: --test_worker_interval {config.test_worker_interval} yields no test worker "
             f"on {len(plan.roles)} rank(s)"
         )
+    if config.curriculum != "plr":
+        idle = [name for name in ("plr_temperature", "plr_staleness") if name in given]
+        notes += [f"warning: --{name} has no effect without --curriculum plr" for name in idle]
     if config.start_level and not config.num_levels:
         notes.append(
             f"warning: Procgen ignores --start_level {config.start_level} with unlimited levels"

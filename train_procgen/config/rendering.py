@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from train_procgen.config.environment import LEVEL
 from train_procgen.config.kinds import Location, Pattern, Switch, Whole
 from train_procgen.config.options import Options, option
-from train_procgen.config.training import LEVEL
 from train_procgen.errors import UsageError
 
 

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from train_procgen.config.algorithm import DROP_RATE
 from train_procgen.config.kinds import Choice, Location, Several, Switch, Whole
+from train_procgen.config.names import ChoiceOrFunction
 from train_procgen.config.options import Options, option
-from train_procgen.config.training import DROP_RATE, EPISODES, SEED
+from train_procgen.config.training import EPISODES, SEED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,9 @@ class PlayConfig(Options):
     seed: int = option(0, SEED, "fixes the choice of levels and the sampled actions")
     deterministic: bool = option(
         False, Switch(), "take the likeliest action; the paper samples, which is the default"
+    )
+    network: str | None = option(
+        None, ChoiceOrFunction(()), "your own network's function, if the agent was trained with one"
     )
 
 

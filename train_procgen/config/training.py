@@ -1,128 +1,18 @@
 """The options of a training run. The first line of a group's docstring heads it in `--help`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 
-from train_procgen.config import games
-from train_procgen.config.kinds import (
-    Choice,
-    CommaList,
-    Location,
-    Pattern,
-    Real,
-    Switch,
-    Truth,
-    Whole,
-)
+from train_procgen.config.algorithm import PPOConfig
+from train_procgen.config.environment import EnvConfig
+from train_procgen.config.kinds import Choice, Location, Pattern, Real, Switch, Truth, Whole
+from train_procgen.config.network import CONVOLUTIONAL, NetworkConfig
 from train_procgen.config.options import Options, option
-from train_procgen.config.presets import PRESETS
+from train_procgen.config.presets import PresetNames
 from train_procgen.errors import UsageError
 
-LEVEL = Whole(0, games.LEVEL_LIMIT - 1)
+_MOST_REPLAYED_LEVELS = 100_000  # choosing one takes time in proportion
 SEED = Whole(0, 2**64 - 1)
-DROP_RATE = Real(0, 1, "[)")
 EPISODES = Whole(1, 1_000_000)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EnvConfig(Options):
-    """The game."""
-
-    env_name: str = option(
-        "coinrun", CommaList(Choice(games.GAMES)), f"one or more of {', '.join(games.GAMES)}"
-    )
-    distribution_mode: str = option("hard", Choice(tuple(games.GAMES_BY_MODE)), "level difficulty")
-    num_levels: int = option(0, Whole(0, games.LEVEL_LIMIT), "how many levels; 0 is unlimited")
-    start_level: int = option(0, LEVEL, "the seed of the first level")
-    paint_vel_info: bool = option(False, Truth(), "paint the agent's velocity into the frame")
-    use_backgrounds: bool = option(True, Truth(), "draw backgrounds rather than black")
-    restrict_themes: bool = option(False, Truth(), "use one theme per game")
-    use_monochrome_assets: bool = option(False, Truth(), "draw plain rectangles for sprites")
-    use_generated_assets: bool = option(False, Truth(), "draw randomly generated sprites")
-    center_agent: bool = option(True, Truth(), "centre the view on the agent")
-    use_sequential_levels: bool = option(False, Truth(), "a won level leads on to another")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for game in self.games:
-            self._check_game(game)
-        if self.distribution_mode == "exploration":
-            self._check_exploration()
-        if self.start_level + self.num_levels > games.LEVEL_LIMIT:
-            raise UsageError(
-                f"--start_level {self.start_level} with --num_levels {self.num_levels} overflows "
-                f"Procgen's level seeds: their sum may be at most {games.LEVEL_LIMIT}"
-            )
-
-    def _check_game(self, game: str) -> None:
-        modes = [mode for mode, offered in games.GAMES_BY_MODE.items() if game in offered]
-        if self.distribution_mode not in modes:
-            raise UsageError(
-                f"--distribution_mode {self.distribution_mode} is not a mode of {game}: "
-                f"use one of {', '.join(modes)}"
-            )
-
-    def _check_exploration(self) -> None:
-        if len(self.games) > 1:
-            raise UsageError(
-                f"--env_name {self.env_name} is not allowed in exploration mode: name one game"
-            )
-        for name in ("num_levels", "start_level"):
-            if value := getattr(self, name):
-                raise UsageError(
-                    f"--{name} {value} is not allowed in exploration mode, which plays one fixed "
-                    "level: use 0, or --distribution_mode hard"
-                )
-
-    @property
-    def games(self) -> list[str]:
-        return self.env_name.split(",")
-
-    @property
-    def levels(self) -> range:
-        """The seeds that Procgen draws from. With unlimited levels it ignores `start_level`."""
-        if self.distribution_mode == "exploration":
-            level = games.EXPLORATION_LEVELS[self.env_name]
-            return range(level, level + 1)
-        if self.num_levels == 0:
-            return range(games.LEVEL_LIMIT)
-        return range(self.start_level, self.start_level + self.num_levels)
-
-    def on_levels(self, start_level: int, num_levels: int) -> "EnvConfig":
-        """The same game on other levels. Exploration mode is hard mode on one of them."""
-        mode = "hard" if self.distribution_mode == "exploration" else self.distribution_mode
-        env = EnvConfig.pick(vars(self))
-        return replace(env, distribution_mode=mode, start_level=start_level, num_levels=num_levels)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PPOConfig(Options):
-    """The algorithm."""
-
-    nsteps: int = option(256, Whole(), "steps per environment in each rollout")
-    nminibatches: int = option(8, Whole(), "minibatches per epoch")
-    noptepochs: int = option(3, Whole(), "epochs per update")
-    lr: float = option(5e-4, Real(), "Adam's learning rate")
-    cliprange: float = option(0.2, Real(), "how far the ratio and the value may move unclipped")
-    clip_vf: bool = option(True, Truth(), "clip the value loss")
-    gamma: float = option(0.999, Real(0, 1), "the discount")
-    lam: float = option(0.95, Real(0, 1), "the lambda of generalised advantage estimation")
-    ent_coef: float = option(0.01, Real(), "the weight of the entropy bonus")
-    vf_coef: float = option(0.5, Real(), "the weight of the value loss")
-    max_grad_norm: float | None = option(
-        0.5, Real(ends="(]"), "clip the gradient's global norm to this, or none", none_allowed=True
-    )
-    reward_gamma: float = option(0.99, Real(0, 1), "the discount of the reward scaler")
-    dropout: float = option(
-        0.0,
-        DROP_RATE,
-        "the share of activations DROPPED in each residual block. TensorFlow 1's figure was the "
-        "share KEPT: 0.7 there is 0.3 here",
-    )
-    dropout_masks: str = option(
-        "rollout",
-        Choice(("rollout", "fresh")),
-        "rollout: a sample keeps its mask through the update; fresh: new masks in every pass",
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,8 +48,9 @@ class ExperimentConfig(Options):
 
     preset: str | None = option(
         None,
-        Choice(tuple(PRESETS)),
-        "one of the paper's experiments, split over the ranks; other flags override it",
+        PresetNames(),
+        "one of the paper's experiments, split over the ranks, or a2c, or one of each; other flags "
+        "override them",
         may_change=True,  # what it expands to is compared instead
     )
     num_envs: int = option(64, Whole(), "environments per rank", may_change=True)
@@ -203,6 +94,12 @@ class FolderConfig(Options):
     max_hours: float | None = option(
         None, Real(ends="(]"), "after this long, save and exit with code 75", may_change=True
     )
+    wandb_project: str | None = option(
+        None,
+        Pattern(r"[^/\\#?%:]{1,128}", "NAME", "up to 128 characters, without / \\ # ? % or :"),
+        "also log to this project on Weights & Biases (needs the wandb extra)",
+        may_change=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,8 +117,26 @@ class ValidationConfig(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CurriculumConfig(Options):
+    """The order of levels."""
+
+    curriculum: str = option(
+        "uniform", Choice(("uniform", "plr")), "plr is Prioritized Level Replay"
+    )
+    plr_temperature: float = option(0.1, Real(ends="(]"), "a level's weight is rank^(-1 / this)")
+    plr_staleness: float = option(0.1, Real(0, 1), "the share of choices that favour stale levels")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig(
-    ValidationConfig, FolderConfig, ComputeConfig, PPOConfig, ExperimentConfig, EnvConfig
+    CurriculumConfig,
+    NetworkConfig,
+    ValidationConfig,
+    FolderConfig,
+    ComputeConfig,
+    PPOConfig,
+    ExperimentConfig,
+    EnvConfig,
 ):
     """All that a run is set up with."""
 
@@ -239,6 +154,38 @@ class TrainConfig(
             )
         if self.video_best and not self.eval_interval:
             raise UsageError("--video_best needs --eval_interval, which finds the best")
+        if self.lstm and self.num_envs % self.nminibatches:
+            raise UsageError(
+                f"--nminibatches {self.nminibatches} must divide --num_envs {self.num_envs} with "
+                "--lstm, whose minibatches are whole environments"
+            )
+        if self.dropout and self.network not in CONVOLUTIONAL:
+            raise UsageError(
+                f"--dropout has its place in IMPALA's blocks, which --network {self.network} lacks"
+            )
+        if self.curriculum == "plr":
+            self._check_replay()
+
+    def _check_replay(self) -> None:
+        if not self.is_procgen:
+            raise UsageError(f"--curriculum plr is for Procgen's games, not for {self.env_name}")
+        if not 0 < self.num_levels <= _MOST_REPLAYED_LEVELS:
+            raise UsageError(
+                f"--curriculum plr needs --num_levels from 1 to {_MOST_REPLAYED_LEVELS}, not "
+                f"{self.num_levels or 'unlimited levels'}"
+            )
+        for name, why in (
+            ("use_generated_assets", "Procgen cannot then put a game on a chosen level"),
+            ("use_sequential_levels", "an episode would span several levels"),
+        ):
+            if getattr(self, name):
+                raise UsageError(f"--curriculum plr is not allowed with --{name}: {why}")
+
+    @classmethod
+    def experiment_names(cls) -> list[str]:
+        """The settings that runs of one experiment agree in, whatever their seeds and lengths."""
+        fixed = [field.name for field in fields(cls) if not field.metadata["may_change"]]
+        return [name for name in (*fixed, "num_envs", "precision") if name != "seed"]
 
     @property
     def batch(self) -> int:

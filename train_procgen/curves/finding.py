@@ -8,11 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import GAMES
 from train_procgen.config.graphing import ForeignConfig
 from train_procgen.config.plan import experiment_settings
 from train_procgen.config.presets import PRESETS
-from train_procgen.config.training import EnvConfig, ExperimentConfig, ValidationConfig
+from train_procgen.config.training import ExperimentConfig, ValidationConfig
 from train_procgen.curves.log_file import EVALUATED, RETURN, LogFile, NotALogError, read_log
 from train_procgen.curves.published import paper_levels
 from train_procgen.curves.series import TEST, TRAIN, Run

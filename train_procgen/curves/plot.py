@@ -121,7 +121,7 @@ def _legend(
     for group, style in zip(groups, styles, strict=True):
         for split in (TRAIN, TEST):
             if any(_seeds(group, game, split) for game in group.runs):
-                line = "none" if group.published else _LINES[split]
+                line: Any = "none" if group.published else _LINES[split]
                 face = "white" if split == TEST else style["color"]
                 handles.append(Line2D([], [], linestyle=line, markerfacecolor=face, **style))
                 labels.append(textwrap.fill(f"{group.label}: {split}", 40))

@@ -1,10 +1,11 @@
 """Makes Procgen games from checked settings, and reads the settings back from a user's games."""
 
+from contextlib import closing
 from typing import Any
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import GAMES
-from train_procgen.config.training import EnvConfig
-from train_procgen.envs.games import Gym3Games
+from train_procgen.envs.games import Games, Gym3Games
 from train_procgen.errors import RunError
 from train_procgen.parallel.quiet import quietly
 
@@ -32,6 +33,15 @@ def make_games(
             "sudo apt-get install libgl1 libglib2.0-0"
         ) from error
     return Gym3Games(env, can_save=not config.use_generated_assets)
+
+
+def put_on_level(games: Games, slot: int, level: EnvConfig) -> None:
+    """Restart one of `games` on the one level of `level`. This overwrites its reward and info."""
+    assert isinstance(games, Gym3Games)
+    with closing(make_games(level, 1, 0)) as source:
+        [state] = source.env.get_state()
+    games.env.call_c_func("set_state", slot, state, len(state))
+    games.frames[slot] = source.frames[0]
 
 
 def settings_of(env: Any) -> dict[str, Any]:

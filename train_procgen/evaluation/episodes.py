@@ -7,16 +7,13 @@ game owes exactly one episode, and none is cut off.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol
-
-import numpy as np
+from typing import Any, Protocol
 
 from train_procgen.arrays import Array
 from train_procgen.config.seeds import random_stream
-from train_procgen.envs.games import Gym3Games
-from train_procgen.envs.procgen import make_games
+from train_procgen.envs.games import OwnGames
+from train_procgen.envs.making import open_games
 from train_procgen.evaluation.levels import Task
-from train_procgen.networks.actions import sample
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.stopping import never
 
@@ -27,18 +24,20 @@ class Episode:
     level: int
     total: float = 0.0  # the raw return
     length: int = 0
-    won: bool = False
+    won: bool | None = False  # None if the game does not say
 
 
 class Play:
     """An episode in progress, with random streams that no other episode shares."""
 
-    def __init__(self, task: Task, games: Gym3Games) -> None:
+    def __init__(self, task: Task, games: OwnGames) -> None:
         self.episode = Episode(task.game, task.level)
         self.games = games
         self.over = False
         self.action_rng = random_stream(task.seed, "actions")
         self.mask_rng = random_stream(task.seed, "masks")
+        self.stack: Any = None  # the actor's memory: the last frames, and the LSTM's states
+        self.states: Any = None
 
     def step(self, action: Array) -> None:
         reward, ended = self.games.step(action)
@@ -46,22 +45,18 @@ class Play:
         self.episode.length += 1
         if ended[0]:
             self.over = True
-            self.episode.won = bool(self.games.env.get_info()[0]["prev_level_complete"])
+            self.episode.won = self.games.won()
 
 
 class Actor(Protocol):
     batch: int  # how many episodes it likes to play at once
 
     def __call__(self, plays: Sequence[Play]) -> Array:
-        """The probabilities with which each play's next action is drawn."""
+        """Each play's next action."""
 
 
-def open_game(task: Task, *, render: bool = False) -> Gym3Games:
-    return make_games(task.single_level(), 1, seed=0, render=render)
-
-
-def draw_actions(plays: Sequence[Play], probabilities: Array) -> Array:
-    return sample(probabilities, np.array([play.action_rng.random() for play in plays]))
+def open_game(task: Task, *, render: bool = False) -> OwnGames:
+    return open_games(task.single_level(), 1, seed=0, render=render)
 
 
 def play_episodes(
@@ -70,7 +65,7 @@ def play_episodes(
     *,
     poll: Callable[[], None] = never,
     on_progress: Callable[[int], None] = lambda _: None,
-    opener: Callable[[Task], Gym3Games] = open_game,
+    opener: Callable[[Task], OwnGames] = open_game,
 ) -> list[Episode]:
     """The episodes, in the order of `tasks`."""
     waiting = (Play(task, opener(task)) for task in tasks)
@@ -84,10 +79,10 @@ def play_episodes(
         if not plays:
             return episodes
         poll()
-        for play, action in zip(plays, draw_actions(plays, actor(plays))[:, None], strict=True):
+        for play, action in zip(plays, actor(plays)[:, None], strict=True):
             play.step(action)
             if play.over:
-                play.games.env.close()
+                play.games.close()
         plays = [play for play in plays if not play.over]
         on_progress(len(episodes) - len(plays))
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
 from train_procgen.config.seeds import random_stream
-from train_procgen.config.training import EnvConfig
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,31 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from train_procgen.arrays import Array
-from train_procgen.config.games import ACTION_NAMES
 from train_procgen.evaluation.episodes import Episode
 
-WIDTH, HEIGHT = 320, 512
+WIDTH, HEIGHT, MOST_BARS = 320, 512, 15
 _LEFT, _RIGHT = 14, WIDTH - 14
 _BACK, _WELL, _TEXT, _FAINT = (22, 25, 31), (38, 43, 53), (235, 238, 242), (150, 158, 170)
 _BLUE, _ORANGE = (86, 160, 235), (245, 166, 60)
+
+
+class Bar(NamedTuple):
+    name: str
+    share: float  # of the full length
+    text: str
+    taken: bool
+
+
+def fitted(picture: Array, side: int) -> Array:
+    """Scaled into a square, with black margins."""
+    image = Image.fromarray(picture)
+    return np.asarray(ImageOps.pad(image, (side, side), Image.Resampling.BOX))
 
 
 @cache
@@ -22,9 +34,7 @@ def _font(size: int) -> Any:
     return ImageFont.load_default(size)
 
 
-def draw_panel(
-    episode: Episode, seen: Array, values: Sequence[float], probabilities: Array, action: int
-) -> Array:
+def draw_panel(episode: Episode, seen: Array, values: Sequence[float], bars: list[Bar]) -> Array:
     """The score so far, what the agent sees, its value over time and its action probabilities."""
     image = Image.new("RGB", (WIDTH, HEIGHT), _BACK)
     pen = ImageDraw.Draw(image)
@@ -33,10 +43,11 @@ def draw_panel(
     pen.text((_LEFT, 60), f"step {len(values)}", _FAINT, _font(14))
     pen.text((_LEFT, 92), "return", _FAINT, _font(14))
     pen.text((_LEFT, 108), f"{round(episode.total, 2):g}", _TEXT, _font(30))
-    image.paste(Image.fromarray(seen.repeat(2, 0).repeat(2, 1)), (_RIGHT - 128, 12))
-    pen.text((_RIGHT, 143), "what the agent sees", _FAINT, _font(12), anchor="ra")
+    if seen.dtype == np.uint8 and seen.shape[2:] == (3,):
+        image.paste(Image.fromarray(fitted(seen, 128)), (_RIGHT - 128, 12))
+        pen.text((_RIGHT, 143), "what the agent sees", _FAINT, _font(12), anchor="ra")
     _draw_values(pen, values, top=182, bottom=246)
-    _draw_actions(pen, probabilities, action, top=276)
+    _draw_actions(pen, bars, top=276)
     return np.asarray(image)
 
 
@@ -51,16 +62,16 @@ def _draw_values(pen: ImageDraw.ImageDraw, values: Sequence[float], top: int, bo
     pen.line(list(zip(xs.tolist(), ys.tolist(), strict=True)), _BLUE, width=2)
 
 
-def _draw_actions(pen: ImageDraw.ImageDraw, probabilities: Array, action: int, top: int) -> None:
-    pen.text((_LEFT, top - 21), "action probabilities (orange: taken)", _TEXT, _font(13))
+def _draw_actions(pen: ImageDraw.ImageDraw, bars: list[Bar], top: int) -> None:
+    pen.text((_LEFT, top - 21), "actions (orange: taken)", _TEXT, _font(13))
     left, right = _LEFT + 76, _RIGHT - 36
-    for index, (name, share) in enumerate(zip(ACTION_NAMES, probabilities, strict=True)):
-        y, colour = top + 15 * index, _ORANGE if index == action else _FAINT
+    for index, (name, share, text, taken) in enumerate(bars):
+        y, colour = top + 15 * index, _ORANGE if taken else _FAINT
         pen.text((left - 6, y + 6), name, colour, _font(12), anchor="rm")
         pen.rectangle((left, y + 1, right, y + 11), _WELL)
-        bar = _ORANGE if index == action else _BLUE
+        bar = _ORANGE if taken else _BLUE
         pen.rectangle((left, y + 1, left + (right - left) * share, y + 11), bar)
-        pen.text((_RIGHT, y + 6), f"{share:.0%}", colour, _font(12), anchor="rm")
+        pen.text((_RIGHT, y + 6), text, colour, _font(12), anchor="rm")
 
 
 def draw_cell(picture: Array, side: int, episode: Episode | None, *, over: bool) -> Array:

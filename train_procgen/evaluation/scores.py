@@ -25,7 +25,7 @@ class Score:
     ci_high: float | None
     std_return: float | None
     mean_length: float
-    win_rate: float
+    win_rate: float | None
     normalized_return: float | None
 
 
@@ -58,12 +58,13 @@ def returns_of(episodes: Sequence[Episode]) -> list[float]:
 def score(episodes: Sequence[Episode], mode: str) -> Score:
     returns = returns_of(episodes)
     normalised = [normalised_return(episode.game, mode, episode.total) for episode in episodes]
+    wins = [episode.won for episode in episodes]
     return Score(
         len(episodes),
         *estimate(returns),
         std_return=float(np.std(returns, ddof=1)) if len(returns) > 1 else None,
         mean_length=float(np.mean([episode.length for episode in episodes])),
-        win_rate=float(np.mean([episode.won for episode in episodes])),
+        win_rate=None if set(wins) == {None} else wins.count(True) / len(wins),
         normalized_return=None if None in normalised else float(np.mean(np.array(normalised))),
     )
 

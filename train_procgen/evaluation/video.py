@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from train_procgen.arrays import Array
+from train_procgen.config.games import ACTION_NAMES
+from train_procgen.config.network import Spaces
 from train_procgen.config.rendering import RenderConfig
 from train_procgen.evaluation.actors import Plain
 from train_procgen.evaluation.encoder import encode
-from train_procgen.evaluation.episodes import Episode, Play, draw_actions, open_game
+from train_procgen.evaluation.episodes import Episode, Play, open_game
 from train_procgen.evaluation.levels import Task
-from train_procgen.evaluation.panel import draw_cell, draw_panel
+from train_procgen.evaluation.panel import MOST_BARS, Bar, draw_cell, draw_panel, fitted
+from train_procgen.networks.actions import log_probabilities
 from train_procgen.parallel.stopping import never
 from train_procgen.ppo2.agent import Agent
 
@@ -39,7 +42,7 @@ def record_video(
             poll()
             yield picture
         for play in plays:
-            play.games.env.close()
+            play.games.close()
 
     scenes = [tasks] if config.grid else [[task] for task in tasks]
     pictures = chain.from_iterable(map(scene, scenes))
@@ -58,11 +61,11 @@ def _pictures(plays: Sequence[Play], actor: Plain, config: RenderConfig) -> Iter
         running = [play for play in plays if not play.over]
         if not running:
             return
-        probabilities, value = actor.look(running)
-        actions = draw_actions(running, actor.decide(probabilities))
-        seen = running[0].games.frames[0]
+        logits, value = actor.look(running)
+        actions = actor.choose(running, logits)
+        seen, spaces = running[0].games.frames[0], running[0].games.spaces
         for play, action in zip(running, actions[:, None], strict=True):
-            shots[play] = play.games.env.get_info()[0]["rgb"]
+            shots[play] = fitted(play.games.picture(), _SIDE)
             play.step(action)
         if config.grid:
             yield _grid(shots, running, config)
@@ -70,8 +73,21 @@ def _pictures(plays: Sequence[Play], actor: Plain, config: RenderConfig) -> Iter
             yield shots[plays[0]]
         else:
             values.append(float(value[0]))
-            panel = draw_panel(plays[0].episode, seen, values, probabilities[0], actions[0])
+            panel = draw_panel(plays[0].episode, seen, values, _bars(spaces, logits[0], actions[0]))
             yield np.hstack([shots[plays[0]], panel])
+
+
+def _bars(spaces: Spaces, logits: Array, action: Array) -> list[Bar]:
+    """The likeliest actions' probabilities, or the first dimensions of a continuous action."""
+    if spaces.continuous:
+        values = action[:MOST_BARS].tolist()
+        return [
+            Bar(f"action {i}", (1 + np.tanh(x)) / 2, f"{x:.1f}", True) for i, x in enumerate(values)
+        ]
+    shares = np.exp(log_probabilities(logits))
+    names = ACTION_NAMES if spaces == Spaces() else [f"action {i}" for i in range(len(shares))]
+    shown = sorted(np.argsort(-shares)[:MOST_BARS])
+    return [Bar(names[i], shares[i], f"{shares[i]:.0%}", i == action) for i in shown]
 
 
 def _grid(shots: dict[Play, Array], running: Sequence[Play], config: RenderConfig) -> Array:

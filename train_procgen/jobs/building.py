@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from train_procgen.arrays import State
 from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.names import import_functions
 from train_procgen.config.plan import LEARNER, Plan
 from train_procgen.config.seeds import random_stream
-from train_procgen.envs.procgen import make_games
+from train_procgen.envs.making import open_games
 from train_procgen.jobs.loop import TrainingLoop
 from train_procgen.jobs.opening import Opening
-from train_procgen.networks.spec import NetworkSpec
+from train_procgen.jobs.saving import restore
 from train_procgen.parallel.compute import CPU, Compute, choose_compute
 from train_procgen.parallel.team import Team
 from train_procgen.ppo2.agent import Agent
-from train_procgen.ppo2.rollouts import Collector
 from train_procgen.ppo2.trainer import Trainer
 from train_procgen.runs.folder import RunFolder
 from train_procgen.runs.record import Record, package_versions
@@ -28,7 +28,7 @@ def build_loop(
     had_bfloat16_cpu = launches and launches[-1]["device"] == CPU and config.precision == "bfloat16"
     if keep_precision and had_bfloat16_cpu:
         config = replace(config, precision="auto")  # which keeps it if this CPU has it
-    compute = choose_compute(config, team)
+    compute = choose_compute(config, team, images=opening.network.spaces.shows_images)
     progress = (checkpoint.progress or {}) if checkpoint else {}
     plan = opening.plan.changed(
         *(_departures(opening.plan, compute, launches[-1], progress) if progress else ()),
@@ -36,17 +36,17 @@ def build_loop(
         log_dir=str(folder.path) if folder else None,
     )
 
-    spec = checkpoint.network if checkpoint else NetworkSpec()
-    agent = Agent(spec, plan.config, compute, team, config.seed)
+    make_trunk = import_functions("network", config.network).get(config.network)
+    terms = import_functions("regularizer", config.regularizer)
+    agent = Agent(opening.network, plan.config, compute, team, config.seed, make_trunk, terms)
     if checkpoint:
-        agent.restore(checkpoint.weights, checkpoint.optimizer)
+        restore(agent, checkpoint, "the checkpoint")
     env = config if team.is_learner else config.on_levels(0, 0)
     seed = random_stream(config.seed, "games", *team.seat, opening.done).integers(LEVEL_LIMIT)
-    games = make_games(env, config.num_envs, int(seed), threads=compute.threads)
-    trainer = Trainer(agent, Collector(games, plan.config, agent.stopwatch), plan)
+    games = open_games(env, config.num_envs, int(seed), threads=compute.threads)
+    trainer = Trainer(agent, games, plan, done=opening.done)
     if progress:
-        state = _own_state(progress, team, config.seed, opening.done)
-        trainer.restore_state(state, opening.done)
+        trainer.restore_state(_own_state(progress, team, config.seed, opening.done))
         del progress["ranks"]  # every rank's games, which the checkpoint would keep in memory
     record = Record("train", plan.config.as_dict(), list(plan.roles), launches)
     return TrainingLoop(trainer, record, folder, progress)

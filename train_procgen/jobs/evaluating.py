@@ -1,11 +1,12 @@
 """Scores stored agents on their ranges of levels, and reports gaps and means over seeds."""
 
-import dataclasses
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from train_procgen.config.plan import BUDGETS
 from train_procgen.config.scoring import EvaluateConfig
 from train_procgen.config.training import TrainConfig
 from train_procgen.evaluation.actors import Plain
@@ -20,11 +21,7 @@ from train_procgen.terminal.results import show_evaluation
 Entry = dict[str, Any]
 
 # Two runs that agree in these are the same experiment, whatever their seeds.
-_EXPERIMENT = [
-    *(f.name for f in dataclasses.fields(TrainConfig) if not f.metadata["may_change"]),
-    *("num_envs", "timesteps_per_proc", "global_timesteps", "precision"),
-]
-_EXPERIMENT.remove("seed")
+_EXPERIMENT = [*TrainConfig.experiment_names(), *BUDGETS]
 
 
 def evaluate(stage: Stage, subjects: Sequence[Subject], config: EvaluateConfig) -> None:
@@ -82,7 +79,9 @@ def _summaries(
         settings = subject.checkpoint.settings
         if settings.get("seed") is not None:
             update = subject.checkpoint.update if same_update else None
-            key = repr([update, *(settings.get(name) for name in _EXPERIMENT)])
+            # A checkpoint from before an option existed was made with its default.
+            setup = [settings.get(name, getattr(TrainConfig, name)) for name in _EXPERIMENT]
+            key = json.dumps([update, *setup])
             means = [estimate(returns_of(episodes)).mean for episodes in sets]
             groups[key].setdefault(settings["seed"], (subject, means))
     entries = []
@@ -120,7 +119,7 @@ def _episode_rows(subject: Subject, sets: list[list[Episode]]) -> list[Entry]:
             "level": episode.level,
             "return": episode.total,
             "length": episode.length,
-            "won": int(episode.won),
+            "won": None if episode.won is None else int(episode.won),
         }
         for levels, episodes in zip(subject.level_sets, sets, strict=True)
         for episode in episodes

@@ -1,6 +1,7 @@
 """Records a video of a stored agent."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from train_procgen.config.games import FRAMES_PER_SECOND
@@ -35,7 +36,7 @@ def film(stage: Stage, subject: Subject, config: RenderConfig) -> None:
         )
     for episode in episodes:
         say(
-            f"{episode.game}, {env.distribution_mode}, level {episode.level}: return "
+            f"{replace(env, env_name=episode.game).title}, level {episode.level}: return "
             f"{episode.total:g} in {episode.length} steps{', won' if episode.won else ''}"
         )
     say(f"wrote {config.output}: {frames} frames, {frames / FRAMES_PER_SECOND:.1f} seconds")

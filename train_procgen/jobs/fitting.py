@@ -2,27 +2,28 @@
 
 import math
 
-from train_procgen.config.games import FRAME_SHAPE
+import numpy as np
+
 from train_procgen.config.training import TrainConfig
 from train_procgen.errors import UsageError
+from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel import host
 from train_procgen.parallel.team import Team
 
 # Lower bounds in bytes, so that no run is refused that would have fitted.
 _LIBRARIES = 600e6
 _GAME = 100e3
+_WEIGHT = 12  # with its gradient and one moment
 _STEP_BESIDES_FRAME = 50
 _ACTIVATIONS_PER_FRAME = 500e3
 
 
-def refuse_what_cannot_fit(
-    config: TrainConfig, team: Team, frame_shape: tuple[int, ...] = FRAME_SHAPE
-) -> None:
+def refuse_what_cannot_fit(config: TrainConfig, team: Team, network: NetworkSpec) -> None:
     """Collective: if any host falls short, all ranks refuse."""
     ranks, problem = host.share_host(team).neighbours, None
     try:
         host.refuse_absent_gpu(config.device)
-        _check_memory(config, ranks, frame_shape)
+        _check_memory(config, ranks, network)
     except UsageError as refusal:
         problem = refusal
     for found in team.world.exchange(problem):
@@ -30,12 +31,22 @@ def refuse_what_cannot_fit(
             raise found
 
 
-def _check_memory(config: TrainConfig, ranks: int, frame_shape: tuple[int, ...]) -> None:
-    rollout = config.batch * (math.prod(frame_shape) + _STEP_BESIDES_FRAME)
-    need, limit = _LIBRARIES + rollout + config.num_envs * _GAME, host.memory_limit()
+def _check_memory(config: TrainConfig, ranks: int, network: NetworkSpec) -> None:
+    frame = math.prod(network.input_shape) * np.dtype(network.dtype).itemsize
+    rollout = config.batch * (frame + _STEP_BESIDES_FRAME)
+    weights = sum(map(math.prod, network.shapes().values()))
+    game = _GAME if config.is_procgen and network.spaces.shows_images else 0
+    need, limit = (
+        _LIBRARIES + rollout + config.num_envs * game + weights * _WEIGHT,
+        host.memory_limit(),
+    )
     flags = f"--num_envs {config.num_envs} x --nsteps {config.nsteps}"
+    if network.frame_stack > 1:
+        flags += f" x --frame_stack {network.frame_stack}"
+    if weights * _WEIGHT > rollout:
+        flags += f" with {weights:,} weights"
     on_cpu = config.device == "cpu" or not host.has_gpu_driver()
-    if config.microbatch_size and on_cpu:
+    if config.microbatch_size and on_cpu and network.spaces.shows_images:
         frames = min(config.microbatch_size, config.batch // config.nminibatches)
         need += frames * _ACTIVATIONS_PER_FRAME
         flags += f" with --microbatch_size {config.microbatch_size}"

@@ -1,5 +1,6 @@
 """Starts or resumes a run of the train command. Bad input is refused before TensorFlow loads."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,7 @@ def launch(
     def claim() -> None:
         nonlocal folder
         config = opening.plan.config
-        folder = folder or RunFolder.unused("-".join(config.games[:3]))
+        folder = folder or RunFolder.unused(re.sub(r"[/:]", "-", "-".join(config.games[:3])))
         folder.lock()
         if not opening.stored:
             folder.refuse_to_overwrite()  # another job may have come and gone since the look
@@ -41,7 +42,7 @@ def launch(
                 say(f"{folder.path} is complete: {opening.done} updates are done")
             return None
         team = Team(world, float(opening.plan.roles[world.rank] == LEARNER))
-        refuse_what_cannot_fit(opening.plan.config, team)
+        refuse_what_cannot_fit(opening.plan.config, team, opening.network)
         world.from_root(claim)
 
         from train_procgen.jobs.building import build_loop

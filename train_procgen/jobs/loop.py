@@ -13,13 +13,12 @@ from train_procgen.errors import Interrupted
 from train_procgen.jobs.saving import Saver
 from train_procgen.jobs.validation import Validator
 from train_procgen.parallel.stopping import StopRequest, never
-from train_procgen.ppo2.trainer import Trainer
+from train_procgen.ppo2.trainer import Columns, Trainer
 from train_procgen.runs.folder import RunFolder
 from train_procgen.runs.record import PER_LAUNCH, Record, package_versions, write_record
+from train_procgen.runs.wandb_link import WandbLink
 from train_procgen.terminal.screen import say
 from train_procgen.terminal.training import show_summary, showing_updates
-
-Columns = dict[str, float]
 
 
 @dataclass
@@ -32,6 +31,7 @@ class TrainingLoop:
     log_interval: int = 1
     more_columns: Callable[[], Columns] = dict
     after_update: Callable[[int], Any] | None = None
+    _wandb: WandbLink | None = None
 
     def run(self) -> None:
         """Train to the end of the budget, or save the last whole update and raise Interrupted."""
@@ -54,6 +54,9 @@ class TrainingLoop:
                         f"--resume --log_dir {shlex.quote(str(self.folder.path))}"
                     )
             raise
+        finally:
+            if self._wandb:
+                self._wandb.close(wait=trainer.update == trainer.plan.updates)
 
     def _announce(self) -> None:
         plan, compute = self.trainer.plan, self.trainer.agent.compute
@@ -70,6 +73,8 @@ class TrainingLoop:
             record = replace(self.record, launches=[*self.record.launches, launch])
             write_record(self.folder.record_path, record)
             self.folder.rewind(self.trainer.update)
+            if plan.config.wandb_project:
+                self._wandb = WandbLink(self.folder.path, record, say)
         path = self.folder.path if self.folder else None
         show_summary(plan, self.record.settings, compute.describe(), path)
 
@@ -89,6 +94,8 @@ class TrainingLoop:
                 with stopwatch.timing("logging"):
                     due = trainer.update % self.log_interval == 0 or trainer.update == 1
                     rows = self._log(columns) if due else {}
+                    if self._wandb and rows:
+                        self._wandb.log(rows, validator.video)
                 with stopwatch.timing("saving"):
                     saver.note_update(elapsed, validator.best)
                 # After Ctrl-C a print can kill the job, so nothing is shown until all is saved.

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from train_procgen.arrays import State
+from train_procgen.errors import UsageError
 from train_procgen.ppo2.agent import Agent
 from train_procgen.ppo2.trainer import Trainer
 from train_procgen.runs.checkpoint import Checkpoint
@@ -17,6 +18,13 @@ _TIMED_CHECKPOINTS_KEPT = 5
 def checkpoint_of(agent: Agent, settings: dict[str, Any]) -> Checkpoint:
     optimizer = agent.optimizer.export_state() if agent.team.is_learner else None
     return Checkpoint(agent.policy.spec, agent.policy.get_weights(), optimizer, settings)
+
+
+def restore(agent: Agent, checkpoint: Checkpoint, path: object) -> None:
+    try:
+        agent.restore(checkpoint.weights, checkpoint.optimizer)
+    except UsageError as error:
+        raise UsageError(f"{path} does not fit this model: {error}") from None
 
 
 class Saver:

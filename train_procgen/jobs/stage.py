@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from train_procgen.config.algorithm import PPOConfig
+from train_procgen.config.names import import_functions
 from train_procgen.config.scoring import PlayConfig
-from train_procgen.config.training import ComputeConfig, PPOConfig
+from train_procgen.config.training import ComputeConfig
 from train_procgen.evaluation.episodes import Actor, Episode, play_shared
 from train_procgen.evaluation.levels import LevelSet, Task
+from train_procgen.jobs.saving import restore
 from train_procgen.jobs.subjects import Subject
+from train_procgen.networks.spec import CUSTOM
 from train_procgen.parallel.compute import choose_compute
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.team import Team
@@ -30,8 +34,10 @@ class Stage:
         """The agent before is reused if it fits, which spares compiling again."""
         network = subject.checkpoint.network
         if self._agent is None or self._agent.policy.spec != network:
-            self._agent = Agent(network, PPOConfig(), self._compute, self._team, 0)
-        self._agent.policy.set_weights(subject.checkpoint.weights)
+            name = self.config.network if network.trunk == CUSTOM else None
+            make_trunk = import_functions("network", name).get(name or "")
+            self._agent = Agent(network, PPOConfig(), self._compute, self._team, 0, make_trunk)
+        restore(self._agent, subject.checkpoint, subject.path)
         return self._agent
 
     def play(self, title: str, tasks: Sequence[Task], actor: Actor) -> list[Episode]:

@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.names import require_findable, require_named_again
 from train_procgen.config.scoring import PlayConfig
-from train_procgen.config.training import ComputeConfig, EnvConfig
+from train_procgen.config.training import ComputeConfig
+from train_procgen.envs.making import spaces_of_game
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import LevelSet, level_sets
-from train_procgen.jobs.opening import require_procgen_network
+from train_procgen.jobs.choosing import own_network_needed, require_same_spaces
+from train_procgen.networks.spec import CUSTOM
 from train_procgen.parallel.host import refuse_absent_gpu
 from train_procgen.runs.checkpoint import Checkpoint
 from train_procgen.runs.exports import check_outputs
@@ -42,6 +46,7 @@ def open_subjects(
     """
     which = PlayConfig.pick(given).checkpoint
     refuse_absent_gpu(ComputeConfig.pick(given).device)
+    require_findable(given)
     subjects: list[Subject] = []
     for run in given["paths"]:
         found = [
@@ -50,7 +55,10 @@ def open_subjects(
         ]
         subjects += reversed(found)
     check_outputs(outputs, {subject.path: "a checkpoint" for subject in subjects})
-    if "distribution_mode" not in given and any(_is_unknown(s.checkpoint) for s in subjects):
+    if "network" in given and all(s.checkpoint.network.trunk != CUSTOM for s in subjects):
+        raise UsageError(f"--network {given['network']} is not needed: the checkpoint has its own")
+    assumed = [s for s in subjects if _is_unknown(s.checkpoint) and s.env.is_procgen]
+    if assumed and "distribution_mode" not in given:
         say(
             f"the checkpoint records no mode: assuming {EnvConfig.distribution_mode} "
             "(--distribution_mode chooses another)"
@@ -69,13 +77,16 @@ def _subject(
     given: Mapping[str, Any],
     levels: Mapping[str, int],
 ) -> Subject:
-    require_procgen_network(path, checkpoint)
+    if checkpoint.network.trunk == CUSTOM and "network" not in given:
+        raise own_network_needed(path)
+    require_named_again(path, checkpoint.settings, given, ["env_name"])
     if _is_unknown(checkpoint) and "env_name" not in given:
         raise UsageError(
             f"{path} does not record its game: give --env_name, and --distribution_mode unless "
             f"it is {EnvConfig.distribution_mode}"
         )
     env, seen = _played_env(checkpoint.settings, given, levels), None
+    require_same_spaces(path, checkpoint.network, spaces_of_game(env))
     if not _is_unknown(checkpoint):
         trained = EnvConfig.pick(checkpoint.settings)
         same_mode = env.distribution_mode == trained.distribution_mode

@@ -1,6 +1,7 @@
 """Evaluation while training, and the choice of the best checkpoint."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from train_procgen.arrays import State
 from train_procgen.config.plan import Plan
@@ -25,11 +26,13 @@ class Validator:
     def __init__(self, agent: Agent, plan: Plan, folder: RunFolder | None, best: State | None):
         self.best = best  # its update and score; kept up to date on the root only
         self._agent, self._config, self._folder = agent, plan.config, folder
+        self.video: Path | None = None  # that the last `run` made
         self._seed = plan.config.seed or 0
 
     def run(self, update: int, poll: Callable[[], None]) -> dict[str, float]:
         """Collective: the root's `eval_*` columns, if an evaluation is due."""
         interval, team = self._config.eval_interval, self._agent.team
+        self.video = None
         if not interval or update % interval:
             return {}
         columns: dict[str, float] = {}
@@ -43,7 +46,8 @@ class Validator:
                     columns[f"{prefix}_eprewmean"] = result.mean_return
                     columns[f"{prefix}_eprewstd"] = result.std_return or 0.0
                     columns[f"{prefix}_eplenmean"] = result.mean_length
-                    columns[f"{prefix}_win_rate"] = result.win_rate
+                    if result.win_rate is not None:
+                        columns[f"{prefix}_win_rate"] = result.win_rate
                 # The last set is the unseen levels, where there are any.
                 cautious = self._config.best_by == "mean_minus_std"
                 merit = result.mean_return - cautious * (result.std_return or 0.0)
@@ -62,5 +66,6 @@ class Validator:
 
             tasks = plan_episodes(levels, 1, self._seed)
             config = RenderConfig(output="best.mp4", max_steps=_VIDEO_STEPS)
-            with replacing(self._folder.video_path(update)) as scratch:
+            self.video = self._folder.video_path(update)
+            with replacing(self.video) as scratch:
                 record_video(self._agent, tasks, config, scratch, poll=poll)

@@ -1,7 +1,7 @@
 """`Model` and `load_model`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,44 +10,50 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from train_procgen.arrays import Array
-from train_procgen.config.kinds import nearest
-from train_procgen.config.training import ComputeConfig, ExperimentConfig, PPOConfig
-from train_procgen.envs.games import action_count, frame_shape
+from train_procgen.config.algorithm import STAT_NAMES, PPOConfig
+from train_procgen.config.network import DEPTHS, NetworkConfig
+from train_procgen.config.training import ComputeConfig, ExperimentConfig
 from train_procgen.errors import UsageError
-from train_procgen.jobs.saving import checkpoint_of
-from train_procgen.networks.custom import NetworkFunction
-from train_procgen.networks.spec import CUSTOM, IMPALA, NetworkSpec
+from train_procgen.jobs.choosing import new_network, require_croppable
+from train_procgen.jobs.saving import checkpoint_of, restore
+from train_procgen.library.arguments import (
+    Network,
+    Regularizers,
+    read_network,
+    read_regularizers,
+    spaces_for,
+)
+from train_procgen.networks.spec import CUSTOM
 from train_procgen.parallel.compute import choose_compute
 from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm, Ranks
 from train_procgen.parallel.team import Team
 from train_procgen.ppo2.agent import Agent
-from train_procgen.ppo2.losses import STAT_NAMES
-from train_procgen.ppo2.trainer import to_targets
+from train_procgen.ppo2.losses import Targets
+from train_procgen.ppo2.player import forgetting
 from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.runs.finding import find_checkpoints
 from train_procgen.terminal.screen import say
 
 PathLike = str | os.PathLike[str]
-_NETWORK_NAMES = (IMPALA, "impala_cnn")  # the second is baselines' name for it
 
 
 class Model:
     """A policy, a value function and their optimiser, with the methods of baselines' ppo2 Model.
 
-    `network` is "impala", or a function without arguments that returns a Keras layer from frames
+    `network` is a name, or a function without arguments that returns a Keras layer from frames
     (floats from 0 to 255) to a latent. All ranks of `comm` (default: all ranks) must construct the
     model, and call `train` and `load`, together. A rank with `mpi_rank_weight=0` is a test worker.
     `nbatch_act`, `nbatch_train` and `nsteps` are accepted for ported scripts: any size works.
     """
 
     loss_names = STAT_NAMES
-    initial_state = None
+    initial_state: Array | None = None  # with an LSTM and `nbatch_act`, zeros; None means the same
 
     def __init__(
         self,
         *,
-        network: str | NetworkFunction,
+        network: Network,
         ob_space: Any,
         ac_space: Any,
         ent_coef: float = PPOConfig.ent_coef,
@@ -66,7 +72,18 @@ class Model:
         precision: str = "auto",
         device: str = "auto",
         xla: bool = False,
+        depths: Sequence[int] = DEPTHS,
+        width: int = 1,
+        lstm: int = 0,
+        frame_stack: int = 1,
+        optimizer: str = "adam",
+        regularizer: Regularizers = None,
+        regularizer_coef: float | Sequence[float] | None = None,
     ) -> None:
+        (name, make_trunk), (terms, own_terms) = (
+            read_network(network),
+            read_regularizers(regularizer),
+        )
         self._settings: dict[str, Any] = {
             "ent_coef": ent_coef,
             "vf_coef": vf_coef,
@@ -74,16 +91,35 @@ class Model:
             "clip_vf": clip_vf,
             "dropout": dropout,
             "dropout_masks": dropout_masks,
+            "optimizer": optimizer,
+            "regularizer": terms,
+            "regularizer_coef": regularizer_coef,
         }
         config = PPOConfig(**self._settings)
-        self._settings = {name: getattr(config, name) for name in self._settings}
+        self._settings = {key: getattr(config, key) for key in self._settings}
+        shape = NetworkConfig(
+            network=name, depths=tuple(depths), width=width, lstm=lstm, frame_stack=frame_stack
+        )
         hardware = ComputeConfig(
             precision=precision, device=device, microbatch_size=microbatch_size, xla=xla
         )
-        spec, make_trunk = describe_network(network, ob_space, ac_space)
+        spec = new_network(shape, spaces_for(name, ob_space, ac_space))
+        require_croppable(config, spec)
         seed = ExperimentConfig(seed=seed).seed
         team = Team(join_job(comm), mpi_rank_weight)
-        self._agent = Agent(spec, config, choose_compute(hardware, team), team, seed, make_trunk)
+        compute = choose_compute(hardware, team, images=spec.spaces.shows_images)
+        self._agent = Agent(spec, config, compute, team, seed, make_trunk, own_terms)
+        self.initial_state = self._agent.first_states(nbatch_act) if nbatch_act else None
+
+    @property
+    def lstm(self) -> int:
+        """The LSTM's units, or 0. A state has twice as many numbers."""
+        return self._agent.policy.spec.lstm
+
+    @property
+    def frame_stack(self) -> int:
+        """How many frames each observation must hold on its last axis. `Runner` stacks them."""
+        return self._agent.policy.spec.frame_stack
 
     @property
     def dropout(self) -> float:
@@ -97,13 +133,13 @@ class Model:
         M: Any = None,  # noqa: N803
         *,
         training: bool = False,
-    ) -> tuple[Array, Array, None, Array]:
+    ) -> tuple[Array, Array, Array | None, Array]:
         """Sample actions: `actions, values, states, neglogpacs`.
 
         With `training`, dropout is on, and `train` gives each sample the same mask again.
         """
-        actions, values, neglogps = self._agent.act(self._frames(obs), training=training)
-        return actions, values, None, neglogps
+        frames = self._frames(obs)
+        return self._agent.act(frames, self._states(len(frames), S, M), training=training)
 
     def value(
         self,
@@ -113,7 +149,8 @@ class Model:
         *,
         training: bool = False,
     ) -> Array:
-        return self._agent.value(self._frames(obs), training=training)
+        frames = self._frames(obs)
+        return self._agent.value(frames, self._states(len(frames), S, M), training=training)
 
     def train(
         self,
@@ -127,27 +164,37 @@ class Model:
         neglogpacs: ArrayLike,
         states: Any = None,
     ) -> list[float]:
-        """One step on one minibatch. Returns this rank's figures, in the order of `loss_names`."""
-        agent, frames = self._agent, self._frames(obs)
+        """One step on one minibatch. Returns this rank's figures, in the order of `loss_names`.
+
+        With an LSTM, the samples are whole sequences, one for each row of `states`.
+        """
+        agent, frames, spec = self._agent, self._frames(obs), self._agent.policy.spec
         rates = PPOConfig(lr=lr, cliprange=cliprange)
         given = {"returns": returns, "actions": actions, "values": values, "neglogpacs": neglogpacs}
+        if self.lstm:
+            if np.ndim(states) != 2 or not len(states) or len(frames) % len(states):
+                raise UsageError("with an LSTM, states must have a row for each whole sequence")
+            given["masks"] = np.asarray(masks)
         for name, column in given.items():
-            if np.shape(column) != (len(frames),):
+            inner = (spec.actions,) if name == "actions" and spec.continuous else ()
+            if np.shape(column) != (len(frames), *inner):
                 raise UsageError(f"{name} has shape {np.shape(column)}, for {len(frames)} frames")
-        if not np.isin(actions, range(agent.policy.spec.actions)).all():
-            raise UsageError(f"actions must be from 0 to {agent.policy.spec.actions - 1}")
-        samples = to_targets(*map(np.asarray, given.values()))
-        stats = agent.learn(frames, samples, [np.arange(len(frames))], rates.lr, rates.cliprange)
+        if not spec.continuous and not np.isin(actions, range(spec.actions)).all():
+            raise UsageError(f"actions must be from 0 to {spec.actions - 1}")
+        first = self._states(len(states), states, None) if self.lstm else None
+        columns = {name: np.asarray(column) for name, column in given.items()}
+        samples = Targets.of(neglogps=columns.pop("neglogpacs"), states=first, **columns)
+        stats, _ = agent.learn(frames, samples, [np.arange(len(frames))], rates.lr, rates.cliprange)
         if agent.team.has_test_workers:
             agent.share_weights()
-        return [float(value) for value in stats]
+        return [stats[name] for name in STAT_NAMES]
 
     def get_weights(self) -> dict[str, Array]:
         """A copy of the weights, by name."""
         return self._agent.policy.get_weights()
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
-        """Replace this rank's weights with some like `get_weights` gives. Adam's state stays."""
+        """Replace this rank's weights with some like `get_weights` gives. The optimiser stays."""
         arrays = {name: np.asarray(weight, np.float32) for name, weight in weights.items()}
         try:
             self._agent.policy.set_weights(arrays)
@@ -164,13 +211,27 @@ class Model:
         restore(self._agent, read_on_root(self._agent.team.world, load_path), load_path)
 
     def _frames(self, obs: ArrayLike) -> Array:
-        frames, shape = np.asarray(obs), self._agent.policy.spec.frame_shape
-        if frames.shape[1:] != shape or not len(frames):
-            raise UsageError(f"obs must be a batch of {shape} frames, not of shape {frames.shape}")
-        pixels = frames.astype(np.uint8, copy=False)
-        if pixels is not frames and not np.array_equal(pixels, frames):
+        frames, spec = np.asarray(obs), self._agent.policy.spec
+        if frames.shape[1:] != spec.input_shape or not len(frames):
+            raise UsageError(
+                f"obs must be a batch of {spec.input_shape} frames, not of shape {frames.shape}"
+            )
+        typed = frames.astype(spec.dtype, copy=False)
+        if spec.dtype == "uint8" and typed is not frames and not np.array_equal(typed, frames):
             raise UsageError("obs must hold whole numbers from 0 to 255: the model scales them")
-        return pixels
+        return self._agent.policy.scale(typed)
+
+    def _states(self, count: int, states: Any, masks: Any) -> Array | None:
+        zeros = self._agent.first_states(count)
+        if zeros is None or states is None:
+            return zeros
+        masks = np.zeros(count) if masks is None else masks
+        if np.shape(states) != zeros.shape or np.shape(masks) != (count,):
+            raise UsageError(
+                f"states must have shape {zeros.shape} and masks {(count,)}, not "
+                f"{np.shape(states)} and {np.shape(masks)}"
+            )
+        return forgetting(np.asarray(states, np.float32), masks)
 
 
 def load_model(
@@ -178,29 +239,33 @@ def load_model(
     *,
     precision: str = "auto",
     comm: Comm | None = None,
-    network: NetworkFunction | None = None,
+    network: Network | None = None,
     device: str = "auto",
     microbatch_size: int | None = None,
     seed: int | None = None,
+    regularizer: Regularizers = None,
 ) -> Model:
     """Open a run folder's latest checkpoint, a checkpoint file, or one of baselines'.
 
     With `comm`, its ranks call this together and `train` averages over them; without, the model is
     this rank's alone. A checkpoint of your own network needs its function again, as `network`.
+    Your own `regularizer` is needed only to train on.
     """
     hardware = ComputeConfig(precision=precision, device=device, microbatch_size=microbatch_size)
     seed = ExperimentConfig(seed=seed).seed
     team = Team(Ranks.alone() if comm is None else join_job(comm))
     checkpoint = read_on_root(team.world, path)
-    if checkpoint.network.trunk == CUSTOM and not callable(network):
+    spec, make_trunk = checkpoint.network, read_network(network)[1] if network else None
+    if spec.trunk == CUSTOM and not make_trunk:
         raise UsageError(f"{path} holds a custom network: pass its function again, as network=")
-    if checkpoint.network.trunk != CUSTOM and callable(network):
-        raise UsageError(f"{path} holds the IMPALA network: leave network= out")
-    config, compute = PPOConfig.pick(checkpoint.settings), choose_compute(hardware, team)
-    make_trunk = network if callable(network) else None
-    agent = Agent(checkpoint.network, config, compute, team, seed, make_trunk)
+    if spec.trunk != CUSTOM and make_trunk:
+        raise UsageError(f"{path} holds the {spec.trunk.upper()} network: leave network= out")
+    terms, own_terms = read_regularizers(regularizer)
+    settings = checkpoint.settings | ({"regularizer": terms} if terms else {})
+    compute = choose_compute(hardware, team, images=spec.spaces.shows_images)
+    agent = Agent(spec, PPOConfig.pick(settings), compute, team, seed, make_trunk, own_terms)
     restore(agent, checkpoint, path)
-    return model_around(agent, checkpoint.settings)
+    return model_around(agent, settings)
 
 
 def model_around(agent: Agent, settings: dict[str, Any]) -> Model:
@@ -209,27 +274,7 @@ def model_around(agent: Agent, settings: dict[str, Any]) -> Model:
     return model
 
 
-def describe_network(
-    network: str | NetworkFunction, ob_space: Any, ac_space: Any
-) -> tuple[NetworkSpec, NetworkFunction | None]:
-    if not callable(network) and network not in _NETWORK_NAMES:
-        raise UsageError(
-            f"network {network!r} is not allowed: use {IMPALA!r}, or a function that returns a "
-            f"Keras layer{nearest(str(network), _NETWORK_NAMES)}"
-        )
-    trunk = CUSTOM if callable(network) else IMPALA
-    spec = NetworkSpec(trunk, frame_shape(ob_space), action_count(ac_space))
-    return spec, network if callable(network) else None
-
-
 def read_on_root(world: Ranks, path: PathLike) -> Checkpoint:
     return world.from_root(
         lambda: replace(next(find_checkpoints(Path(path), "latest", say))[1], progress=None)
     )
-
-
-def restore(agent: Agent, checkpoint: Checkpoint, path: PathLike) -> None:
-    try:
-        agent.restore(checkpoint.weights, checkpoint.optimizer)
-    except UsageError as error:
-        raise UsageError(f"{path} does not fit this model: {error}") from None

@@ -2,17 +2,19 @@
 
 from typing import Any
 
+import numpy as np
+
 from train_procgen.arrays import Array
-from train_procgen.config.training import PPOConfig
+from train_procgen.config.algorithm import PPOConfig
 from train_procgen.envs.episodes import EpisodeInfo
 from train_procgen.envs.games import adapt
 from train_procgen.ppo2.rollouts import Collector
 
 
 class Runner:
-    """Collects rollouts from a bare ProcgenEnv or ProcgenGym3Env, as baselines' ppo2 Runner does.
+    """Collects rollouts from a bare Procgen or Gymnasium vector environment, like baselines'.
 
-    It picks out the frames, counts episodes and scales rewards itself, so `env` needs no wrappers.
+    It picks out and stacks frames, counts episodes and scales rewards, so `env` needs no wrappers.
     `model` may be anything with the `step` and `value` of a Model. With `training=False`, a
     model's dropout stays off.
     """
@@ -30,9 +32,11 @@ class Runner:
     ) -> None:
         config = PPOConfig(nsteps=nsteps, gamma=gamma, lam=lam, reward_gamma=reward_gamma)
         self.env, self.model = env, model
-        self._collector = Collector(adapt(env), config)
+        self._collector = Collector(adapt(env), config, None, getattr(model, "frame_stack", 1))
         self._training = training
         self._states = getattr(model, "initial_state", None)
+        if self._states is None and (units := getattr(model, "lstm", 0)):
+            self._states = np.zeros((self._collector.count, 2 * units), np.float32)
 
     def run(self) -> tuple[Array, Array, Array, Array, Array, Array, Any, list[EpisodeInfo]]:
         """`obs, returns, masks, actions, values, neglogpacs, states, epinfos`.

@@ -28,7 +28,7 @@ class CustomTrunk:
                 raise UsageError(
                     f"network must return a Keras layer, not {type(self._layer).__name__}"
                 )
-            latent = self(tf.zeros([2, *spec.frame_shape], tf.uint8), None)
+            latent = self(tf.zeros([2, *spec.input_shape], spec.dtype), None)
         if len(latent.shape) != 2:
             raise UsageError(f"network must map frames to [batch, latent], not {latent.shape}")
         self.latent = int(latent.shape[1])

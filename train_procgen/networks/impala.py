@@ -1,7 +1,11 @@
-"""The convolutional trunk of IMPALA (Espeholt et al., arXiv 1802.01561), as baselines builds it."""
+"""The convolutional trunk of IMPALA (Espeholt et al., arXiv 1802.01561), as baselines builds it.
+
+Impoola (Trumpp et al., arXiv 2503.05546) averages its last feature map over space.
+"""
 
 import numpy as np
 
+from train_procgen.config.network import IMPOOLA
 from train_procgen.networks.dropout import drop
 from train_procgen.networks.layouts import ChannelsLast, Layout
 from train_procgen.networks.spec import CONVOLUTIONS_PER_STAGE, NetworkSpec, glorot_uniform
@@ -19,9 +23,9 @@ class Impala:
             name: tf.Variable(glorot_uniform(shape, rng) if len(shape) > 1 else tf.zeros(shape))
             for name, shape in spec.impala_shapes().items()
         }
-        self._depths = spec.depths
+        self._depths, self._averages = spec.depths, spec.trunk == IMPOOLA
         self._dtype = tf.as_dtype(compute.precision)
-        self._winograd = compute.winograd and Winograd.fits(spec.frame_shape, len(spec.depths))
+        self._winograd = compute.winograd and Winograd.fits(spec.input_shape, len(spec.depths))
 
     def __call__(self, frames: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
         layout: Layout = ChannelsLast()
@@ -39,6 +43,9 @@ class Impala:
                 x = layout.convolve(hidden, *self._layer(block + 1)) + x
         # The dense layer has most of the weights and 2% of the work, so it stays in float32.
         flat = tf.cast(tf.nn.relu(layout.leave(x)), tf.float32)
+        if self._averages:
+            pixels = flat.shape[1] // self._depths[-1]
+            flat = tf.reduce_mean(tf.reshape(flat, [-1, pixels, self._depths[-1]]), axis=1)
         kernel, bias = self._layer(len(self._depths) * CONVOLUTIONS_PER_STAGE, tf.float32)
         return tf.nn.relu(tf.nn.bias_add(tf.matmul(flat, kernel), bias))
 

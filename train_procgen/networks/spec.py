@@ -8,46 +8,96 @@ import numpy as np
 
 from train_procgen.arrays import Array
 from train_procgen.config.games import ACTION_NAMES, FRAME_SHAPE
+from train_procgen.config.network import CONVOLUTIONAL, DEPTHS, IMPALA, IMPOOLA, MLP, Spaces
 from train_procgen.errors import UsageError
 
-IMPALA, CUSTOM = "impala", "custom"
+CUSTOM = "custom"  # a user's function, which is never stored
 CONVOLUTIONS_PER_STAGE = 5
+MLP_UNITS = 64
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    trunk: str = IMPALA  # or CUSTOM: a user's function, which is never stored
+    trunk: str = IMPALA
     frame_shape: tuple[int, ...] = FRAME_SHAPE
     actions: int = len(ACTION_NAMES)
-    depths: tuple[int, ...] = (16, 32, 32)
+    depths: tuple[int, ...] = DEPTHS
     latent: int = 256
+    dtype: str = "uint8"
+    continuous: bool = False
+    lstm: int = 0
+    frame_stack: int = 1
+    normalize_obs: bool = False
 
     def __post_init__(self) -> None:
-        sizes = (*self.frame_shape, self.actions, *self.depths, self.latent)
-        plausible = all(isinstance(size, int) and 0 < size <= 2**16 for size in sizes)
-        if not plausible or self.trunk not in (IMPALA, CUSTOM) or not 0 < len(self.depths) <= 16:
+        sizes = (*self.frame_shape, self.actions, *self.depths, self.latent, self.frame_stack)
+        plausible = all(isinstance(n, int) and 0 < n <= 2**16 for n in (*sizes, self.lstm or 1))
+        known = self.trunk in (*CONVOLUTIONAL, MLP, CUSTOM) and self.dtype in ("uint8", "float32")
+        if not (plausible and known and 0 < len(self.depths) <= 16):
             raise UsageError(f"{self} is not a network that can be built")
-        if self.trunk == IMPALA and len(self.frame_shape) != 3:
-            raise UsageError(f"IMPALA needs [height, width, channel] frames: {self.frame_shape}")
+        if self.trunk in CONVOLUTIONAL and not self.spaces.shows_images:
+            raise UsageError(
+                f"--network {self.trunk} needs uint8 [height, width, channel] frames, and the "
+                f"game has {self.spaces}: use {MLP}"
+            )
+        if self.normalize_obs and self.dtype == "uint8":
+            raise UsageError("--normalize_obs is not allowed for uint8 frames, which need none")
+
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces(self.frame_shape, self.dtype, self.actions, self.continuous)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        *outer, last = self.frame_shape or (1,)
+        return (*outer, last * self.frame_stack)[: len(self.frame_shape)]
+
+    def shapes(self) -> Shapes:
+        """Every stored array, under baselines' names, but for those of a custom trunk."""
+        trunk = self.impala_shapes() if self.trunk in CONVOLUTIONAL else {}
+        if self.trunk == MLP:
+            trunk = self.mlp_shapes()
+        return trunk | self.head_shapes() | self.statistics_shapes()
 
     def impala_shapes(self) -> Shapes:
-        """The trunk's variables under baselines' names: the convolutions, then the dense layer."""
-        height, width, channels = self.frame_shape
+        """The convolutions, then the dense layer."""
+        height, width, channels = self.input_shape
         kernels: list[tuple[int, ...]] = []
         for depth in self.depths:
             kernels += [(3, 3, channels, depth)]
             kernels += [(3, 3, depth, depth)] * (CONVOLUTIONS_PER_STAGE - 1)
             height, width, channels = -(-height // 2), -(-width // 2), depth
-        kernels.append((height * width * channels, self.latent))
+        kernels.append((channels * (1 if self.trunk == IMPOOLA else height * width), self.latent))
         shapes: Shapes = {}
         for index, kernel in enumerate(kernels):
             shapes |= {f"layer_{index}/kernel": kernel, f"layer_{index}/bias": kernel[-1:]}
         return shapes
 
+    def mlp_shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for index, inputs in enumerate((math.prod(self.input_shape), self.latent)):
+            shapes |= {
+                f"mlp_fc{index}/w": (inputs, self.latent),
+                f"mlp_fc{index}/b": (self.latent,),
+            }
+        return shapes
+
     def head_shapes(self) -> Shapes:
-        policy = {"pi/w": (self.latent, self.actions), "pi/b": (self.actions,)}
-        return policy | {"vf/w": (self.latent, 1), "vf/b": (1,)}
+        """All that comes after the trunk."""
+        shapes: Shapes = {}
+        if gates := 4 * self.lstm:
+            shapes = {"lstm/wx": (self.latent, gates), "lstm/wh": (self.lstm, gates)}
+            shapes["lstm/b"] = (gates,)
+        inputs = self.lstm or self.latent
+        shapes |= {"pi/w": (inputs, self.actions), "pi/b": (self.actions,)}
+        if self.continuous:
+            shapes["pi/logstd"] = (self.actions,)
+        return shapes | {"vf/w": (inputs, 1), "vf/b": (1,)}
+
+    def statistics_shapes(self) -> Shapes:
+        shapes = {"obs/mean": self.input_shape, "obs/variance": self.input_shape, "obs/count": ()}
+        return shapes if self.normalize_obs else {}
 
 
 def check_arrays(arrays: Mapping[str, Array], shapes: Shapes) -> None:

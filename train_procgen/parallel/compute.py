@@ -28,7 +28,7 @@ class Compute:
         return "CPU, XLA" if self.xla else f"CPU, {self.threads} thread(s) on the first learner"
 
 
-def choose_compute(config: ComputeConfig, team: Team) -> Compute:
+def choose_compute(config: ComputeConfig, team: Team, *, images: bool = True) -> Compute:
     """Collective, so that ranks divide their host and agree on one precision."""
     share = host.share_host(team)
     if not config.xla and not tf.config.threading.get_intra_op_parallelism_threads():
@@ -43,7 +43,7 @@ def choose_compute(config: ComputeConfig, team: Team) -> Compute:
     xla = config.xla or device != CPU
     # Winograd trades multiplications for passes over memory, which pays where vectors are narrow.
     winograd = not xla and precision == "float32" and not host.has_avx512()
-    cache_sized = None if xla else 32 if winograd else 64
+    cache_sized = None if xla else 2048 if not images else 32 if winograd else 64
     return Compute(
         device, precision, share.threads, config.microbatch_size or cache_sized, xla, winograd
     )

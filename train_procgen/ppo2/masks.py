@@ -13,7 +13,7 @@ import numpy as np
 from train_procgen.arrays import Array
 from train_procgen.networks.dropout import NO_DROPOUT
 
-_Sample = tuple[int, int, float]
+_Sample = tuple[int, str, float]
 _ENOUGH = 2**14
 _MOST = 2**20  # bounds the memory of a model that only acts; their frames would fill 13 GB
 
@@ -51,4 +51,4 @@ class MaskMemory:
 def _samples(frames: Array, actions: Array, neglogps: Array) -> Iterator[_Sample]:
     # If two samples agree in all three, either one's mask gives both a ratio of 1.
     checksums = (zlib.crc32(frame.tobytes()) for frame in frames)
-    return zip(checksums, actions.tolist(), neglogps.tolist(), strict=True)
+    return zip(checksums, map(str, actions.tolist()), neglogps.tolist(), strict=True)

@@ -1,34 +1,51 @@
-"""Gradient clipping and Adam in TensorFlow 1's form, on one flat gradient."""
+"""Gradient clipping, then Adam or RMSprop in TensorFlow 1's form, on one flat gradient."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from train_procgen.arrays import Array, State
+from train_procgen.config.algorithm import OPTIMIZER_SLOTS, PPOConfig
 from train_procgen.networks.spec import check_arrays
 from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import Compute
 
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-5
+BETA1, BETA2, DECAY, EPSILON = 0.9, 0.999, 0.99, 1e-5
+Step = tuple[tf.Tensor, list[tf.Tensor]]  # what to subtract from the weights, and the new slots
 
 
-class Adam:
-    """w -= lr * sqrt(1 - b2^t) / (1 - b1^t) * m / (sqrt(v) + epsilon).
+def adam(gradient: tf.Tensor, lr: tf.Tensor, t: tf.Tensor, slots: list[tf.Variable]) -> Step:
+    """lr * sqrt(1 - b2^t) / (1 - b1^t) * m / (sqrt(v) + epsilon).
 
     Epsilon is added before the bias correction, not after it as in PyTorch. At 1e-5 that changes
     the first steps by more than half.
     """
+    m, v = slots
+    rate = lr * tf.cast(tf.sqrt(1 - BETA2**t) / (1 - BETA1**t), tf.float32)
+    m, v = m + (1 - BETA1) * (gradient - m), v + (1 - BETA2) * (tf.square(gradient) - v)
+    return rate * m / (tf.sqrt(v) + EPSILON), [m, v]
 
+
+def rmsprop(gradient: tf.Tensor, lr: tf.Tensor, t: tf.Tensor, slots: list[tf.Variable]) -> Step:
+    """lr * gradient / sqrt(mean square + epsilon), without momentum."""
+    mean_square = slots[0] + (1 - DECAY) * (tf.square(gradient) - slots[0])
+    return lr * gradient / tf.sqrt(mean_square + EPSILON), [mean_square]
+
+
+class Optimizer:
     def __init__(
-        self, variables: Mapping[str, tf.Variable], max_norm: float | None, compute: Compute
+        self, variables: Mapping[str, tf.Variable], config: PPOConfig, compute: Compute
     ) -> None:
-        self._device = compute.device
+        self._device, self._starts = compute.device, OPTIMIZER_SLOTS[config.optimizer]
         self._shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
         self._sizes = sizes = [int(np.prod(shape)) for shape in self._shapes.values()]
+        rule, max_norm = {"adam": adam, "rmsprop": rmsprop}[config.optimizer], config.max_grad_norm
         with tf.device(self._device):
-            self._m = m = tf.Variable(tf.zeros(sum(sizes)))
-            self._v = v = tf.Variable(tf.zeros(sum(sizes)))
+            self._slots = {
+                k: tf.Variable(tf.fill([sum(sizes)], x)) for k, x in self._starts.items()
+            }
             self._step = step = tf.Variable(0, dtype=tf.float64)
+        slots = list(self._slots.values())
 
         def apply(flat: tf.Tensor, lr: tf.Tensor) -> tf.Tensor:
             gradient, stats = flat[: sum(sizes)], flat[sum(sizes) :]
@@ -36,12 +53,9 @@ class Adam:
             if max_norm is not None:
                 gradient *= max_norm / tf.maximum(norm, max_norm)
             t = step + 1
-            rate = lr * tf.cast(tf.sqrt(1 - BETA2**t) / (1 - BETA1**t), tf.float32)
-            new_m = m + (1 - BETA1) * (gradient - m)
-            new_v = v + (1 - BETA2) * (tf.square(gradient) - v)
-            change = rate * new_m / (tf.sqrt(new_v) + EPSILON)
+            change, new_slots = rule(gradient, lr, t, slots)
             finite = tf.math.is_finite(norm + tf.reduce_sum(stats) + tf.reduce_sum(change))
-            for state, new in ((m, new_m), (v, new_v), (step, t)):
+            for state, new in zip([*slots, step], [*new_slots, t], strict=True):
                 state.assign(tf.where(finite, new, state))
             parts = tf.split(tf.where(finite, change, 0.0), sizes)
             for variable, part in zip(variables.values(), parts, strict=True):
@@ -59,19 +73,22 @@ class Adam:
             return self._apply(gradient_and_stats, np.array(lr, np.float32))
 
     def export_state(self) -> State:
-        def by_name(moment: tf.Variable) -> dict[str, Array]:
-            parts = np.split(moment.numpy(), np.cumsum(self._sizes)[:-1])
+        def by_name(slot: tf.Variable) -> dict[str, Array]:
+            parts = np.split(slot.numpy(), np.cumsum(self._sizes)[:-1])
             named = zip(self._shapes.items(), parts, strict=True)
             return {name: part.reshape(shape) for (name, shape), part in named}
 
-        return {"step": int(self._step.numpy()), "m": by_name(self._m), "v": by_name(self._v)}
+        slots = {key: by_name(slot) for key, slot in self._slots.items()}
+        return {"step": int(self._step.numpy()), **slots}
 
     def restore_state(self, state: State | None) -> None:
-        """With None, start afresh."""
-        self._step.assign(state["step"] if state else 0)
-        for key, moment in (("m", self._m), ("v", self._v)):
-            if state is None:
-                moment.assign(tf.zeros_like(moment))
-                continue
+        """With None, or with the other optimiser's state, start afresh."""
+        if state is None or not self._slots.keys() <= state.keys():
+            self._step.assign(0)
+            for key, slot in self._slots.items():
+                slot.assign(tf.fill(slot.shape, self._starts[key]))
+            return
+        self._step.assign(state["step"])
+        for key, slot in self._slots.items():
             check_arrays(state[key], self._shapes)
-            moment.assign(np.concatenate([state[key][name].ravel() for name in self._shapes]))
+            slot.assign(np.concatenate([state[key][name].ravel() for name in self._shapes]))

@@ -1,60 +1,64 @@
 """One PPO2 update: a rollout, then epochs of minibatches, then a row for the log."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from train_procgen.arrays import Array, State
 from train_procgen.config.plan import Plan
+from train_procgen.config.seeds import random_stream
+from train_procgen.envs.games import Games
+from train_procgen.envs.replay import LevelReplay
 from train_procgen.ppo2.advantages import explained_variance
 from train_procgen.ppo2.agent import Agent
 from train_procgen.ppo2.engines import Poll
-from train_procgen.ppo2.losses import STAT_NAMES, Targets
+from train_procgen.ppo2.losses import Targets
+from train_procgen.ppo2.player import Player
 from train_procgen.ppo2.rollouts import Collector, Rollout
 
 Schedule = Callable[[float], float]  # of the fraction of the run that is left
+Columns = dict[str, float]
 
 
 class Trainer:
+    """`schedules` may replace the settings `lr` and `cliprange`. `done` counts earlier updates."""
+
     def __init__(
         self,
         agent: Agent,
-        collector: Collector,
+        games: Games,
         plan: Plan,
-        lr: Schedule | None = None,
-        cliprange: Schedule | None = None,
+        schedules: Mapping[str, Schedule] | None = None,
+        done: int = 0,
     ) -> None:
-        self.agent, self.plan = agent, plan
-        self.update = 0  # how many are done
-        self._collector = collector
-        self._lr = lr or (lambda _: plan.config.lr)
-        self._cliprange = cliprange or (lambda _: plan.config.cliprange)
+        self.agent, self.plan, self.update = agent, plan, done
+        self._schedules, self._replay = schedules or {}, None
+        config, team = plan.config, agent.team
+        if config.curriculum == "plr" and team.is_learner:
+            rng = random_stream(config.seed, "levels", *team.seat, done)
+            games = self._replay = LevelReplay(games, config, team.peers, rng)
+        self._collector = Collector(games, config, agent.stopwatch, agent.policy.spec.frame_stack)
+        self._player = Player(agent, self._collector, training=True)
 
-    def advance(self, poll: Poll) -> dict[str, float]:
+    def advance(self, poll: Poll) -> Columns:
         """Collective: do the next update, and return this rank's log columns."""
         agent, config, start = self.agent, self.plan.config, time.perf_counter()
-        left = 1 - self.update / self.plan.updates
         with agent.stopwatch.timing("allreduce"):  # what no inner phase claims is waiting
             with agent.team.world.together():
+                first_states = self._player.states
                 with agent.team.peers.together():
                     if agent.team.is_learner:
                         agent.engine.expect_rollout()
-                    rollout = self._play(poll)
-                samples = to_targets(
-                    rollout.returns, rollout.actions, rollout.values, rollout.neglogps
-                )
-                lr, cliprange = self._lr(left), self._cliprange(left)
-                stats = agent.learn(
-                    rollout.frames, samples, self._minibatches(), lr, cliprange, poll
-                )
+                    rollout = self._player.play(poll)
+                columns = self._learn(rollout, first_states, poll)
             # Test workers need this. It also keeps learners identical on hosts that round apart.
             agent.share_weights()
         self.update += 1
         return {
             **self._collector.episodes.recent_means(),
             "fps": int(config.batch / (time.perf_counter() - start)),
-            **{f"loss/{name}": float(value) for name, value in zip(STAT_NAMES, stats, strict=True)},
+            **columns,
             "misc/explained_variance": explained_variance(rollout.values, rollout.returns),
             "misc/nupdates": self.update,
             "misc/serial_timesteps": self.update * config.nsteps,
@@ -62,28 +66,48 @@ class Trainer:
             "misc/global_timesteps": self.update * self.plan.global_batch,
         }
 
-    def _play(self, poll: Poll) -> Rollout:
-        return self._collector.collect(
-            lambda frames, _: self.agent.act(frames, training=True),
-            lambda frames, _: self.agent.value(frames, training=True),
-            poll,
-        )
+    def _learn(self, rollout: Rollout, states: Array | None, poll: Poll) -> Columns:
+        config, columns = self.plan.config, {}
+        frames, returns, masks, actions, values, neglogps, _ = rollout
+        samples = Targets.of(returns, actions, values, neglogps, masks, states)
+        self._player.pool_observations()
+        if self._replay:
+            columns = self._replay.score(samples.advantages.reshape(config.num_envs, -1))
+        lr, cliprange = self._scheduled("lr"), self._scheduled("cliprange")
+        minibatches = self._minibatches(samples.sequence_length)
+        stats, steps = self.agent.learn(frames, samples, minibatches, lr, cliprange, poll)
+        if config.follows_the_budget:
+            columns |= {"misc/lr": lr, "misc/cliprange": cliprange}
+        if config.target_kl and self.agent.team.is_learner:
+            columns["misc/optimizer_steps"] = steps
+        return columns | {f"loss/{name}": value for name, value in stats.items()}
 
-    def _minibatches(self) -> Iterator[Array]:
+    def _scheduled(self, name: str) -> float:
+        config, left = self.plan.config, 1 - self.update / self.plan.updates
+        value = self._schedules[name](left) if name in self._schedules else getattr(config, name)
+        return float(value * left if getattr(config, f"{name}_schedule") == "linear" else value)
+
+    def _minibatches(self, length: int) -> Iterator[Array]:
+        """Rows that are shuffled in whole sequences of `length`."""
         config = self.plan.config
         for _ in range(config.noptepochs):
-            yield from self.agent.rng.permutation(config.batch).reshape(config.nminibatches, -1)
+            firsts = self.agent.rng.permutation(config.batch // length) * length
+            yield from (firsts[:, None] + np.arange(length)).reshape(config.nminibatches, -1)
 
     def export_state(self) -> State:
         """What is this rank's own. Weights and optimiser are the same on all learners."""
-        return {"rng": self.agent.rng.bit_generator.state, **self._collector.export_state()}
+        return {
+            "rng": self.agent.rng.bit_generator.state,
+            "lstm": self._player.states,
+            "levels": self._replay.export_tables() if self._replay else None,
+            **self._collector.export_state(),
+        }
 
-    def restore_state(self, state: State, update: int) -> None:
-        self.update = update
-        self.agent.rng.bit_generator.state = state["rng"]
+    def restore_state(self, state: State) -> None:
+        """Collective. If `state["games"]` is None, episodes start anew."""
+        self.agent.rng.bit_generator.state, mid_episode = state["rng"], state["games"] is not None
+        if self._replay:
+            self._replay.restore_tables(state["levels"], mid_episode=mid_episode)
         self._collector.restore_state(state)
-
-
-def to_targets(returns: Array, actions: Array, values: Array, neglogps: Array) -> Targets:
-    returns, values, neglogps = (np.asarray(a, np.float32) for a in (returns, values, neglogps))
-    return Targets(np.asarray(actions, np.int32), returns - values, returns, values, neglogps)
+        if mid_episode and self._player.states is not None:
+            self._player.states = state["lstm"]

@@ -16,10 +16,12 @@ import safetensors.numpy
 
 from train_procgen.arrays import Array, State
 from train_procgen.errors import DamagedCheckpointError, UsageError
-from train_procgen.networks.spec import IMPALA, NetworkSpec, check_arrays
+from train_procgen.networks.spec import CUSTOM, NetworkSpec, check_arrays
 from train_procgen.runs.files import write_whole
 
-FORMAT_VERSION = 1  # of checkpoints and run folders alike
+# Of checkpoints and run folders alike. Version 1 lacks some settings and fields of the network,
+# whose defaults are what it meant.
+FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 
 
@@ -27,7 +29,7 @@ SUFFIX = ".safetensors"
 class Checkpoint:
     network: NetworkSpec
     weights: dict[str, Array]
-    optimizer: State | None = None  # Adam's step, m and v
+    optimizer: State | None = None  # its step, and its slots by name
     settings: dict[str, Any] = field(default_factory=dict)  # the options that are known
     update: int | None = None
     progress: State | None = None  # the rest of what resuming needs
@@ -35,11 +37,12 @@ class Checkpoint:
     def __post_init__(self) -> None:
         # Held against the stored arrays, a claim of an absurd size fails before anything is built.
         shapes = {name: array.shape for name, array in self.weights.items()}
-        trunk = self.network.impala_shapes() if self.network.trunk == IMPALA else shapes
-        check_arrays(self.weights, trunk | self.network.head_shapes())
-        if self.optimizer and self.network.trunk == IMPALA:
-            check_arrays(self.optimizer["m"], shapes)
-            check_arrays(self.optimizer["v"], shapes)
+        is_custom = self.network.trunk == CUSTOM
+        check_arrays(self.weights, (shapes if is_custom else {}) | self.network.shapes())
+        trained = {k: v for k, v in shapes.items() if k not in self.network.statistics_shapes()}
+        for name, slot in (self.optimizer or {}).items():
+            if name != "step" and not is_custom:
+                check_arrays(slot, trained)
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -73,9 +76,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def check_format_version(version: Any) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UsageError(
-            f"it has format version {version}, and this release reads version {FORMAT_VERSION}: "
+            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}: "
             "upgrade train-procgen"
         )
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from train_procgen.config.kinds import Several, Switch, Truth, nearest
+from train_procgen.config.environment import EnvConfig
+from train_procgen.config.kinds import Listed, Several, Switch, Truth, nearest
 from train_procgen.config.options import Options, convert
 from train_procgen.config.scoring import PlayConfig
-from train_procgen.config.training import ComputeConfig, EnvConfig
+from train_procgen.config.training import ComputeConfig
 from train_procgen.errors import UsageError
 
 
@@ -47,8 +48,11 @@ class Flags(argparse.ArgumentParser):
                 group.add_argument(*names, action="store_true", help=text)
                 continue
             if field.default is not None and not inherited:
-                text += f" (default: {str(field.default).lower()})"
+                words = field.default if isinstance(field.default, tuple) else [field.default]
+                text += f" (default: {' '.join(map(str, words)).lower()})"
             shape: dict[str, Any] = {"nargs": "+"} if isinstance(kind, Several) else {}
+            if isinstance(kind, Listed) and kind.repeatable:
+                shape["action"] = "extend"
             if isinstance(kind, Truth):
                 shape = {"nargs": "?", "const": True}
             group.add_argument(*names, metavar=kind.metavar, help=text, **shape)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from train_procgen.config.training import EnvConfig
+from train_procgen.config.environment import EnvConfig
 from train_procgen.terminal.screen import say, show_table
 
 Entry = Mapping[str, Any]
@@ -79,8 +79,7 @@ def show_final_scores(rows: Sequence[Entry]) -> None:
 
 
 def _heading(entry: Entry) -> str:
-    game = f"{entry['env_name']}, {entry['distribution_mode']}"
-    return f"{entry['run']}{_at(entry['update'])}: {game}"
+    return f"{entry['run']}{_at(entry['update'])}: {EnvConfig.pick(entry).title}"
 
 
 def _at(update: int | None) -> str:
@@ -94,7 +93,7 @@ def _score_cells(score: Entry) -> list[str]:
         _interval(score),
         _number(score["std_return"]),
         f"{score['mean_length']:.0f}",
-        f"{score['win_rate']:.0%}",
+        "-" if score["win_rate"] is None else f"{score['win_rate']:.0%}",
         _number(score["normalized_return"], 3),
     ]
 

@@ -7,8 +7,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.plan import LEARNER, TEST_WORKER, Plan
-from train_procgen.config.training import EnvConfig
 from train_procgen.terminal.results import describe_levels
 from train_procgen.terminal.screen import console, progress_bar, say
 
@@ -19,7 +19,7 @@ def show_summary(plan: Plan, settings: Mapping[str, Any], device: str, folder: P
     config, lines = plan.config, {}
     if "env_name" in settings:
         env = EnvConfig.pick(settings)
-        lines["game"] = f"{env.env_name}, {env.distribution_mode}"
+        lines["game"] = env.title
         lines["levels"] = describe_levels(env)
     testers = len(plan.roles) - plan.learners
     lines["ranks"] = f"{plan.learners} learner(s), {testers} test worker(s)"

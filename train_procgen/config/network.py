@@ -1,0 +1,65 @@
+"""The options that shape the network, and what it must know of a game."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from train_procgen.config.games import ACTION_NAMES, FRAME_SHAPE
+from train_procgen.config.kinds import Listed, Truth, Whole
+from train_procgen.config.names import ChoiceOrFunction
+from train_procgen.config.options import Options, option
+from train_procgen.errors import UsageError
+
+IMPALA, IMPOOLA, MLP = "impala", "impoola", "mlp"
+CONVOLUTIONAL = (IMPALA, IMPOOLA)
+DEPTHS = (16, 32, 32)
+_MOST_STAGES, _MOST_CHANNELS = 16, 4096
+
+
+class Spaces(NamedTuple):
+    """What a game shows and takes. The defaults are Procgen's."""
+
+    frame_shape: tuple[int, ...] = FRAME_SHAPE
+    dtype: str = "uint8"  # or float32
+    actions: int = len(ACTION_NAMES)  # how many there are or, if `continuous`, their dimensions
+    continuous: bool = False
+
+    @property
+    def shows_images(self) -> bool:
+        return self.dtype == "uint8" and len(self.frame_shape) == 3
+
+    def __str__(self) -> str:
+        actions = "action dimension(s)" if self.continuous else "actions"
+        return f"{self.dtype} observations of {self.frame_shape} and {self.actions} {actions}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig(Options):
+    """The network."""
+
+    network: str = option(
+        IMPALA,
+        ChoiceOrFunction((*CONVOLUTIONAL, MLP)),
+        "the trunk; a game without images gets mlp. Your function returns a Keras layer",
+    )
+    depths: tuple[int, ...] = option(DEPTHS, Listed(Whole()), "the channels of each stage")
+    width: int = option(1, Whole(), "multiplies the depths")
+    lstm: int = option(0, Whole(0, 4096), "the units of an LSTM after the trunk; 0 is none")
+    frame_stack: int = option(1, Whole(1, 64), "how many of the last frames the network sees")
+    normalize_obs: bool = option(
+        False, Truth(), "standardise observations that are not images by running statistics"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        flags = f"--depths {' '.join(map(str, self.depths))} with --width {self.width}"
+        if len(self.depths) > _MOST_STAGES or max(self.channels) > _MOST_CHANNELS:
+            raise UsageError(
+                f"{flags} is not allowed: use at most {_MOST_STAGES} stages of at most "
+                f"{_MOST_CHANNELS} channels"
+            )
+        if self.network not in CONVOLUTIONAL and self.channels != DEPTHS:
+            raise UsageError(f"{flags} is for impala or impoola, not for --network {self.network}")
+
+    @property
+    def channels(self) -> tuple[int, ...]:
+        return tuple(depth * self.width for depth in self.depths)

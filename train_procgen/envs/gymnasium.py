@@ -1,0 +1,179 @@
+"""Gymnasium's environments behind the interface of our games. A level is the seed of a reset."""
+
+import warnings
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import iterate
+
+from train_procgen.arrays import Array, State
+from train_procgen.config.environment import EnvConfig
+from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.network import Spaces
+from train_procgen.errors import UsageError
+
+
+def describe(observations: spaces.Space[Any], actions: spaces.Space[Any]) -> Spaces:
+    """Boxes keep their shape. Other observations become vectors, with one-hot discrete parts."""
+    if not isinstance(actions, spaces.Discrete | spaces.Box):
+        raise UsageError(f"the action space must be Discrete or a Box, not {actions}")
+    if not observations.is_np_flattenable:
+        raise UsageError(f"the observation space {observations} has no fixed size")
+    shape, dtype = (spaces.flatdim(observations),), "float32"
+    if isinstance(observations, spaces.Box) and observations.shape:
+        shape, dtype = observations.shape, "uint8" if observations.dtype == np.uint8 else dtype
+    sizes = tuple(map(int, shape))
+    return Spaces(sizes, dtype, int(spaces.flatdim(actions)), isinstance(actions, spaces.Box))
+
+
+class GymnasiumGames:
+    """A vector environment whose ended episodes start anew within the same step.
+
+    Gymnasium's default is to spend the next step on the reset and ignore its action, and such a
+    step must not be trained on. So unless it resets in the same step, this class does the resets.
+    """
+
+    def __init__(self, env: Any, seed: int | None, levels: range = range(LEVEL_LIMIT)) -> None:
+        self.env = env = _resettable(env)
+        self.spaces = describe(env.single_observation_space, env.single_action_space)
+        self.cut_short: dict[int, Array] = {}
+        self._rng, self._levels = np.random.default_rng(seed), levels
+        self._seeds = np.zeros(env.num_envs, np.int64)
+        self._success: Array | None = None
+        self.frames = self._reset(np.ones(env.num_envs, bool))
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        observation, rewards, over, late, info = self.env.step(self._for_env(actions))
+        self.frames, ended = self._batch(observation), np.asarray(over | late, bool)
+        timed_out = np.flatnonzero(late & ~over).tolist()
+        if _mode(self.env) == AutoresetMode.SAME_STEP:
+            self.cut_short = {game: self._single(info["final_obs"][game]) for game in timed_out}
+        else:
+            self.cut_short = {game: self.frames[game] for game in timed_out}
+            if ended.any():
+                self.frames = self._reset(ended)
+        self._success = info.get("is_success")
+        return np.asarray(rewards), ended
+
+    def export_state(self) -> State | None:
+        return None
+
+    def restore_state(self, state: State) -> None:
+        raise TypeError("a vector environment that a user made cannot be restored")
+
+    def won(self) -> bool | None:
+        return None if self._success is None else bool(self._success[0])
+
+    def picture(self) -> Array:
+        try:
+            return np.asarray(self.env.render()[0])
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"the environment cannot be filmed: {error}") from None
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _reset(self, which: Array) -> Array:
+        self._seeds[which] = self._rng.integers(self._levels.start, self._levels.stop, which.sum())
+        if which.all() and not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            return self._batch(self.env.reset(seed=int(self._seeds[0]))[0])
+        options = None if which.all() else {"reset_mask": which.copy()}
+        return self._batch(self.env.reset(seed=self._seeds.tolist(), options=options)[0])
+
+    def _for_env(self, actions: Array) -> Any:
+        space = self.env.single_action_space
+        if not self.spaces.continuous:
+            return actions + space.start
+        return actions.reshape(-1, *space.shape).clip(space.low, space.high).astype(space.dtype)
+
+    def _batch(self, observation: Any) -> Array:
+        parts = iterate(self.env.observation_space, observation)
+        return np.stack([self._single(part) for part in parts])
+
+    def _single(self, observation: Any) -> Array:
+        flat = spaces.flatten(self.env.single_observation_space, observation)
+        return np.asarray(flat, self.spaces.dtype).reshape(self.spaces.frame_shape)
+
+
+class RegisteredGames(GymnasiumGames):
+    """Made from an id. An episode is saved as its seed and its actions, and restored by replay."""
+
+    def __init__(self, config: EnvConfig, count: int, seed: int, *, render: bool = False) -> None:
+        extra = {"render_mode": "rgb_array"} if render else {}
+        self._actions: list[list[Array]] = [[] for _ in range(count)]
+        try:
+            super().__init__(_make(config.env_name, count, **extra), seed, config.levels)
+        except (gymnasium.error.Error, ImportError, TypeError, UsageError) as error:
+            cause = " ".join(str(error).split())
+            raise UsageError(f"--env_name {config.env_name} is not allowed: {cause}") from None
+        if render and "rgb_array" not in self.env.metadata.get("render_modes", ()):
+            raise UsageError(f"{config.env_name} cannot be filmed: it has no rgb_array mode")
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        rewards, ended = super().step(actions)
+        for history, action, over in zip(self._actions, actions, ended, strict=True):
+            history.append(action)
+            if over:
+                history.clear()
+        return rewards, ended
+
+    def export_state(self) -> State:
+        return {
+            "rng": self._rng.bit_generator.state,
+            "seeds": self._seeds.copy(),
+            "actions": [np.array(history) for history in self._actions],
+            "frames": self.frames.copy(),
+        }
+
+    def restore_state(self, state: State) -> None:
+        self._rng.bit_generator.state, self._seeds = state["rng"], state["seeds"].copy()
+        self._actions = [list(history) for history in state["actions"]]
+        self.frames = np.stack([self._replay(game) for game in range(len(self._seeds))])
+        if not np.array_equal(self.frames, state["frames"]):
+            warnings.warn(
+                "this resume is not exact: the environment does not repeat an episode from its "
+                "seed and actions",
+                stacklevel=1,
+            )
+
+    def _replay(self, game: int) -> Array:
+        env, history = self.env.envs[game], self._actions[game]
+        observation, _ = env.reset(seed=int(self._seeds[game]))
+        for action in self._for_env(np.array(history)) if history else ():
+            observation, _, over, late, _ = env.step(action)
+            if over or late:
+                history.clear()
+                return self._replay(game)
+        return self._single(observation)
+
+
+def _make(name: str, count: int, **options: Any) -> Any:
+    vector = {"autoreset_mode": AutoresetMode.DISABLED}
+    return gymnasium.make_vec(name, count, "sync", vector_kwargs=vector, **options)
+
+
+def _mode(env: Any) -> AutoresetMode:
+    # SyncVectorEnv writes its mode into metadata that all instances of an environment may share.
+    stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
+
+
+def _resettable(env: Any) -> Any:
+    """`env`, or its like, in a form whose ended episodes can be restarted one by one."""
+    is_bare = env is env.unwrapped
+    if _mode(env) != AutoresetMode.NEXT_STEP:
+        return env
+    if is_bare and isinstance(env, SyncVectorEnv | AsyncVectorEnv):
+        return env
+    if is_bare and env.spec and env.spec.entry_point:  # CartPole's own vector form, for one
+        own = ("num_envs", "vectorization_mode")
+        options = {name: value for name, value in env.spec.kwargs.items() if name not in own}
+        return _make(env.spec.id, env.num_envs, **options)
+    raise UsageError(
+        f"{type(env).__name__} resets on the next step, which must not be trained on. Pass the "
+        "vector environment without vector wrappers, or make it with vectorization_mode='sync', "
+        "vector_kwargs={'autoreset_mode': 'SameStep'}"
+    )

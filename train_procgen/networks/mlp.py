@@ -1,0 +1,27 @@
+"""baselines' trunk for vectors: two tanh layers."""
+
+import math
+
+import numpy as np
+
+from train_procgen.networks.spec import NetworkSpec, orthogonal
+from train_procgen.parallel.backend import tf
+
+
+class Mlp:
+    def __init__(self, spec: NetworkSpec, rng: np.random.Generator) -> None:
+        self.latent = spec.latent
+        self.variables = {
+            name: tf.Variable(
+                orthogonal(shape, math.sqrt(2), rng) if shape[1:] else tf.zeros(shape)
+            )
+            for name, shape in spec.mlp_shapes().items()
+        }
+
+    def __call__(self, frames: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
+        x = tf.reshape(tf.cast(frames, tf.float32), [-1, self.variables["mlp_fc0/w"].shape[0]])
+        if frames.dtype == tf.uint8:
+            x /= 255
+        for layer in ("mlp_fc0", "mlp_fc1"):
+            x = tf.tanh(tf.matmul(x, self.variables[f"{layer}/w"]) + self.variables[f"{layer}/b"])
+        return x
