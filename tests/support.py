@@ -124,7 +124,8 @@ def assert_same_run(first, second):
         assert timeless(first / log) == timeless(second / log)
     a, b = latest(first), latest(second)
     assert_same_arrays(a.weights, b.weights)
-    assert_same_arrays(a.optimizer["v"], b.optimizer["v"])
+    for slot in a.optimizer.keys() - {"step"}:
+        assert_same_arrays(a.optimizer[slot], b.optimizer[slot])
     assert (a.update, a.progress["best"]) == (b.update, b.progress["best"])
 
 

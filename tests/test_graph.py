@@ -119,6 +119,38 @@ def test_our_runs_are_grouped_and_named_by_their_difference(table, tmp_path):
     assert "lr 0.001: test" in (tmp_path / "x.svg").read_text()
 
 
+def test_only_numbered_runs_are_seeds(table, tmp_path):
+    names = (
+        "a/ppo-maze",
+        "a/drac-maze",
+        "levels/200/progress",
+        "levels/500/progress",
+        "b/0/progress",
+    )
+    for name in (*names, "b/1/progress", "b/1/progress_test"):
+        write_log(tmp_path / f"{name}.csv", [1])
+    found = {row["group"]: (row["runs"], row["test"]) for row in table(".", env_name="maze")}
+    alone = dict.fromkeys(("a/ppo", "a/drac", "levels/200", "levels/500"), (1, None))
+    assert found == alone | {"b": (2, 1)}
+
+
+def test_a_test_log_that_stopped_long_ago_gives_no_gap(table, tmp_path):
+    write_log(tmp_path / "progress.csv", [5] * 30)
+    write_log(tmp_path / "progress-test.csv", [1] * 20)
+    [row] = table(".", env_name="maze")
+    assert (row["train"], row["test"], row["gap"]) == (5, None, None)
+
+
+def test_under_level_replay_the_evaluated_return_is_the_training_return(table, tmp_path, capsys):
+    record = shutil.copytree(STORED_RUN, tmp_path / "run") / "config.json"
+    record.write_text(record.read_text().replace('"nsteps"', '"curriculum": "plr", "nsteps"'))
+    log, text = tmp_path / "run" / "progress.csv", "eprewmean,{},misc/global_timesteps\n9,3,32\n"
+    log.write_text(text.format("eval_train_eprewmean"))
+    assert table("run")[0]["train"] == 3
+    log.write_text(text.format("fps"))
+    assert table("run")[0]["train"] == 9 and "replay biases" in capsys.readouterr().err
+
+
 RETURNS = [1.5, "nan", -2.25, 4]
 TEXT = log_text(RETURNS)
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+from functools import partial
 from types import SimpleNamespace
 
 import av
@@ -12,12 +13,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import TimeLimit, TransformObservation
 from support import ROOT, assert_same_run, command, latest, python, rows, run
 
 from train_procgen import Runner, learn, load_model
 from train_procgen.config.environment import EnvConfig
-from train_procgen.envs.games import adapt
+from train_procgen.envs.adapters import adapt
 from train_procgen.envs.making import open_games
 from train_procgen.envs.rewards import RewardScaler
 
@@ -98,6 +99,20 @@ def test_games_are_restored_in_mid_episode(name):
     assert play(first) == play(second)
     with pytest.warns(UserWarning, match="not exact"):
         second.restore_state(state | {"frames": state["frames"] + 1})
+
+
+def test_images_get_impala_and_other_observations_are_refused_by_it():
+    def shown_as(space):
+        shown = partial(
+            TransformObservation, func=lambda _: space.sample(), observation_space=space
+        )
+        return SyncVectorEnv([lambda: shown(Counter(3))] * 2)
+
+    options = {"network": "impala", "depths": [2], "total_timesteps": 8, "nsteps": 4}
+    model = learn(env=shown_as(spaces.Dict(rgb=spaces.Box(0, 255, (5, 7, 1), "u1"))), **options)
+    assert model.step(np.zeros((3, 5, 7, 1)))[0].shape == (3, 2)
+    with pytest.raises(ValueError, match="needs uint8"):
+        learn(env=shown_as(spaces.Box(0, 1, (5, 7, 1))), **options)
 
 
 def test_observation_statistics_are_saved_and_then_frozen(tmp_path):

@@ -10,7 +10,7 @@ from support import needs_procgen
 from train_procgen import Model, Runner, learn, load_model
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.plan import plan_new_run
-from train_procgen.envs.games import adapt
+from train_procgen.envs.adapters import adapt
 from train_procgen.envs.procgen import make_games
 from train_procgen.envs.stacking import first_stack, next_stack
 from train_procgen.evaluation.actors import Plain

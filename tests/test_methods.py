@@ -143,6 +143,8 @@ def test_ones_own_term_steers_is_logged_and_is_never_imported(tmp_path):
     batch = (0, 0.2, frames, zeros, None, zeros, zeros, zeros)
     with pytest.raises(ValueError, match="test_methods:toward_action_zero again"):
         load_model(tmp_path).train(*batch)
-    assert len(load_model(tmp_path, regularizer=options["regularizer"]).train(*batch)) == 5
+    assert len(load_model(tmp_path, regularizer=toward_action_zero).train(*batch)) == 5
+    with pytest.raises(ValueError, match="not builtins:sum"):
+        load_model(tmp_path, regularizer=sum)
     with pytest.raises(ValueError, match="one for each sample, not shape"):
         quickly(env=ColourGame(side=1), total_timesteps=128, regularizer=lambda b: b.logits)

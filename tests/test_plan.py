@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from train_procgen.config.continuation import plan_resumed_run
 from train_procgen.config.kinds import Real, Whole
+from train_procgen.config.names import name_of
 from train_procgen.config.plan import plan_new_run
 from train_procgen.config.training import TrainConfig
 from train_procgen.errors import UsageError
@@ -180,3 +181,13 @@ def test_a2c_combines_with_an_experiment(presets):
     assert (config.preset, config.num_levels, config.num_envs) == ("easy-200,a2c", 200, 32)
     assert (config.nsteps, config.lr, config.vf_coef, config.gamma) == (5, 7e-4, 1, 0.9)
     assert resumed(line, 4, line, 2).config.optimizer == "rmsprop"
+
+
+def test_a_resume_can_turn_wandb_off():
+    assert resumed("--wandb_project x", 1, "", 1).config.wandb_project == "x"
+    assert resumed("--wandb_project x", 1, "--wandb_project none", 1).config.wandb_project is None
+
+
+def test_any_function_has_a_name_that_can_be_stored():
+    function = eval("lambda: 0", {"__name__": "<my-nets>"})
+    assert TrainConfig(network=name_of(function)).network == "_my_nets_:_lambda_"

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 
+import numpy as np
 import pytest
 from support import (
     STORED_RUN,
@@ -111,6 +112,21 @@ def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
     assert "restart" not in resume(folder, "--timesteps_per_proc", 6 * 32, ranks=2).stderr
     assert updates(folder) == updates(folder, "progress-test.csv") == [1, 2, 3, 4, 5, 6]
     assert rows(folder / "progress.csv")[:4] == rows(STORED_RUN / "progress.csv")
+
+
+def test_a_stored_run_of_format_2_opens_and_resumes_with_all_its_state(tmp_path):
+    stored = STORED_RUN.with_name("run-format-2")
+    folder = shutil.copytree(stored, tmp_path / "run")
+    network = latest(folder).network
+    assert (network.trunk, network.lstm, network.frame_stack) == ("impoola", 2, 2)
+    (folder / "checkpoints" / "000008.safetensors").unlink()
+    assert "restart" not in resume(folder, ranks=2).stderr
+    ours, theirs = latest(folder), latest(stored)
+    for name, weight in theirs.weights.items():  # another CPU may round differently
+        np.testing.assert_allclose(ours.weights[name], weight, atol=1e-5, err_msg=name)
+    [table], [expected] = (c.progress["ranks"][0]["levels"]["tables"] for c in (ours, theirs))
+    assert np.isfinite(expected["scores"]).any()
+    np.testing.assert_allclose(table["scores"], expected["scores"], atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_it_is_all_in_effect(everything):
     assert sum(steps) == stored.optimizer["step"] and min(steps) < 6 and max(steps) > 1
     assert all(float(row["loss/l2"]) > 0 and float(row["loss/drac"]) > 0 for row in log)
     first, second, tester = stored.progress["ranks"]
-    [table] = first["levels"]
+    [table] = first["levels"]["tables"]
     assert int(log[-1]["plr/scored_levels"]) == np.isfinite(table["scores"]).sum() > 2
     episodes = sum(len(rank["episodes"]["recent"]) for rank in (first, second))
     assert table["started"].max() + 1 == episodes + 4  # one table has both learners' episodes

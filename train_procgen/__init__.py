@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from train_procgen.library.learning import learn
-    from train_procgen.library.model import Model, load_model
+    from train_procgen.library.loading import load_model
+    from train_procgen.library.model import Model
     from train_procgen.library.runner import Runner
 
 __all__ = ["Model", "Runner", "learn", "load_model"]
 
-_HOMES = {"Model": "model", "load_model": "model", "Runner": "runner", "learn": "learning"}
+_HOMES = {"Model": "model", "load_model": "loading", "Runner": "runner", "learn": "learning"}
 
 
 def __getattr__(name: str) -> Any:

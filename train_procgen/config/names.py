@@ -1,12 +1,8 @@
-"""Names that can stand for a user's code. Only a name that the user typed is ever imported."""
+"""Names that can stand for a user's code, which a stored file may hold but never imports."""
 
-import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from train_procgen.config.games import GAMES
@@ -26,7 +22,7 @@ class ChoiceOrFunction:
         return "|".join([*self.names, "MODULE:FUNCTION"])
 
     def convert(self, value: Any) -> str:
-        if value in self.names or re.fullmatch(r"\w[\w.]*:[\w<>]+", str(value)):
+        if value in self.names or re.fullmatch(r"\w[\w.]*:[\w.]+", str(value)):
             return str(value)
         choices = ", ".join([*self.names, "a function as package.module:function"])
         raise ValueError(f"use {choices}{nearest(str(value), self.names)}")
@@ -68,41 +64,8 @@ def require_named_again(
             )
 
 
-def require_findable(settings: Mapping[str, Any]) -> None:
-    """A quick look that runs none of the code. The current folder is searched too."""
-    for flag in CODE_FLAGS:
-        for name in code_in(settings.get(flag)):
-            if os.getcwd() not in sys.path:  # noqa: PTH109
-                sys.path.append(os.getcwd())  # noqa: PTH109
-            package = re.split(r"[.:]", name)[0]
-            if package not in sys.modules and not find_spec(package):
-                raise _not_found(flag, name, f"there is no module {package}")
-
-
-def import_functions(flag: str, value: Any) -> dict[str, Function]:
-    """The user's functions among the names in `value`, by name."""
-    require_findable({flag: value})
-    functions = {}
-    for name in code_in(value):
-        module, _, attribute = name.partition(":")
-        try:
-            function = getattr(import_module(module), attribute, None)
-        except ModuleNotFoundError as error:
-            raise _not_found(flag, name, f"there is no module {error.name}") from None
-        if not callable(function):
-            raise UsageError(f"--{flag} {name} is not allowed: {module} has no such function")
-        functions[name] = function
-    return functions
-
-
 def name_of(function: Function) -> str:
     """What a function that was passed in Python is recorded and logged as."""
     module = getattr(function, "__module__", None) or "__main__"
-    return f"{module}:{getattr(function, '__name__', type(function).__name__)}"
-
-
-def _not_found(flag: str, name: str, cause: str) -> UsageError:
-    return UsageError(
-        f"--{flag} {name} is not allowed: {cause}. Modules are named without .py, and found in "
-        "the current folder or on PYTHONPATH"
-    )
+    name = getattr(function, "__name__", type(function).__name__)
+    return ":".join(re.sub(r"[^\w.]", "_", part) for part in (module, name))

@@ -26,6 +26,7 @@ def option(
         "help": help,
         "alias": alias,
         "none_allowed": none_allowed or default is None,
+        "spelt_none": none_allowed,
         "may_change": may_change,
     }
     return dataclasses.field(default=default, metadata=metadata)
@@ -33,7 +34,7 @@ def option(
 
 def convert(field: dataclasses.Field[Any], value: Any) -> Any:
     """The clean value of one option, or a UsageError that names the flag and the value."""
-    spelt_none = field.default is not None and str(value).lower() == "none"
+    spelt_none = field.metadata["spelt_none"] and str(value).lower() == "none"
     if field.metadata["none_allowed"] and (value is None or spelt_none):
         return None
     try:

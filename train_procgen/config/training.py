@@ -97,7 +97,8 @@ class FolderConfig(Options):
     wandb_project: str | None = option(
         None,
         Pattern(r"[^/\\#?%:]{1,128}", "NAME", "up to 128 characters, without / \\ # ? % or :"),
-        "also log to this project on Weights & Biases (needs the wandb extra)",
+        "also log to this project on Weights & Biases (needs the wandb extra), or none",
+        none_allowed=True,
         may_change=True,
     )
 

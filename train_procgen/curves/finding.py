@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,24 @@ from train_procgen.config.graphing import ForeignConfig
 from train_procgen.config.plan import experiment_settings
 from train_procgen.config.presets import PRESETS
 from train_procgen.config.training import ExperimentConfig, ValidationConfig
-from train_procgen.curves.log_file import EVALUATED, RETURN, LogFile, NotALogError, read_log
+from train_procgen.curves.log_file import (
+    EVALUATED,
+    ON_TRAINING_LEVELS,
+    RETURN,
+    LogFile,
+    NotALogError,
+    read_log,
+)
 from train_procgen.curves.published import paper_levels
 from train_procgen.curves.series import TEST, TRAIN, Run
 from train_procgen.errors import UsageError
 from train_procgen.runs.finding import Report
 from train_procgen.runs.record import read_record
 
-_TEST_LOG = re.compile(r"-(test|rank\d+)$")
-_SPLIT = re.compile(r"-(train|test|rank\d+)$")
+_TEST_LOG = re.compile(r"[-_](test|rank\d+)$")
+_SPLIT = re.compile(r"[-_](train|test|rank\d+)$")
 _GAME = re.compile(rf"(?<![a-z])({'|'.join(GAMES)})(?![a-z])", re.IGNORECASE)
-_SEED = re.compile(r"(?<![a-z])(run|seed|s)[-_= ]?\d+|(?<![^/])\d+(?![^/])", re.IGNORECASE)
+_SEED = re.compile(r"(?<![a-z])(run|seed|s)[-_= ]?\d+|(?<![^/])\d(?![^/])", re.IGNORECASE)
 
 
 def find_tables(paths: Sequence[str], report: Report) -> list[Path]:
@@ -51,7 +59,7 @@ def find_runs(
         if logs[stem].setdefault(split, log) is not log:
             report(f"warning: passing over {file}: its run has another {split} log")
     runs = [
-        _own(stem, its, foreign) or _foreign(stem, its, foreign, report)
+        _own(stem, its, foreign, report) or _foreign(stem, its, foreign, report)
         for stem, its in logs.items()
     ]
     return runs, read
@@ -73,7 +81,9 @@ def _tables(path: Path, report: Report) -> Iterator[Path]:
             report(f"warning: passing over {folder}: it has no log yet")
 
 
-def _own(stem: Path, logs: dict[str, LogFile], foreign: ForeignConfig) -> Run | None:
+def _own(
+    stem: Path, logs: dict[str, LogFile], foreign: ForeignConfig, report: Report
+) -> Run | None:
     path = stem.with_name("config.json")
     is_ours = all(log.counts_all_learners for log in logs.values())
     if not (is_ours and stem.name == "progress" and os.path.exists(path)):
@@ -83,7 +93,12 @@ def _own(stem: Path, logs: dict[str, LogFile], foreign: ForeignConfig) -> Run | 
     unknown = [] if "env_name" in record.settings else EnvConfig.names()
     idle = ("env_name", *unknown, *ValidationConfig.names())
     setup = {k: v for k, v in experiment_settings(record.plan()).items() if k not in idle}
-    return _run(stem, game, setup, logs, 1)
+    run = _run(stem, game, setup, logs, 1)
+    if setup["curriculum"] == "plr" and TRAIN in logs:
+        if evaluated := logs[TRAIN].series(ON_TRAINING_LEVELS, 1):
+            return replace(run, series=run.series | {TRAIN: evaluated})
+        report(f"warning: level replay biases the training returns of {run.name}")
+    return run
 
 
 def _foreign(stem: Path, logs: dict[str, LogFile], foreign: ForeignConfig, report: Report) -> Run:
@@ -104,9 +119,13 @@ def _foreign(stem: Path, logs: dict[str, LogFile], foreign: ForeignConfig, repor
         mode, levels = preset.distribution_mode, preset.num_levels
         if _GAME.search(stem.name):  # OpenAI's own layout, and so their number of learners
             learners = preset.global_envs // ExperimentConfig.num_envs
+    for flag, value in (("env_name", game), ("distribution_mode", mode), ("learners", learners)):
+        if getattr(foreign, flag) not in (None, value):
+            report(f"warning: by its name {_name(stem)} has {flag} {value}, whatever --{flag} says")
     if not learners and not all(log.counts_all_learners for log in logs.values()):
         report(f"warning: {_name(stem)} is taken to have one learner; --learners says otherwise")
-    unnumbered = _SEED.sub("", _GAME.sub("", os.path.normpath(_name(stem.with_name("progress")))))
+    own_name = stem.with_name(stem.name.removeprefix("progress") or "_")
+    unnumbered = _SEED.sub("", _GAME.sub("", str(own_name)))
     source = "/".join(filter(None, (part.strip("-_ .") for part in unnumbered.split("/"))))
     setup = {"logs": source or "other logs", "distribution_mode": mode, "num_levels": levels}
     return _run(stem, game, setup, logs, learners or 1)

@@ -12,7 +12,11 @@ from train_procgen.arrays import Array
 from train_procgen.curves.series import Series
 from train_procgen.errors import UsageError
 
-RETURN, EVALUATED = "eprewmean", "eval_eprewmean"
+_RETURNS = RETURN, EVALUATED, ON_TRAINING_LEVELS = (
+    "eprewmean",
+    "eval_eprewmean",
+    "eval_train_eprewmean",
+)
 _GLOBAL, _PER_RANK, _UPDATE = "global_timesteps", "total_timesteps", "nupdates"
 _NO_VALUE = ("", "nan", "-nan", "#n/a", "#num!")
 
@@ -58,7 +62,7 @@ def _rows(text: str) -> list[dict[str, float]]:
     lines = text.split("\n")
     top, delimiter, header = _header(lines)
     clock = _GLOBAL if _GLOBAL in header else _PER_RANK
-    wanted = [name for name in (clock, _UPDATE, RETURN, EVALUATED) if name in header]
+    wanted = [name for name in (clock, _UPDATE, *_RETURNS) if name in header]
     by_steps: dict[float, dict[str, float]] = {}
     reader = csv.reader(lines[top + 1 :], delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
@@ -100,7 +104,7 @@ def _numbers(cells: list[str], header: list[str], wanted: list[str]) -> dict[str
 
 
 def _number(column: str, cell: str) -> float:
-    is_count = column not in (RETURN, EVALUATED)
+    is_count = column not in _RETURNS
     if cell.lower() in _NO_VALUE and not is_count:
         return math.nan
     try:

@@ -68,10 +68,15 @@ def _bootstrap(games: Sequence[Array], statistic: Callable[..., Any]) -> tuple[A
 
 
 def _scores(runs: Sequence[Run], split: str, end: int) -> Array:
-    """Each run's score, or nan where it has none."""
-    smooth = [run.smoothed(SCORE_UPDATES).series.get(split) for run in runs]
-    cut = [series and series.until(end) for series in smooth]
-    return np.array([series.returns[-1] if series else np.nan for series in cut])
+    """Each run's score, or nan where it has none. One from long before `end` is none."""
+    scores = np.full(len(runs), np.nan)
+    for index, run in enumerate(runs):
+        cut = run.smoothed(SCORE_UPDATES).until(end)
+        if cut and split in cut.series:
+            last = max(series.updates[-1] for series in cut.series.values())
+            if last - cut.series[split].updates[-1] < SCORE_UPDATES:
+                scores[index] = cut.series[split].returns[-1]
+    return scores
 
 
 def _known(scores: Array) -> Array:

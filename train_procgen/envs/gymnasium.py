@@ -18,6 +18,7 @@ from train_procgen.errors import UsageError
 
 def describe(observations: spaces.Space[Any], actions: spaces.Space[Any]) -> Spaces:
     """Boxes keep their shape. Other observations become vectors, with one-hot discrete parts."""
+    observations = _picked(observations, observations)
     if not isinstance(actions, spaces.Discrete | spaces.Box):
         raise UsageError(f"the action space must be Discrete or a Box, not {actions}")
     if not observations.is_np_flattenable:
@@ -27,6 +28,11 @@ def describe(observations: spaces.Space[Any], actions: spaces.Space[Any]) -> Spa
         shape, dtype = observations.shape, "uint8" if observations.dtype == np.uint8 else dtype
     sizes = tuple(map(int, shape))
     return Spaces(sizes, dtype, int(spaces.flatdim(actions)), isinstance(actions, spaces.Box))
+
+
+def _picked(space: spaces.Space[Any], value: Any) -> Any:
+    """Of a Dict with Procgen's key `rgb`, only that part is looked at."""
+    return value["rgb"] if isinstance(space, spaces.Dict) and "rgb" in space.spaces else value
 
 
 class GymnasiumGames:
@@ -94,7 +100,8 @@ class GymnasiumGames:
         return np.stack([self._single(part) for part in parts])
 
     def _single(self, observation: Any) -> Array:
-        flat = spaces.flatten(self.env.single_observation_space, observation)
+        space = self.env.single_observation_space
+        flat = spaces.flatten(_picked(space, space), _picked(space, observation))
         return np.asarray(flat, self.spaces.dtype).reshape(self.spaces.frame_shape)
 
 

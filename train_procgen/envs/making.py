@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from train_procgen.config.environment import EnvConfig
-from train_procgen.config.names import require_findable
+from train_procgen.config.importing import make_findable
 from train_procgen.config.network import Spaces
 from train_procgen.envs.games import OwnGames
 from train_procgen.envs.procgen import make_games
@@ -16,7 +16,7 @@ def open_games(
         return make_games(config, count, seed, threads=threads, render=render)
     from train_procgen.envs.gymnasium import RegisteredGames  # slow to load, and rarely needed
 
-    require_findable({"env_name": config.env_name})
+    make_findable({"env_name": config.env_name})
     return RegisteredGames(config, count, seed, render=render)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import GAMES
-from train_procgen.envs.games import Games, Gym3Games
+from train_procgen.envs.adapters import Gym3Games
 from train_procgen.errors import RunError
 from train_procgen.parallel.quiet import quietly
 
@@ -35,9 +35,8 @@ def make_games(
     return Gym3Games(env, can_save=not config.use_generated_assets)
 
 
-def put_on_level(games: Games, slot: int, level: EnvConfig) -> None:
+def put_on_level(games: Gym3Games, slot: int, level: EnvConfig) -> None:
     """Restart one of `games` on the one level of `level`. This overwrites its reward and info."""
-    assert isinstance(games, Gym3Games)
     with closing(make_games(level, 1, 0)) as source:
         [state] = source.env.get_state()
     games.env.call_c_func("set_state", slot, state, len(state))

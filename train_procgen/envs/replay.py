@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
 from itertools import chain, zip_longest
+from typing import Any
 
 import numpy as np
 
 from train_procgen.arrays import Array, State
+from train_procgen.config.network import Spaces
+from train_procgen.config.seeds import random_stream
 from train_procgen.config.training import TrainConfig
+from train_procgen.envs.adapters import Gym3Games
 from train_procgen.envs.games import Games
 from train_procgen.envs.procgen import put_on_level
+from train_procgen.errors import UsageError
 from train_procgen.parallel.ranks import Ranks
+from train_procgen.parallel.team import Team
 
 _NEVER = -1
 
@@ -51,7 +57,7 @@ class LevelReplay:
     """
 
     def __init__(
-        self, games: Games, config: TrainConfig, learners: Ranks, rng: np.random.Generator
+        self, games: Gym3Games, config: TrainConfig, learners: Ranks, rng: np.random.Generator
     ) -> None:
         self.cut_short: Mapping[int, Array] = {}
         self._games, self._config, self._learners, self._rng = games, config, learners, rng
@@ -61,6 +67,10 @@ class LevelReplay:
     @property
     def frames(self) -> Array:
         return self._games.frames
+
+    @property
+    def spaces(self) -> Spaces:
+        return self._games.spaces
 
     def step(self, actions: Array) -> tuple[Array, Array]:
         rewards, ended = self._games.step(actions)  # first, as choosing a level overwrites them
@@ -121,28 +131,41 @@ class LevelReplay:
         chances = (1 - staleness) * self._by_rank[game] + staleness * table.by_staleness()
         return int(self._rng.choice(len(chances), p=chances))
 
-    def export_state(self) -> State:
-        slots = {"levels": self.levels, "sums": self._sums, "lengths": self._lengths}
-        own = {"games": self._games.export_state(), "rng": self._rng.bit_generator.state}
-        return own | deepcopy(slots)
+    def export_state(self) -> Any:
+        return self._games.export_state()
 
-    def restore_state(self, state: State) -> None:
-        self._games.restore_state(state["games"])
+    def restore_state(self, state: Any) -> None:
+        self._games.restore_state(state)
+
+    def export_choices(self) -> State:
+        """All but the games. Only the first learner gives the tables, as all hold the same."""
+        tables = [vars(table) for table in self.tables] if self._learners.is_root else None
+        slots = {"levels": self.levels, "sums": self._sums, "lengths": self._lengths}
+        return deepcopy(slots | {"tables": tables, "rng": self._rng.bit_generator.state})
+
+    def restore_choices(self, state: State, *, mid_episode: bool) -> None:
+        """Collective. Unless `mid_episode`, the scores carry over and the episodes start anew."""
+        for table, stored in zip(
+            self.tables, self._learners.broadcast(state["tables"]), strict=True
+        ):
+            table.scores, table.started = stored["scores"].copy(), stored["started"].copy()
+            if not mid_episode:  # the episodes that were to score these are gone
+                table.started[np.isnan(table.scores)] = _NEVER
+        if not mid_episode:
+            self._begin()
+            return
+        self._prepare_rollout()
         self._rng.bit_generator.state = state["rng"]
         self.levels, self._sums = state["levels"].copy(), state["sums"].copy()
         self._lengths = state["lengths"].copy()
 
-    def export_tables(self) -> list[State] | None:
-        """From the first learner only, as all hold the same."""
-        return [vars(table) for table in deepcopy(self.tables)] if self._learners.is_root else None
 
-    def restore_tables(self, tables: list[State] | None, *, mid_episode: bool) -> None:
-        """Collective."""
-        for table, stored in zip(self.tables, self._learners.broadcast(tables), strict=True):
-            table.scores, table.started = stored["scores"].copy(), stored["started"].copy()
-            if not mid_episode:  # the episodes that were to score these are gone
-                table.started[np.isnan(table.scores)] = _NEVER
-        if mid_episode:
-            self._prepare_rollout()
-        else:
-            self._begin()
+def with_curriculum(games: Games, config: TrainConfig, team: Team, done: int = 0) -> Games:
+    """The games that this rank trains on, after `done` updates."""
+    if config.curriculum != "plr" or not team.is_learner:
+        return games
+    if not (isinstance(games, Gym3Games) and hasattr(games.env, "call_c_func")):
+        raise UsageError("curriculum plr needs a bare ProcgenEnv or ProcgenGym3Env")
+    return LevelReplay(
+        games, config, team.peers, random_stream(config.seed, "levels", *team.seat, done)
+    )

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from train_procgen.arrays import State
 from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.names import import_functions
+from train_procgen.config.importing import import_functions
 from train_procgen.config.plan import LEARNER, Plan
 from train_procgen.config.seeds import random_stream
 from train_procgen.envs.making import open_games
+from train_procgen.envs.replay import with_curriculum
 from train_procgen.jobs.loop import TrainingLoop
 from train_procgen.jobs.opening import Opening
 from train_procgen.jobs.saving import restore
@@ -44,7 +45,9 @@ def build_loop(
     env = config if team.is_learner else config.on_levels(0, 0)
     seed = random_stream(config.seed, "games", *team.seat, opening.done).integers(LEVEL_LIMIT)
     games = open_games(env, config.num_envs, int(seed), threads=compute.threads)
-    trainer = Trainer(agent, games, plan, done=opening.done)
+    trainer = Trainer(
+        agent, with_curriculum(games, config, team, opening.done), plan, done=opening.done
+    )
     if progress:
         trainer.restore_state(_own_state(progress, team, config.seed, opening.done))
         del progress["ranks"]  # every rank's games, which the checkpoint would keep in memory
@@ -76,6 +79,7 @@ def _departures(plan: Plan, compute: Compute, before: State, progress: State) ->
         f"{package} changes from {before['versions'].get(package)} to {version}"
         for package, version in package_versions().items()
         if before["versions"].get(package) != version
+        and not (package == "gymnasium" and plan.config.is_procgen)
     ]
     if compute.device != CPU:
         reasons.append("a GPU's kernels need not repeat bit for bit")

@@ -31,7 +31,7 @@ def graph(given: Mapping[str, Any]) -> None:
     groups = group_runs(runs)
     if config.normalize_and_reduce:
         _check_reducible(groups)
-    _warn_of_unequal_lengths(groups)
+    _explain(groups)
 
     from train_procgen.curves.plot import plot_curves  # matplotlib and SciPy are slow to load
     from train_procgen.curves.table import final_scores
@@ -101,8 +101,10 @@ def _check_reducible(groups: Sequence[Group]) -> None:
         say(f"warning: the curves average different games: {played}")
 
 
-def _warn_of_unequal_lengths(groups: Sequence[Group]) -> None:
+def _explain(groups: Sequence[Group]) -> None:
     for runs in (runs for group in groups for runs in group.runs.values()):
+        if len(runs) > 1 and "logs" in runs[0].setup and not experiment_of(runs[0].setup):
+            say(f"taken for seeds of one experiment: {', '.join(run.name for run in runs)}")
         shortest = min(runs, key=lambda run: run.end)
         if any(run.end > shortest.end for run in runs):
             say(

@@ -7,7 +7,7 @@ from typing import Any
 
 from train_procgen.config.algorithm import OPTIMIZER_SLOTS
 from train_procgen.config.continuation import plan_resumed_run
-from train_procgen.config.names import require_findable
+from train_procgen.config.importing import make_findable
 from train_procgen.config.network import MLP, Spaces
 from train_procgen.config.plan import LEARNER, Plan, plan_new_run
 from train_procgen.envs.making import spaces_of_game
@@ -101,5 +101,5 @@ def _check_needs(plan: Plan, spaces: Spaces | None = None) -> Spaces:
         require_wandb()
     if spaces is not None:
         return spaces
-    require_findable(plan.config.as_dict())
+    make_findable(plan.config.as_dict())
     return spaces_of_game(plan.config, filmed=plan.config.video_best)

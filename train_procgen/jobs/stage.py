@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from train_procgen.config.algorithm import PPOConfig
-from train_procgen.config.names import import_functions
+from train_procgen.config.importing import import_functions
 from train_procgen.config.scoring import PlayConfig
 from train_procgen.config.training import ComputeConfig
 from train_procgen.evaluation.episodes import Actor, Episode, play_shared

@@ -7,7 +7,8 @@ from typing import Any
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.names import require_findable, require_named_again
+from train_procgen.config.importing import make_findable
+from train_procgen.config.names import code_in, require_named_again
 from train_procgen.config.scoring import PlayConfig
 from train_procgen.config.training import ComputeConfig
 from train_procgen.envs.making import spaces_of_game
@@ -46,7 +47,7 @@ def open_subjects(
     """
     which = PlayConfig.pick(given).checkpoint
     refuse_absent_gpu(ComputeConfig.pick(given).device)
-    require_findable(given)
+    make_findable(given)
     subjects: list[Subject] = []
     for run in given["paths"]:
         found = [
@@ -79,6 +80,9 @@ def _subject(
 ) -> Subject:
     if checkpoint.network.trunk == CUSTOM and "network" not in given:
         raise own_network_needed(path)
+    trained_with = checkpoint.settings.get("network")
+    if code_in(trained_with) and given["network"] != trained_with:
+        say(f"warning: {path} was trained with --network {trained_with}, not {given['network']}")
     require_named_again(path, checkpoint.settings, given, ["env_name"])
     if _is_unknown(checkpoint) and "env_name" not in given:
         raise UsageError(

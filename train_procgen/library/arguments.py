@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from train_procgen.config.algorithm import PPOConfig
-from train_procgen.config.names import Function, import_functions, name_of
+from train_procgen.config.importing import import_functions
+from train_procgen.config.names import Function, name_of
 from train_procgen.config.network import CONVOLUTIONAL, IMPALA, NetworkConfig, Spaces
-from train_procgen.envs.games import describe
+from train_procgen.envs.adapters import describe
 from train_procgen.networks.custom import NetworkFunction
 
 Network = str | NetworkFunction

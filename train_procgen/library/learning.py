@@ -14,8 +14,10 @@ from train_procgen.config.network import DEPTHS, NetworkConfig, Spaces
 from train_procgen.config.plan import Plan, plan_for_roles
 from train_procgen.config.seeds import random_stream
 from train_procgen.config.training import CurriculumConfig, TrainConfig
-from train_procgen.envs.games import Games, Gym3Games, adapt, count_of, spaces_of
+from train_procgen.envs.adapters import adapt, count_of
+from train_procgen.envs.games import Games
 from train_procgen.envs.procgen import settings_of
+from train_procgen.envs.replay import with_curriculum
 from train_procgen.errors import UsageError
 from train_procgen.jobs.fitting import refuse_what_cannot_fit
 from train_procgen.jobs.loop import TrainingLoop
@@ -26,7 +28,6 @@ from train_procgen.library.arguments import (
     Regularizers,
     read_network,
     read_regularizers,
-    spaces_for,
 )
 from train_procgen.library.model import Model, PathLike, model_around
 from train_procgen.parallel.compute import choose_compute
@@ -104,10 +105,8 @@ def learn(
     arguments["regularizer"], own_terms = read_regularizers(regularizer)
     game = settings_of(env)
     plan = _plan(arguments, game, count_of(env), team)
-    games = _games(env, "games", plan, team)
-    if plan.config.curriculum == "plr" and not isinstance(games, Gym3Games):
-        raise UsageError("curriculum plr needs a bare ProcgenEnv or ProcgenGym3Env")
-    opening = _open(plan, spaces_for(plan.config.network, *spaces_of(env)), team)
+    games = with_curriculum(_games(env, "games", plan, team), plan.config, team)
+    opening = _open(plan, games.spaces, team)
     plan, spec = opening.plan, opening.network
     refuse_what_cannot_fit(plan.config, team, spec)
     folder = RunFolder(Path(plan.config.log_dir)) if plan.config.log_dir else None
@@ -155,6 +154,12 @@ def _plan(arguments: dict[str, Any], game: dict[str, Any], num_envs: int, team: 
         raise UsageError(
             "all ranks must have the same updates, nminibatches, noptepochs and log_interval, "
             f"not {sorted(rhythms)}"
+        )
+    among_learners = (config.target_kl, config.curriculum, config.regularizer, config.normalize_obs)
+    if len(kinds := set(team.world.exchange(team.is_learner and among_learners)) - {False}) > 1:
+        raise UsageError(
+            "all learners must have the same target_kl, curriculum, regularizer and normalize_obs, "
+            f"not {kinds}"
         )
     seed = everyone[team.world.root][1] if arguments["seed"] is None else config.seed
     notes = [f"{name} follows a schedule; its first value is recorded" for name in scheduled]

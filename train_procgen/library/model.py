@@ -1,4 +1,4 @@
-"""`Model` and `load_model`."""
+"""`Model`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,6 @@ from train_procgen.library.arguments import (
     read_regularizers,
     spaces_for,
 )
-from train_procgen.networks.spec import CUSTOM
 from train_procgen.parallel.compute import choose_compute
 from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm, Ranks
@@ -77,6 +76,8 @@ class Model:
         lstm: int = 0,
         frame_stack: int = 1,
         optimizer: str = "adam",
+        policy_loss: str = "clipped",
+        standardize_advantages: bool = True,
         regularizer: Regularizers = None,
         regularizer_coef: float | Sequence[float] | None = None,
     ) -> None:
@@ -92,6 +93,8 @@ class Model:
             "dropout": dropout,
             "dropout_masks": dropout_masks,
             "optimizer": optimizer,
+            "policy_loss": policy_loss,
+            "standardize_advantages": standardize_advantages,
             "regularizer": terms,
             "regularizer_coef": regularizer_coef,
         }
@@ -110,11 +113,6 @@ class Model:
         compute = choose_compute(hardware, team, images=spec.spaces.shows_images)
         self._agent = Agent(spec, config, compute, team, seed, make_trunk, own_terms)
         self.initial_state = self._agent.first_states(nbatch_act) if nbatch_act else None
-
-    @property
-    def lstm(self) -> int:
-        """The LSTM's units, or 0. A state has twice as many numbers."""
-        return self._agent.policy.spec.lstm
 
     @property
     def frame_stack(self) -> int:
@@ -171,7 +169,7 @@ class Model:
         agent, frames, spec = self._agent, self._frames(obs), self._agent.policy.spec
         rates = PPOConfig(lr=lr, cliprange=cliprange)
         given = {"returns": returns, "actions": actions, "values": values, "neglogpacs": neglogpacs}
-        if self.lstm:
+        if spec.lstm:
             if np.ndim(states) != 2 or not len(states) or len(frames) % len(states):
                 raise UsageError("with an LSTM, states must have a row for each whole sequence")
             given["masks"] = np.asarray(masks)
@@ -181,7 +179,7 @@ class Model:
                 raise UsageError(f"{name} has shape {np.shape(column)}, for {len(frames)} frames")
         if not spec.continuous and not np.isin(actions, range(spec.actions)).all():
             raise UsageError(f"actions must be from 0 to {spec.actions - 1}")
-        first = self._states(len(states), states, None) if self.lstm else None
+        first = self._states(len(states), states, None) if spec.lstm else None
         columns = {name: np.asarray(column) for name, column in given.items()}
         samples = Targets.of(neglogps=columns.pop("neglogpacs"), states=first, **columns)
         stats, _ = agent.learn(frames, samples, [np.arange(len(frames))], rates.lr, rates.cliprange)
@@ -232,40 +230,6 @@ class Model:
                 f"{np.shape(states)} and {np.shape(masks)}"
             )
         return forgetting(np.asarray(states, np.float32), masks)
-
-
-def load_model(
-    path: PathLike,
-    *,
-    precision: str = "auto",
-    comm: Comm | None = None,
-    network: Network | None = None,
-    device: str = "auto",
-    microbatch_size: int | None = None,
-    seed: int | None = None,
-    regularizer: Regularizers = None,
-) -> Model:
-    """Open a run folder's latest checkpoint, a checkpoint file, or one of baselines'.
-
-    With `comm`, its ranks call this together and `train` averages over them; without, the model is
-    this rank's alone. A checkpoint of your own network needs its function again, as `network`.
-    Your own `regularizer` is needed only to train on.
-    """
-    hardware = ComputeConfig(precision=precision, device=device, microbatch_size=microbatch_size)
-    seed = ExperimentConfig(seed=seed).seed
-    team = Team(Ranks.alone() if comm is None else join_job(comm))
-    checkpoint = read_on_root(team.world, path)
-    spec, make_trunk = checkpoint.network, read_network(network)[1] if network else None
-    if spec.trunk == CUSTOM and not make_trunk:
-        raise UsageError(f"{path} holds a custom network: pass its function again, as network=")
-    if spec.trunk != CUSTOM and make_trunk:
-        raise UsageError(f"{path} holds the {spec.trunk.upper()} network: leave network= out")
-    terms, own_terms = read_regularizers(regularizer)
-    settings = checkpoint.settings | ({"regularizer": terms} if terms else {})
-    compute = choose_compute(hardware, team, images=spec.spaces.shows_images)
-    agent = Agent(spec, PPOConfig.pick(settings), compute, team, seed, make_trunk, own_terms)
-    restore(agent, checkpoint, path)
-    return model_around(agent, settings)
 
 
 def model_around(agent: Agent, settings: dict[str, Any]) -> Model:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from train_procgen.arrays import Array
 from train_procgen.config.algorithm import PPOConfig
+from train_procgen.envs.adapters import adapt
 from train_procgen.envs.episodes import EpisodeInfo
-from train_procgen.envs.games import adapt
+from train_procgen.library.model import Model
 from train_procgen.ppo2.rollouts import Collector
 
 
@@ -16,7 +15,7 @@ class Runner:
 
     It picks out and stacks frames, counts episodes and scales rewards, so `env` needs no wrappers.
     `model` may be anything with the `step` and `value` of a Model. With `training=False`, a
-    model's dropout stays off.
+    model's dropout stays off. `seed` is for a Gymnasium environment's resets.
     """
 
     def __init__(
@@ -29,14 +28,17 @@ class Runner:
         lam: float,
         reward_gamma: float = PPOConfig.reward_gamma,
         training: bool = True,
+        seed: int | None = None,
     ) -> None:
         config = PPOConfig(nsteps=nsteps, gamma=gamma, lam=lam, reward_gamma=reward_gamma)
         self.env, self.model = env, model
-        self._collector = Collector(adapt(env), config, None, getattr(model, "frame_stack", 1))
+        self._collector = Collector(
+            adapt(env, seed), config, None, getattr(model, "frame_stack", 1)
+        )
         self._training = training
         self._states = getattr(model, "initial_state", None)
-        if self._states is None and (units := getattr(model, "lstm", 0)):
-            self._states = np.zeros((self._collector.count, 2 * units), np.float32)
+        if isinstance(model, Model):
+            self._states = model._agent.first_states(self._collector.count)
 
     def run(self) -> tuple[Array, Array, Array, Array, Array, Array, Any, list[EpisodeInfo]]:
         """`obs, returns, masks, actions, values, neglogpacs, states, epinfos`.

@@ -1,11 +1,10 @@
-"""An agent at a batch of games: it carries the LSTM's states, and learns observations' scale."""
+"""An agent at a batch of games, carrying the LSTM's states from step to step."""
 
-from functools import reduce
+from collections.abc import Callable
 
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.moments import Moments
 from train_procgen.parallel.stopping import never
 from train_procgen.ppo2.agent import Agent
 from train_procgen.ppo2.engines import Poll
@@ -18,7 +17,7 @@ def forgetting(states: Array | None, masks: Array) -> Array | None:
 
 
 class Player:
-    """Without `training`, dropout is off and the statistics of observations stay as they are."""
+    """Without `training`, dropout is off."""
 
     def __init__(
         self,
@@ -30,25 +29,11 @@ class Player:
     ) -> None:
         self.states = agent.first_states(collector.count)
         self._agent, self._collector, self._training, self._rng = agent, collector, training, rng
-        self._adapts = training and agent.team.is_learner and agent.policy.spec.normalize_obs
 
-    def play(self, poll: Poll = never) -> Rollout:
-        self._before, self._seen = self._agent.policy.moments, list[Moments]()
-        return self._collector.collect(self._act, self._value, poll, self._prepare)
-
-    def pool_observations(self) -> None:
-        """Collective over the learners: each takes in what the others saw in the last rollout."""
-        learners = self._agent.team.peers
-        if self._adapts and learners.size > 1:
-            everyone = learners.exchange(reduce(Moments.pooled, self._seen))
-            self._agent.policy.moments = reduce(Moments.pooled, everyone, self._before)
-
-    def _prepare(self, observations: Array) -> Array:
-        policy = self._agent.policy
-        if self._adapts:
-            self._seen.append(Moments.of(observations))
-            policy.moments = policy.moments.pooled(self._seen[-1])
-        return policy.scale(observations)
+    def play(self, poll: Poll = never, scale: Callable[[Array], Array] | None = None) -> Rollout:
+        """Without `scale`, observations are scaled by the policy's statistics as they are."""
+        scale = scale or self._agent.policy.scale
+        return self._collector.collect(self._act, self._value, poll, scale)
 
     def _act(self, frames: Array, masks: Array) -> tuple[Array, Array, Array]:
         actions, values, self.states, neglogps = self._agent.act(

@@ -7,13 +7,13 @@ import numpy as np
 
 from train_procgen.arrays import Array, State
 from train_procgen.config.plan import Plan
-from train_procgen.config.seeds import random_stream
 from train_procgen.envs.games import Games
 from train_procgen.envs.replay import LevelReplay
 from train_procgen.ppo2.advantages import explained_variance
 from train_procgen.ppo2.agent import Agent
 from train_procgen.ppo2.engines import Poll
 from train_procgen.ppo2.losses import Targets
+from train_procgen.ppo2.observations import ObservationScaler
 from train_procgen.ppo2.player import Player
 from train_procgen.ppo2.rollouts import Collector, Rollout
 
@@ -33,12 +33,11 @@ class Trainer:
         done: int = 0,
     ) -> None:
         self.agent, self.plan, self.update = agent, plan, done
-        self._schedules, self._replay = schedules or {}, None
-        config, team = plan.config, agent.team
-        if config.curriculum == "plr" and team.is_learner:
-            rng = random_stream(config.seed, "levels", *team.seat, done)
-            games = self._replay = LevelReplay(games, config, team.peers, rng)
+        self._schedules, config = schedules or {}, plan.config
+        self._replay = games if isinstance(games, LevelReplay) else None
         self._collector = Collector(games, config, agent.stopwatch, agent.policy.spec.frame_stack)
+        adapts = agent.team.is_learner and agent.policy.spec.normalize_obs
+        self._scaler = ObservationScaler(agent.policy) if adapts else None
         self._player = Player(agent, self._collector, training=True)
 
     def advance(self, poll: Poll) -> Columns:
@@ -50,7 +49,7 @@ class Trainer:
                 with agent.team.peers.together():
                     if agent.team.is_learner:
                         agent.engine.expect_rollout()
-                    rollout = self._player.play(poll)
+                    rollout = self._player.play(poll, self._scaler)
                 columns = self._learn(rollout, first_states, poll)
             # Test workers need this. It also keeps learners identical on hosts that round apart.
             agent.share_weights()
@@ -70,7 +69,8 @@ class Trainer:
         config, columns = self.plan.config, {}
         frames, returns, masks, actions, values, neglogps, _ = rollout
         samples = Targets.of(returns, actions, values, neglogps, masks, states)
-        self._player.pool_observations()
+        if self._scaler:
+            self._scaler.pool(self.agent.team.peers)
         if self._replay:
             columns = self._replay.score(samples.advantages.reshape(config.num_envs, -1))
         lr, cliprange = self._scheduled("lr"), self._scheduled("cliprange")
@@ -99,7 +99,7 @@ class Trainer:
         return {
             "rng": self.agent.rng.bit_generator.state,
             "lstm": self._player.states,
-            "levels": self._replay.export_tables() if self._replay else None,
+            "levels": self._replay.export_choices() if self._replay else None,
             **self._collector.export_state(),
         }
 
@@ -107,7 +107,7 @@ class Trainer:
         """Collective. If `state["games"]` is None, episodes start anew."""
         self.agent.rng.bit_generator.state, mid_episode = state["rng"], state["games"] is not None
         if self._replay:
-            self._replay.restore_tables(state["levels"], mid_episode=mid_episode)
+            self._replay.restore_choices(state["levels"], mid_episode=mid_episode)
         self._collector.restore_state(state)
         if mid_episode and self._player.states is not None:
             self._player.states = state["lstm"]

@@ -17,7 +17,16 @@ from train_procgen.runs.checkpoint import FORMAT_VERSION, check_format_version
 from train_procgen.runs.exports import write_json
 
 PER_LAUNCH = ("num_envs", *BUDGETS)  # settings that each launch records as they then were
-_PACKAGES = ("train-procgen", "tensorflow", "keras", "numpy", "mpi4py", "procgen", "procgen-mirror")
+_PACKAGES = (
+    "train-procgen",
+    "tensorflow",
+    "keras",
+    "numpy",
+    "mpi4py",
+    "procgen",
+    "procgen-mirror",
+    "gymnasium",
+)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,10 @@ _PATIENCE_SECONDS = 30
 def require_wandb() -> None:
     found = find_spec("wandb")
     if not (found and found.origin):  # without an origin it is a mere folder named wandb
-        raise UsageError("--wandb_project needs the wandb extra: pip install '.[wandb]'")
+        raise UsageError(
+            "--wandb_project needs the wandb extra: pip install '.[wandb]', or pass "
+            "--wandb_project none"
+        )
 
 
 class WandbLink:
