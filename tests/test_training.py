@@ -37,7 +37,7 @@ COLUMNS = {
 
 def test_the_record(full_run):
     record = json.loads((full_run / "config.json").read_text())
-    assert record["format_version"] == 1
+    assert record["format_version"] == 2
     assert record["roles"] == ["learner", "learner", "test"]
     assert (record["settings"]["seed"], record["settings"]["global_timesteps"]) == (7, 768)
     assert record["launches"][0]["versions"]["tensorflow"].startswith("2.21")

@@ -58,6 +58,8 @@ def find_runs(
         read.append(file)
         if logs[stem].setdefault(split, log) is not log:
             report(f"warning: passing over {file}: its run has another {split} log")
+    if any(TEST in its and not its[TEST].counts_all_learners for its in logs.values()):
+        foreign = replace(foreign, restrict_training_set=True)
     runs = [
         _own(stem, its, foreign, report) or _foreign(stem, its, foreign, report)
         for stem, its in logs.items()
@@ -113,7 +115,7 @@ def _foreign(stem: Path, logs: dict[str, LogFile], foreign: ForeignConfig, repor
     if not game:
         raise UsageError(f"{_name(stem)} does not record its game: give --env_name")
     mode, learners = foreign.distribution_mode, foreign.learners
-    levels = paper_levels(mode, foreign.restrict_training_set or TEST in logs)
+    levels = paper_levels(mode, foreign.restrict_training_set)
     with suppress(StopIteration):
         preset = next(PRESETS[key] for name in names for key in PRESETS if key in name)
         mode, levels = preset.distribution_mode, preset.num_levels

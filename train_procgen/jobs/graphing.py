@@ -20,8 +20,9 @@ from train_procgen.terminal.screen import say
 
 def graph(given: Mapping[str, Any]) -> None:
     config, foreign = GraphConfig.pick(given), ForeignConfig.pick(given)
-    runs, logs = find_runs(find_tables(given["paths"], say), foreign, say)
     outputs = {"output": config.output, "csv": config.csv, "json": config.json}
+    check_outputs(outputs, {})  # at once, and again when the logs are known
+    runs, logs = find_runs(find_tables(given["paths"], say), foreign, say)
     check_outputs(outputs, dict.fromkeys(logs, "a log"))
     if given["paths"] and not runs:
         raise UsageError(f"there is no log to draw in {', '.join(given['paths'])}")

@@ -81,7 +81,7 @@ def _subject(
     if checkpoint.network.trunk == CUSTOM and "network" not in given:
         raise own_network_needed(path)
     trained_with = checkpoint.settings.get("network")
-    if code_in(trained_with) and given["network"] != trained_with:
+    if code_in(trained_with) and given.get("network", trained_with) != trained_with:
         say(f"warning: {path} was trained with --network {trained_with}, not {given['network']}")
     require_named_again(path, checkpoint.settings, given, ["env_name"])
     if _is_unknown(checkpoint) and "env_name" not in given:

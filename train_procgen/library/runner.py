@@ -37,7 +37,7 @@ class Runner:
         )
         self._training = training
         self._states = getattr(model, "initial_state", None)
-        if isinstance(model, Model):
+        if self._states is None and isinstance(model, Model):
             self._states = model._agent.first_states(self._collector.count)
 
     def run(self) -> tuple[Array, Array, Array, Array, Array, Array, Any, list[EpisodeInfo]]:
