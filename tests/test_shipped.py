@@ -1,0 +1,30 @@
+"""The runs that ship: their scores are as the manual says, and the agent plays as its log says."""
+
+import json
+
+import numpy as np
+import pytest
+from support import ROOT, command, needs_procgen, rows, run
+
+SHIPPED = ROOT / "logs" / "reference"
+
+
+def score(log):
+    return np.mean([float(row["eprewmean"]) for row in rows(log)[-10:]])
+
+
+@pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
+def test_the_manual_has_the_scores_of_the_logs(folder):
+    page = (ROOT / "docs" / "reproduction.md").read_text().splitlines()
+    [line] = [line for line in page if line.startswith(f"| `{folder.name}` |")]
+    for log in ("progress.csv", "progress-test.csv"):
+        assert f"| {score(folder / log):.2f} |" in line
+
+
+@needs_procgen
+def test_the_agent_earns_what_its_log_says(tmp_path):
+    flags = ("--episodes", 100, "--num_levels", 200, "--json", tmp_path / "out.json")
+    run(command("evaluate", SHIPPED / "starpilot", *flags))
+    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+    error = result["std_return"] / np.sqrt(100)
+    assert abs(result["mean_return"] - score(SHIPPED / "starpilot" / "progress.csv")) < 4 * error
