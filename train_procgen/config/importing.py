@@ -39,6 +39,11 @@ def import_functions(flag: str, value: Any) -> dict[str, Function]:
     return functions
 
 
+def import_network(name: str | None) -> Function | None:
+    """The user's function, or None if `name` is not of one."""
+    return next(iter(import_functions("network", name).values()), None)
+
+
 def _not_found(flag: str, name: str, cause: str) -> UsageError:
     return UsageError(
         f"--{flag} {name} is not allowed: {cause}. Modules are named without .py, and found in "

@@ -34,8 +34,8 @@ def over_seeds(seeds: list[Series]) -> Curve:
     steps = shared_steps(seeds)
     runs = np.array([series.at(steps) for series in seeds])
     end = min(series.steps[-1] for series in seeds)
-    tails = [Series(*(c[s.steps >= end] for c in vars(s).values())) for s in seeds]
-    return Curve(steps, runs.mean(axis=0), runs, [tail for tail in tails if len(tail.steps) > 1])
+    tails = [series.where(series.steps >= end) for series in seeds]
+    return Curve(steps, runs.mean(axis=0), runs, [t for t in tails if t and len(t.steps) > 1])
 
 
 def over_games(group: Group, split: str) -> Curve | None:

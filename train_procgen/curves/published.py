@@ -40,7 +40,7 @@ def published_runs(experiment: str) -> list[Run]:
                 rows[row["game"]][row["split"]].append(row)
     setup = {"published": experiment, "distribution_mode": PRESETS[experiment].distribution_mode}
     return [
-        Run(run, game, setup, {split: _series(its, run) for split, its in splits.items()}, True)
+        Run(run, game, setup, {split: _series(its, run) for split, its in splits.items()})
         for game, splits in rows.items()
         for run in _RUNS
     ]

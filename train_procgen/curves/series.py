@@ -25,8 +25,7 @@ class Series:
         counts = np.arange(1, len(firsts) + 1) - firsts
         return replace(self, returns=(sums[1:] - sums[firsts]) / counts)
 
-    def until(self, steps: float) -> "Series | None":
-        kept = self.steps <= steps
+    def where(self, kept: Array) -> "Series | None":
         return Series(*(column[kept] for column in vars(self).values())) if kept.any() else None
 
     def at(self, steps: Array) -> Array:
@@ -40,7 +39,11 @@ class Run:
     game: str
     setup: dict[str, Any]  # runs that agree in this are seeds of one experiment
     series: dict[str, Series]  # TRAIN, TEST or both
-    published: bool = False  # its returns are scores already, at a few updates
+
+    @property
+    def published(self) -> bool:
+        """Whether it is OpenAI's, whose returns are scores already, at a few updates."""
+        return "published" in self.setup
 
     @property
     def start(self) -> int:
@@ -56,7 +59,8 @@ class Run:
         return replace(self, series={s: each.smoothed(window) for s, each in self.series.items()})
 
     def until(self, steps: float) -> "Run | None":
-        series = {split: cut for split, each in self.series.items() if (cut := each.until(steps))}
+        cuts = {split: each.where(each.steps <= steps) for split, each in self.series.items()}
+        series = {split: cut for split, cut in cuts.items() if cut}
         return replace(self, series=series) if series else None
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from train_procgen.arrays import State
 from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.importing import import_functions
+from train_procgen.config.importing import import_functions, import_network
 from train_procgen.config.plan import LEARNER, Plan
 from train_procgen.config.seeds import random_stream
 from train_procgen.envs.making import open_games
@@ -37,7 +37,7 @@ def build_loop(
         log_dir=str(folder.path) if folder else None,
     )
 
-    make_trunk = import_functions("network", config.network).get(config.network)
+    make_trunk = import_network(config.network)
     terms = import_functions("regularizer", config.regularizer)
     agent = Agent(opening.network, plan.config, compute, team, config.seed, make_trunk, terms)
     if checkpoint:

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from train_procgen.config.algorithm import PPOConfig
-from train_procgen.config.importing import import_functions
+from train_procgen.config.importing import import_network
 from train_procgen.config.scoring import PlayConfig
 from train_procgen.config.training import ComputeConfig
 from train_procgen.evaluation.episodes import Actor, Episode, play_shared
@@ -34,8 +34,7 @@ class Stage:
         """The agent before is reused if it fits, which spares compiling again."""
         network = subject.checkpoint.network
         if self._agent is None or self._agent.policy.spec != network:
-            name = self.config.network if network.trunk == CUSTOM else None
-            make_trunk = import_functions("network", name).get(name or "")
+            make_trunk = import_network(self.config.network) if network.trunk == CUSTOM else None
             self._agent = Agent(network, PPOConfig(), self._compute, self._team, 0, make_trunk)
         restore(self._agent, subject.checkpoint, subject.path)
         return self._agent

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from train_procgen.config.algorithm import PPOConfig
-from train_procgen.config.importing import import_functions
+from train_procgen.config.importing import import_functions, import_network
 from train_procgen.config.names import Function, name_of
 from train_procgen.config.network import CONVOLUTIONAL, IMPALA, NetworkConfig, Spaces
 from train_procgen.envs.adapters import describe
@@ -19,7 +19,7 @@ def read_network(network: Network) -> tuple[str, NetworkFunction | None]:
     if callable(network):
         return name_of(network), network
     name = NetworkConfig(network=IMPALA if network == "impala_cnn" else network).network
-    return name, import_functions("network", name).get(name)
+    return name, import_network(name)
 
 
 def read_regularizers(given: Regularizers) -> tuple[tuple[str, ...] | None, dict[str, Function]]:
