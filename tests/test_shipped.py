@@ -13,12 +13,19 @@ def score(log):
     return np.mean([float(row["eprewmean"]) for row in rows(log)[-10:]])
 
 
+def is_rounded(cell, value):
+    """Whether a cell is the value to two decimals. A tie, such as 4.475, may round either way."""
+    return cell.strip() in {f"{value - 1e-9:.2f}", f"{value + 1e-9:.2f}"}
+
+
 @pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
 def test_the_manual_has_the_scores_of_the_logs(folder):
     page = (ROOT / "docs" / "reproduction.md").read_text().splitlines()
     [line] = [line for line in page if line.startswith(f"| `{folder.name}` |")]
-    for log in ("progress.csv", "progress-test.csv"):
-        assert f"| {score(folder / log):.2f} |" in line
+    _, _, _, length, train, _, test, *_ = line.split("|")
+    assert int(length.split()[0]) == len(rows(folder / "progress.csv"))
+    assert is_rounded(train, score(folder / "progress.csv"))
+    assert is_rounded(test, score(folder / "progress-test.csv"))
 
 
 @needs_procgen
