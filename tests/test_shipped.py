@@ -7,10 +7,17 @@ import pytest
 from support import ROOT, command, needs_procgen, rows, run
 
 SHIPPED = ROOT / "logs" / "reference"
+METHODS = ROOT / "logs" / "methods"
 
 
-def score(log):
-    return np.mean([float(row["eprewmean"]) for row in rows(log)[-10:]])
+def score(log, column="eprewmean", updates=None):
+    return np.mean([float(row[column]) for row in rows(log)[:updates][-10:] if row[column]])
+
+
+def cells_of(folder, page):
+    lines = (ROOT / "docs" / page).read_text().splitlines()
+    [line] = [line for line in lines if line.startswith(f"| `{folder.name}` |")]
+    return line.split("|")[2:-1]
 
 
 def is_rounded(cell, value):
@@ -20,12 +27,21 @@ def is_rounded(cell, value):
 
 @pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
 def test_the_manual_has_the_scores_of_the_logs(folder):
-    page = (ROOT / "docs" / "reproduction.md").read_text().splitlines()
-    [line] = [line for line in page if line.startswith(f"| `{folder.name}` |")]
-    _, _, _, length, train, _, test, *_ = line.split("|")
+    _, length, train, _, test, _ = cells_of(folder, "reproduction.md")
     assert int(length.split()[0]) == len(rows(folder / "progress.csv"))
     assert is_rounded(train, score(folder / "progress.csv"))
     assert is_rounded(test, score(folder / "progress-test.csv"))
+
+
+@pytest.mark.parametrize(
+    "folder", [SHIPPED / "starpilot", *sorted(METHODS.iterdir())], ids=lambda folder: folder.name
+)
+def test_the_manual_has_the_scores_of_the_methods(folder):
+    flags, end, train, test = cells_of(folder, "methods.md")
+    column = "eval_train_eprewmean" if "plr" in flags else "eprewmean"
+    assert len(rows(folder / "progress.csv")) >= 31
+    assert is_rounded(train, score(folder / "progress.csv", column, updates=int(end)))
+    assert is_rounded(test, score(folder / "progress-test.csv", updates=int(end)))
 
 
 @needs_procgen
