@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install system-libraries demo test test-full lint bench
+.PHONY: install system-libraries demo quick test test-full lint bench
 
 install: system-libraries $(INSTALLED)
 
@@ -26,11 +26,14 @@ ifeq ($(shell uname -sm),Linux x86_64)
 endif
 
 demo: install
-	$(BIN)/mpiexec -np 4 $(BIN)/python -m train_procgen.train --log_dir $(DEMO) \
+	$(BIN)/mpiexec -np 4 $(BIN)/train-procgen train --log_dir $(DEMO) \
 		--env_name starpilot --distribution_mode easy --num_levels 200 --test_worker_interval 4 \
 		--num_envs 8 --nsteps 64 --nminibatches 4 --timesteps_per_proc 3072
-	$(BIN)/python eval/evaluate.py $(DEMO) --episodes 40
-	$(BIN)/python eval/render.py $(DEMO) --output $(DEMO)/agent.mp4
+	$(BIN)/train-procgen evaluate $(DEMO) --episodes 40
+	$(BIN)/train-procgen render $(DEMO) --output $(DEMO)/agent.mp4
+
+quick: install
+	$(BIN)/pytest -m 'not (slow or process or learning)'
 
 test: install
 	$(BIN)/pytest

@@ -11,13 +11,18 @@ import numpy as np
 import psutil
 
 from benchmarks.contenders import Measure, on_ranks
-from train_procgen.config.algorithm import PPOConfig
+from train_procgen.build import build
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import FRAME_SHAPE
-from train_procgen.config.training import ComputeConfig
-from train_procgen.envs.procgen import make_games
+from train_procgen.config.training import TrainConfig
+from train_procgen.config.user_code import UserCode
+from train_procgen.envs.procgen import make_procgen
+from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
+from train_procgen.networks.spec import NetworkSpec
+from train_procgen.parallel.ranks import Ranks
+from train_procgen.parallel.workers import WorkerGroup
 
 FLOP_PER_STEP = 612e6  # one forward pass to act, and three epochs of forward and backward
 STARPILOT = EnvConfig(env_name="starpilot")
@@ -47,18 +52,12 @@ def allreduce(ranks: int, cores: Sequence[int]) -> Measure:
 
 def evaluation() -> dict[str, Measure]:
     """Frames per second of the evaluator, and of its forward pass alone."""
-    from train_procgen.evaluation.actors import Plain
-    from train_procgen.networks.spec import NetworkSpec
-    from train_procgen.parallel.compute import choose_compute
-    from train_procgen.parallel.ranks import Ranks
-    from train_procgen.parallel.team import Team
-    from train_procgen.ppo2.agent import Agent
-
-    team = Team(Ranks.alone())
-    compute = choose_compute(ComputeConfig(device="cpu"), team)
-    agent = Agent(NetworkSpec(), PPOConfig(), compute, team, 0)
-    actor, tasks = Plain(agent), plan_episodes(LevelSet("all", STARPILOT), 256, 0)
-    frames = np.random.default_rng(0).integers(256, size=(actor.batch, *FRAME_SHAPE), dtype="u1")
+    config, workers = TrainConfig(device="cpu", seed=0), WorkerGroup(Ranks.alone())
+    agent = build(config, NetworkSpec(), workers, UserCode({}), learning=False)
+    actor, tasks = Actor(agent), plan_episodes(LevelSet("all", STARPILOT), 256, 0)
+    frames = np.random.default_rng(0).integers(
+        256, size=(actor.batch_size, *FRAME_SHAPE), dtype="u1"
+    )
     play_episodes(tasks[:4], actor)
 
     def evaluate() -> float:
@@ -67,7 +66,7 @@ def evaluation() -> dict[str, Measure]:
 
     def forward() -> float:
         start = time.perf_counter()
-        count = sum(len(agent.engine.forward(frames, None)) for _ in range(50))
+        count = sum(len(agent.forward({"obs": frames})[0]) for _ in range(50))
         return count / (time.perf_counter() - start)
 
     return {"evaluate": evaluate, "forward": forward}
@@ -80,9 +79,9 @@ def gigabytes_of_games(count: int) -> float:
 
 
 def _gigabytes_of_games(count: int) -> float:
-    make_games(STARPILOT, 1, 0)  # the first one loads the assets, which all share
+    make_procgen(STARPILOT, 1, 0)  # the first one loads the assets, which all share
     before = psutil.Process().memory_info().rss
-    games = make_games(STARPILOT, count, 0)
+    games = make_procgen(STARPILOT, count, 0)
     games.step(np.zeros(count))
     saved = sum(state.nbytes for state in games.export_state() or [])
     return float(psutil.Process().memory_info().rss - before + saved) / 1e9

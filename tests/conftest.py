@@ -1,4 +1,6 @@
+import joblib
 import pytest
+import support
 from hypothesis import settings
 from reference import seeded_weights
 from support import run, training
@@ -10,6 +12,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    support.may_start_processes = any(map(item.get_closest_marker, ("process", "slow")))
+
+
+@pytest.fixture(autouse=True)
+def one_core(monkeypatch):
+    """Each stream traces the network anew, so tests in this process use one. Subprocesses don't."""
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
+
+
 @pytest.fixture(scope="session")
 def seeded_checkpoint(tmp_path_factory):
     path = tmp_path_factory.mktemp("seeded") / "weights.safetensors"
@@ -19,8 +31,8 @@ def seeded_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_checkpoint(tmp_path_factory):
-    """A network of a few thousand weights, for tests that need many updates."""
-    spec = NetworkSpec(depths=(4, 4, 4), latent=8)
+    """The depths of `TINY` with a narrow dense layer, for tests that write many checkpoints."""
+    spec = NetworkSpec(depths=(2, 2), latent=8)
     path = tmp_path_factory.mktemp("small") / "small.safetensors"
     write_checkpoint(path, Checkpoint(spec, seeded_weights(spec)))
     return path

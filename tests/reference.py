@@ -41,3 +41,10 @@ def minibatch(rows=slice(None)):
     """The arguments of Model.train after lr and cliprange."""
     names = ("obs", "returns", None, "actions", "old_values", "old_neglogpacs")
     return [ONE_RANK[name][rows] if name else None for name in names]
+
+
+def as_batch():
+    """The same minibatch as a learner takes it."""
+    obs, returns, _, actions, values, neglogps = minibatch()
+    old = {"returns": returns, "values": values, "neglogps": neglogps}
+    return old | {"obs": obs, "actions": actions, "advantages": returns - values, "cliprange": 0.2}

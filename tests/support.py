@@ -1,23 +1,31 @@
-"""Starts real commands, under the real mpiexec, and reads what they leave."""
+"""Runs the real commands, in this process or under the real mpiexec, and reads what they leave."""
 
 import csv
+import io
+import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
-from train_procgen.runs.finding import find_checkpoints
+from train_procgen.runs.lookup import find_checkpoints
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
+SCRIPT = str(Path(sys.executable).with_name("train-procgen"))
+may_start_processes = True  # conftest.py sets it from each test's markers
 
 needs_procgen = pytest.mark.skipif(
     not find_spec("procgen"), reason="Procgen has no wheel here and needs a build from source"
@@ -27,8 +35,51 @@ needs_procgen = pytest.mark.skipif(
 TINY = [
     *("--env_name", "starpilot", "--distribution_mode", "easy", "--num_levels", "200"),
     *("--num_envs", "2", "--nsteps", "16", "--nminibatches", "2", "--noptepochs", "1"),
-    *("--seed", "7", "--precision", "float32"),
+    *("--seed", "7", "--precision", "float32", "--depths", "2", "2"),
 ]
+
+
+def call(name, *flags, code=0, cwd=None):
+    """Run a command in this process, as one rank, and check its exit code."""
+    out, err, found = io.StringIO(), io.StringIO(), 0
+    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+    handlers, modules = {number: signal.getsignal(number) for number in signals}, set(sys.modules)
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err):
+        patch.setattr(sys, "path", [*sys.path])
+        patch.chdir(cwd or Path.cwd())
+        try:
+            import_module(f"train_procgen.{name}").main(list(map(str, flags)))
+        except SystemExit as ending:
+            found = ending.code
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    for name in sys.modules.keys() - modules if cwd else ():  # forget the user's own modules
+        if Path(getattr(sys.modules[name], "__file__", None) or "/").parent == Path(cwd):
+            del sys.modules[name]
+    assert found == code, f"exit code {found}\n{out.getvalue()}\n{err.getvalue()}"
+    return SimpleNamespace(stdout=out.getvalue(), stderr=err.getvalue())
+
+
+def train(folder, updates, *flags, **options):
+    """A tiny run in this process."""
+    budget = ("--timesteps_per_proc", 32 * updates)
+    return call("train", *TINY, *budget, "--log_dir", folder, *flags, **options)
+
+
+def cut_back(folder, update, copy):
+    """Copy a run as a kill would have left it: without the checkpoints after `update`."""
+    for path in (shutil.copytree(folder, copy) / "checkpoints").iterdir():
+        if int(path.stem) > update:
+            path.unlink()
+    return copy
+
+
+def without_tensorflow(folder):
+    """Environment variables under which importing TensorFlow ends the process with code 99."""
+    (folder / "trap").mkdir()
+    (folder / "trap" / "tensorflow.py").write_text("import os; os._exit(99)")
+    return os.environ | {"PYTHONPATH": str(folder / "trap")}
 
 
 def python(*arguments, ranks=None):
@@ -48,6 +99,7 @@ def training(folder, updates, *flags, ranks=None):
 @contextmanager
 def started(argv, **options):
     """A job that is killed, with all its ranks, if the test leaves it running."""
+    assert may_start_processes, "mark this test with pytest.mark.process"
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(argv, text=True, **pipes | options) as job:
         try:

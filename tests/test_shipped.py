@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support import ROOT, command, needs_procgen, rows, run
+from support import ROOT, call, needs_procgen, rows
 
 SHIPPED = ROOT / "logs" / "reference"
 METHODS = ROOT / "logs" / "methods"
@@ -45,9 +45,10 @@ def test_the_manual_has_the_scores_of_the_methods(folder):
 
 
 @needs_procgen
+@pytest.mark.learning
 def test_the_agent_earns_what_its_log_says(tmp_path):
     flags = ("--episodes", 100, "--num_levels", 200, "--json", tmp_path / "out.json")
-    run(command("evaluate", SHIPPED / "starpilot", *flags))
+    call("evaluate", SHIPPED / "starpilot", *flags)
     [result] = json.loads((tmp_path / "out.json").read_text())["results"]
     error = result["std_return"] / np.sqrt(100)
     assert abs(result["mean_return"] - score(SHIPPED / "starpilot" / "progress.csv")) < 4 * error

@@ -1,8 +1,10 @@
-"""Names for the plain data that passes between the parts."""
+"""Type names for the plain data that passes between the parts."""
 
 from typing import Any
 
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-State = dict[str, Any]  # nested dicts and lists of arrays and JSON values
+Batch = dict[str, Any]  # arrays or tensors by name; core/batch.py describes their shapes
+Metrics = dict[str, float]  # values for the log, by column
+State = dict[str, Any]  # nested dicts and lists of arrays and JSON values, as a checkpoint stores

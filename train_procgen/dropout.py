@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from train_procgen.config.evaluation import DropoutConfig
 from train_procgen.config.network import CONVOLUTIONAL
-from train_procgen.config.scoring import DropoutConfig
 from train_procgen.errors import UsageError
-from train_procgen.jobs.subjects import open_subjects
+from train_procgen.evaluation.evaluator import Evaluator
+from train_procgen.evaluation.mc_dropout import compare_dropout
+from train_procgen.evaluation.targets import open_targets
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.terminal.command import run_command
-from train_procgen.terminal.flags import playing_flags
+from train_procgen.terminal.flags import evaluation_flags
 
 __all__ = ["main"]
 
@@ -19,24 +21,20 @@ _LEVELS = {"start_level": 2000, "num_levels": 100}  # as the best-known fork of 
 def _compare(given: dict[str, Any], world: Ranks) -> None:
     config = DropoutConfig.pick(given)
     outputs = {"json": config.json, "plot": config.plot}
-    subjects = world.from_root(lambda: open_subjects(given, outputs, _LEVELS))
-    for subject in subjects:
-        network = subject.checkpoint.network
+    targets = world.from_root(lambda: open_targets(given, outputs, _LEVELS))
+    for target in targets:
+        network = target.checkpoint.network
         if network.trunk not in CONVOLUTIONAL or network.continuous:
             raise UsageError(
-                f"dropout needs IMPALA's blocks and discrete actions, and {subject.run} has a "
+                f"dropout needs IMPALA's blocks and discrete actions, and {target.run} has a "
                 f"{network.trunk} network for {network.spaces}"
             )
-
-    from train_procgen.jobs.comparing import compare_dropout
-    from train_procgen.jobs.stage import Stage
-
-    compare_dropout(Stage(given, world), subjects, config)
+    compare_dropout(Evaluator(given, world), targets, config)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     about = f"{__doc__} They are the 100 from seed 2000, unless --num_levels or --start_level say."
-    run_command(playing_flags("dropout", about, DropoutConfig), _compare, argv)
+    run_command(evaluation_flags("dropout", about, DropoutConfig), _compare, argv)
 
 
 if __name__ == "__main__":

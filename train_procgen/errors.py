@@ -14,8 +14,15 @@ class DamagedCheckpointError(UsageError):
 
 
 class RunError(RuntimeError):
-    """A failure whose message says all there is to say, such as a full disk."""
+    """A failure that needs no traceback because its message explains it, such as a full disk."""
 
 
 class Interrupted(Exception):  # noqa: N818
-    """A signal or the timer asked the job to stop."""
+    """A signal or the time limit asked the job to stop.
+
+    `agreed_by` is the MPI communicator whose ranks are all known to be raising it.
+    """
+
+    def __init__(self, agreed_by: object = None) -> None:
+        super().__init__()
+        self.agreed_by = agreed_by

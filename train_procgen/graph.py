@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from train_procgen.config.graphing import ForeignConfig, GraphConfig
-from train_procgen.jobs.graphing import graph
+from train_procgen.results.options import ForeignConfig, GraphConfig
+from train_procgen.results.report import graph
 from train_procgen.terminal.command import run_command
 from train_procgen.terminal.flags import Flags
 

@@ -1,15 +1,17 @@
-"""Record a video of a stored agent, as MP4 or GIF. No display is needed."""
+"""RunMetadata a video of a stored agent, as MP4 or GIF. No display is needed."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from train_procgen.config.rendering import RenderConfig
-from train_procgen.envs.making import spaces_of_game
+from train_procgen.config.evaluation import RenderConfig
+from train_procgen.envs.factory import spaces_of
 from train_procgen.errors import UsageError
-from train_procgen.jobs.subjects import open_subjects
+from train_procgen.evaluation.evaluator import Evaluator
+from train_procgen.evaluation.targets import open_targets
+from train_procgen.evaluation.video import render
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.terminal.command import run_command
-from train_procgen.terminal.flags import playing_flags
+from train_procgen.terminal.flags import evaluation_flags
 
 __all__ = ["main"]
 
@@ -24,18 +26,17 @@ def _render(given: dict[str, Any], world: Ranks) -> None:
         raise UsageError(
             f"--level {config.level} is not allowed with --start_level or --num_levels"
         )
-    [subject] = world.from_root(lambda: open_subjects(given, {"output": config.output}))
-    world.from_root(lambda: spaces_of_game(subject.env, filmed=True))
+    [target] = world.from_root(lambda: open_targets(given, {"output": config.output}))
+    world.from_root(lambda: spaces_of(target.env, render=True))
     if world.is_root:
-        from train_procgen.jobs.filming import film
-        from train_procgen.jobs.stage import Stage
-
-        film(Stage(given, Ranks.alone()), subject, config)
-    world.broadcast(None)  # the other ranks sleep here; on their way out they would spin
+        render(Evaluator(given, Ranks.alone()), target, config)
+    world.broadcast(None)  # the other ranks sleep here; in MPI's shutdown they would busy-wait
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    run_command(playing_flags("render", str(__doc__), RenderConfig, several=False), _render, argv)
+    run_command(
+        evaluation_flags("render", str(__doc__), RenderConfig, several=False), _render, argv
+    )
 
 
 if __name__ == "__main__":

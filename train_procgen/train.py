@@ -2,25 +2,24 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from train_procgen.api.model import Model, model_around
 from train_procgen.config import training
-from train_procgen.config.algorithm import PPOConfig
+from train_procgen.config.algorithm import LossConfig, UpdateConfig
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.network import NetworkConfig
 from train_procgen.config.plan import plan_for_roles
-from train_procgen.jobs.launch import launch
-from train_procgen.jobs.opening import Opening, open_new, open_run
+from train_procgen.config.user_code import UserCode
 from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm, Ranks
 from train_procgen.parallel.stopping import StopRequest
-from train_procgen.parallel.team import Team
+from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.runs.folder import RunFolder
 from train_procgen.terminal.command import run_command
 from train_procgen.terminal.flags import Flags
-
-if TYPE_CHECKING:
-    from train_procgen.library.model import Model
+from train_procgen.training.launch import launch
+from train_procgen.training.start import StartState, start_new, start_or_resume
 
 __all__ = ["main", "train_fn"]
 
@@ -35,12 +34,12 @@ def train_fn(
     is_test_worker: bool = False,
     log_dir: str | os.PathLike[str] | None = None,
     comm: Comm | None = None,
-) -> "Model":
+) -> Model:
     """Train with the command line's constants, on every rank of `comm` (default: all ranks).
 
     The first learner's arguments hold for all. Without `log_dir`, a new folder under logs/ is used.
     """
-    team = Team(join_job(comm), 0.0 if is_test_worker else 1.0)
+    workers = WorkerGroup(join_job(comm), 0.0 if is_test_worker else 1.0)
     given = {
         "env_name": env_name,
         "num_envs": num_envs,
@@ -51,22 +50,23 @@ def train_fn(
         "log_dir": log_dir,
     }
 
-    def open_on_root(folder: RunFolder | None) -> Opening:
+    code = UserCode(given)
+
+    def settle(folder: RunFolder | None) -> StartState:
         if folder:
             folder.refuse_to_overwrite()
-        return open_new(plan_for_roles(given, team.roles), given)
+        return start_new(plan_for_roles(given, workers.roles), code, given)
 
-    loop = launch(given, team.world, open_on_root)
-    assert loop is not None  # only a resumed run can be complete already
-
-    from train_procgen.library.model import model_around
-
-    return model_around(loop.trainer.agent, loop.record.settings)
+    trainer = launch(code, workers.world, settle)
+    assert trainer is not None  # only a resumed run can be complete already
+    return model_around(trainer.agent, trainer.plan.config.as_dict())
 
 
 def _train(given: dict[str, Any], world: Ranks) -> None:
-    stop = StopRequest(world)
-    launch(given, world, lambda folder: open_run(given, world.size, folder), stop)
+    code = UserCode(given)
+    launch(
+        code, world, lambda folder: start_or_resume(code, world.size, folder), StopRequest(world)
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -79,7 +79,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         EnvConfig,
         training.ExperimentConfig,
         training.FolderConfig,
-        PPOConfig,
+        UpdateConfig,
+        LossConfig,
         NetworkConfig,
         training.CurriculumConfig,
         training.ValidationConfig,

@@ -3,18 +3,18 @@
 import sys
 
 from train_procgen.parallel.ranks import Ranks
-from train_procgen.ppo2.trainer import Trainer
 from train_procgen.train import main
+from train_procgen.training.trainer import Trainer
 
-advance = Trainer.advance
+run_update = Trainer.run_update
 
 
-def advance_or_raise(self, poll):
+def update_or_raise(self):
     if self.update == 1 and str(Ranks().rank) in sys.argv[1]:
         raise ZeroDivisionError("a planted" + " fault")
-    return advance(self, poll)
+    return run_update(self)
 
 
 sys.excepthook = lambda *error: sys.__excepthook__(*error)  # as error trackers install
-Trainer.advance = advance_or_raise
+Trainer.run_update = update_or_raise
 main(sys.argv[2:])

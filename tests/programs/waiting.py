@@ -7,10 +7,10 @@ import joblib
 
 from train_procgen.parallel.host import share_host
 from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.team import Team
+from train_procgen.parallel.workers import WorkerGroup
 
 world = Ranks()
-threads = share_host(Team(world, float(world.rank < 2))).threads
+threads = share_host(WorkerGroup(world, float(world.rank < 2))).threads
 start = time.process_time()
 world.from_root(lambda: time.sleep(2))
 report = {

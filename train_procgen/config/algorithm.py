@@ -3,38 +3,51 @@
 from dataclasses import dataclass
 
 from train_procgen.config.kinds import Choice, Listed, Real, Truth, Whole
-from train_procgen.config.names import ChoiceOrFunction
 from train_procgen.config.options import Options, option
+from train_procgen.config.user_code import ChoiceOrFunction
 from train_procgen.errors import UsageError
 
 STAT_NAMES = ("policy_loss", "value_loss", "policy_entropy", "approxkl", "clipfrac")
-OPTIMIZER_SLOTS = {
-    "adam": {"m": 0.0, "v": 0.0},
-    "rmsprop": {"mean_square": 1.0},
-}  # and their starts
+# What each optimizer keeps for each weight, with its initial value.
+OPTIMIZER_SLOTS = {"adam": {"m": 0.0, "v": 0.0}, "rmsprop": {"mean_square": 1.0}}
 DROP_RATE = Real(0, 1, "[)")
 _SCHEDULE = Choice(("constant", "linear"))
 _REGULARIZER_COEFS = {"l2": 1e-4, "drac": 0.1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(Options):
-    """The algorithm."""
+class UpdateConfig(Options):
+    """The rollout and the update."""
 
     nsteps: int = option(256, Whole(), "steps per environment in each rollout")
     nminibatches: int = option(8, Whole(), "minibatches per epoch")
     noptepochs: int = option(3, Whole(), "epochs per update")
     lr: float = option(5e-4, Real(), "the learning rate")
     cliprange: float = option(0.2, Real(), "how far the ratio and the value may move unclipped")
-    clip_vf: bool = option(True, Truth(), "clip the value loss")
     gamma: float = option(0.999, Real(0, 1), "the discount")
     lam: float = option(0.95, Real(0, 1), "the lambda of generalised advantage estimation")
+    reward_gamma: float = option(0.99, Real(0, 1), "the discount of the reward scaler")
+    lr_schedule: str = option("constant", _SCHEDULE, "linear falls to zero at the budget's end")
+    cliprange_schedule: str = option("constant", _SCHEDULE, "the same, for --cliprange")
+    target_kl: float | None = option(
+        None, Real(ends="(]"), "end an update's epochs once a minibatch's approxkl exceeds this"
+    )
+
+    @property
+    def has_linear_schedule(self) -> bool:
+        return "linear" in (self.lr_schedule, self.cliprange_schedule)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig(Options):
+    """The loss and the optimizer."""
+
+    clip_vf: bool = option(True, Truth(), "clip the value loss")
     ent_coef: float = option(0.01, Real(), "the weight of the entropy bonus")
     vf_coef: float = option(0.5, Real(), "the weight of the value loss")
     max_grad_norm: float | None = option(
         0.5, Real(ends="(]"), "clip the gradient's global norm to this, or none", none_allowed=True
     )
-    reward_gamma: float = option(0.99, Real(0, 1), "the discount of the reward scaler")
     dropout: float = option(
         0.0,
         DROP_RATE,
@@ -46,16 +59,11 @@ class PPOConfig(Options):
         Choice(("rollout", "fresh")),
         "rollout: a sample keeps its mask through the update; fresh: new masks in every pass",
     )
-    lr_schedule: str = option("constant", _SCHEDULE, "linear falls to zero at the budget's end")
-    cliprange_schedule: str = option("constant", _SCHEDULE, "the same, for --cliprange")
-    target_kl: float | None = option(
-        None, Real(ends="(]"), "end an update's epochs once a minibatch's approxkl exceeds this"
-    )
     optimizer: str = option("adam", Choice(tuple(OPTIMIZER_SLOTS)), "in TensorFlow 1's form")
     policy_loss: str = option(
         "clipped", Choice(("clipped", "plain")), "PPO's objective, or the plain policy gradient's"
     )
-    standardize_advantages: bool = option(True, Truth(), "within each minibatch")
+    standardize_advantages: bool = option(True, Truth(), "standardise them in each minibatch")
     regularizer: tuple[str, ...] | None = option(
         None,
         Listed(ChoiceOrFunction(tuple(_REGULARIZER_COEFS)), repeatable=True),
@@ -75,7 +83,8 @@ class PPOConfig(Options):
                 f"--regularizer_coef has {len(coefs)} weight(s) for the {len(names)} term(s) of "
                 "--regularizer: give one for each"
             )
-        if len(set(self.stat_names)) < len(self.stat_names):
+        columns = [*STAT_NAMES, *(name.rpartition(":")[2] for name in names)]
+        if len(set(columns)) < len(columns):
             raise UsageError(
                 f"--regularizer {' '.join(names)} would log two terms under one name: each "
                 "function needs a name of its own"
@@ -87,12 +96,3 @@ class PPOConfig(Options):
         names = self.regularizer or ()
         coefs = self.regularizer_coef or [_REGULARIZER_COEFS.get(name, 1.0) for name in names]
         return dict(zip(names, coefs, strict=True))
-
-    @property
-    def stat_names(self) -> tuple[str, ...]:
-        """The figures of a minibatch: baselines' five, then the regularisers' terms."""
-        return *STAT_NAMES, *(name.rpartition(":")[2] for name in self.regularizer or ())
-
-    @property
-    def follows_the_budget(self) -> bool:
-        return "linear" in (self.lr_schedule, self.cliprange_schedule)

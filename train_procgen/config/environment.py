@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields, replace
 
 from train_procgen.config import games
 from train_procgen.config.kinds import Choice, Truth, Whole
-from train_procgen.config.names import GameName, is_gymnasium_id
 from train_procgen.config.options import Options, option
+from train_procgen.config.user_code import GameName, is_gymnasium_id
 from train_procgen.errors import UsageError
 
 LEVEL = Whole(0, games.LEVEL_LIMIT - 1)

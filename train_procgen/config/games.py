@@ -1,4 +1,4 @@
-"""What Procgen offers. It kills the process when asked for anything else, so we check first."""
+"""Procgen's games and modes. It kills the process when asked for any other, so we check first."""
 
 # The returns that normalise to 0 and 1: (easy low, easy high, hard low, hard high). From Cobbe
 # et al., "Leveraging Procedural Generation to Benchmark Reinforcement Learning", as given in

@@ -82,18 +82,9 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class CommaList:
-    """One or more choices joined by commas, which is how Procgen names several games."""
-
-    item: Choice
-    metavar = "NAME[,NAME...]"
-
-    def convert(self, value: Any) -> str:
-        return ",".join(self.item.convert(part.strip()) for part in str(value).split(","))
-
-
-@dataclass(frozen=True)
 class Several:
+    """One or more values, given as separate words."""
+
     item: Kind
 
     @property
@@ -106,7 +97,7 @@ class Several:
 
 @dataclass(frozen=True)
 class Listed(Several):
-    """One or more, apart or joined by commas. If `repeatable`, repeating the flag adds to them."""
+    """The values may also be joined by commas. If `repeatable`, each use of the flag adds some."""
 
     repeatable: bool = False
 
@@ -130,7 +121,7 @@ class Truth:
 
 
 class Switch(Truth):
-    """A truth that is off by default and whose flag takes no value."""
+    """False by default. Its flag takes no value, and makes it true."""
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
-"""The options that shape the network, and what it must know of a game."""
+"""The options that shape the network, and the description of an environment's spaces."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from train_procgen.config.games import ACTION_NAMES, FRAME_SHAPE
 from train_procgen.config.kinds import Listed, Truth, Whole
-from train_procgen.config.names import ChoiceOrFunction
 from train_procgen.config.options import Options, option
+from train_procgen.config.user_code import ChoiceOrFunction
 from train_procgen.errors import UsageError
 
 IMPALA, IMPOOLA, MLP = "impala", "impoola", "mlp"
@@ -16,20 +16,20 @@ _MOST_STAGES, _MOST_CHANNELS = 16, 4096
 
 
 class Spaces(NamedTuple):
-    """What a game shows and takes. The defaults are Procgen's."""
+    """An environment's observation and action spaces. The defaults are Procgen's."""
 
-    frame_shape: tuple[int, ...] = FRAME_SHAPE
+    obs_shape: tuple[int, ...] = FRAME_SHAPE
     dtype: str = "uint8"  # or float32
     actions: int = len(ACTION_NAMES)  # how many there are or, if `continuous`, their dimensions
     continuous: bool = False
 
     @property
-    def shows_images(self) -> bool:
-        return self.dtype == "uint8" and len(self.frame_shape) == 3
+    def has_images(self) -> bool:
+        return self.dtype == "uint8" and len(self.obs_shape) == 3
 
     def __str__(self) -> str:
         actions = "action dimension(s)" if self.continuous else "actions"
-        return f"{self.dtype} observations of {self.frame_shape} and {self.actions} {actions}"
+        return f"{self.dtype} observations of {self.obs_shape} and {self.actions} {actions}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class NetworkConfig(Options):
     network: str = option(
         IMPALA,
         ChoiceOrFunction((*CONVOLUTIONAL, MLP)),
-        "the trunk; a game without images gets mlp. Your function returns a Keras layer",
+        "the trunk; an environment without images gets mlp. Your function returns a Keras layer",
     )
     depths: tuple[int, ...] = option(DEPTHS, Listed(Whole()), "the channels of each stage")
     width: int = option(1, Whole(), "multiplies the depths")

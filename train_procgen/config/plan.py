@@ -1,4 +1,4 @@
-"""From the flags that were given to the plan of a run: defaults, then preset, then flags."""
+"""Plans a new run. A preset overrides the defaults, and flags override the preset."""
 
 import dataclasses
 import secrets
@@ -39,9 +39,9 @@ class Plan:
 
 
 def experiment_settings(plan: Plan) -> dict[str, Any]:
-    """What runs agree in if they are one experiment, whatever their seeds and their lengths."""
+    """The settings that all runs of one experiment share, whatever their seeds and lengths."""
     settings = {name: getattr(plan.config, name) for name in TrainConfig.experiment_names()}
-    budget = plan.updates * plan.global_batch if plan.config.follows_the_budget else None
+    budget = plan.updates * plan.global_batch if plan.config.has_linear_schedule else None
     return settings | {"learners": plan.learners, "schedule_steps": budget}
 
 
@@ -110,7 +110,7 @@ def global_budget(settings: Mapping[str, Any], learners: int) -> int | None:
 
 
 def with_preset(given: Mapping[str, Any], learners: int) -> dict[str, Any]:
-    """The given options on top of what their preset, if any, stands for."""
+    """Fill in the settings of the preset, if there is one, beneath the given ones."""
     algorithm = A2C if "a2c" in (given.get("preset") or "").split(",") else {}
     if not (name := experiment_in(given.get("preset"))):
         return algorithm | dict(given)

@@ -39,7 +39,7 @@ A2C: dict[str, Any] = {
 
 
 class PresetNames(Listed):
-    """Held as text, joined by commas. Of several experiments, the last one counts."""
+    """The names are stored joined by commas. Of several experiments, the last one counts."""
 
     def __init__(self) -> None:
         super().__init__(Choice((*PRESETS, "a2c")), repeatable=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from train_procgen.config.algorithm import PPOConfig
+from train_procgen.config.algorithm import LossConfig, UpdateConfig
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.kinds import Choice, Location, Pattern, Real, Switch, Truth, Whole
 from train_procgen.config.network import CONVOLUTIONAL, NetworkConfig
@@ -28,7 +28,7 @@ class ComputeConfig(Options):
     device: str = option(
         "auto",
         Pattern(r"auto|cpu|gpu(:\d{1,3})?", "auto|cpu|gpu|gpu:N", "auto, cpu, gpu or gpu:N"),
-        "auto and gpu deal a host's GPUs to its ranks in turn",
+        "with auto or gpu, a host's GPUs are assigned to its ranks in turn",
         may_change=True,
     )
     microbatch_size: int | None = option(
@@ -65,7 +65,7 @@ class ExperimentConfig(Options):
     )
     seed: int | None = option(None, SEED, "fixes the whole run (default: drawn and recorded)")
     load_path: str | None = option(
-        None, Location(), "start from the weights, and optimiser if stored, of a run or checkpoint"
+        None, Location(), "start from the weights, and optimizer if stored, of a run or checkpoint"
     )
 
 
@@ -135,11 +135,12 @@ class TrainConfig(
     ValidationConfig,
     FolderConfig,
     ComputeConfig,
-    PPOConfig,
+    LossConfig,
+    UpdateConfig,
     ExperimentConfig,
     EnvConfig,
 ):
-    """All that a run is set up with."""
+    """All of a run's settings."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -162,7 +163,7 @@ class TrainConfig(
             )
         if self.dropout and self.network not in CONVOLUTIONAL:
             raise UsageError(
-                f"--dropout has its place in IMPALA's blocks, which --network {self.network} lacks"
+                f"--dropout acts in IMPALA's residual blocks, which --network {self.network} lacks"
             )
         if self.curriculum == "plr":
             self._check_replay()
@@ -176,7 +177,7 @@ class TrainConfig(
                 f"{self.num_levels or 'unlimited levels'}"
             )
         for name, why in (
-            ("use_generated_assets", "Procgen cannot then put a game on a chosen level"),
+            ("use_generated_assets", "Procgen cannot then start an episode on a chosen level"),
             ("use_sequential_levels", "an episode would span several levels"),
         ):
             if getattr(self, name):

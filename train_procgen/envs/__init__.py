@@ -1,1 +1,1 @@
-"""Procgen games behind one small interface, with episode counting and reward scaling."""
+"""Procgen's and Gymnasium's environments, behind the one interface `VecEnv`."""

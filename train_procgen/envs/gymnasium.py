@@ -1,4 +1,4 @@
-"""Gymnasium's environments behind the interface of our games. A level is the seed of a reset."""
+"""Gymnasium's vector environments as a `VecEnv`. A level is the seed of a reset."""
 
 import warnings
 from typing import Any
@@ -13,10 +13,11 @@ from train_procgen.arrays import Array, State
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
 from train_procgen.config.network import Spaces
+from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
 
 
-def describe(observations: spaces.Space[Any], actions: spaces.Space[Any]) -> Spaces:
+def describe_spaces(observations: spaces.Space[Any], actions: spaces.Space[Any]) -> Spaces:
     """Boxes keep their shape. Other observations become vectors, with one-hot discrete parts."""
     observations = _picked(observations, observations)
     if not isinstance(actions, spaces.Discrete | spaces.Box):
@@ -31,11 +32,11 @@ def describe(observations: spaces.Space[Any], actions: spaces.Space[Any]) -> Spa
 
 
 def _picked(space: spaces.Space[Any], value: Any) -> Any:
-    """Of a Dict with Procgen's key `rgb`, only that part is looked at."""
+    """If the space is a Dict with Procgen's key `rgb`, only that part is used."""
     return value["rgb"] if isinstance(space, spaces.Dict) and "rgb" in space.spaces else value
 
 
-class GymnasiumGames:
+class GymnasiumEnv(VecEnv):
     """A vector environment whose ended episodes start anew within the same step.
 
     Gymnasium's default is to spend the next step on the reset and ignore its action, and such a
@@ -44,40 +45,53 @@ class GymnasiumGames:
 
     def __init__(self, env: Any, seed: int | None, levels: range = range(LEVEL_LIMIT)) -> None:
         self.env = env = _resettable(env)
-        self.spaces = describe(env.single_observation_space, env.single_action_space)
-        self.cut_short: dict[int, Array] = {}
+        self._spaces = describe_spaces(env.single_observation_space, env.single_action_space)
         self._rng, self._levels = np.random.default_rng(seed), levels
         self._seeds = np.zeros(env.num_envs, np.int64)
         self._success: Array | None = None
-        self.frames = self._reset(np.ones(env.num_envs, bool))
+        self._truncated = np.zeros(env.num_envs, bool)
+        self._obs = self._final_obs = self._reset(np.ones(env.num_envs, bool))
+
+    @property
+    def obs(self) -> Array:
+        return self._obs
+
+    @property
+    def spaces(self) -> Spaces:
+        return self._spaces
+
+    @property
+    def truncated(self) -> Array:
+        return self._truncated
+
+    @property
+    def final_obs(self) -> Array:
+        return self._final_obs
 
     def step(self, actions: Array) -> tuple[Array, Array]:
-        observation, rewards, over, late, info = self.env.step(self._for_env(actions))
-        self.frames, ended = self._batch(observation), np.asarray(over | late, bool)
-        timed_out = np.flatnonzero(late & ~over).tolist()
-        if _mode(self.env) == AutoresetMode.SAME_STEP:
-            self.cut_short = {game: self._single(info["final_obs"][game]) for game in timed_out}
-        else:
-            self.cut_short = {game: self.frames[game] for game in timed_out}
-            if ended.any():
-                self.frames = self._reset(ended)
+        obs, rewards, terminated, truncated, info = self.env.step(self._for_env(actions))
+        dones, self._truncated = np.asarray(terminated | truncated, bool), truncated & ~terminated
+        stepped, resets_itself = self._batch(obs), _mode(self.env) == AutoresetMode.SAME_STEP
+        self._obs = self._reset(dones) if dones.any() and not resets_itself else stepped
+        self._final_obs = self._obs.copy() if self._truncated.any() else self._obs
+        for index in np.flatnonzero(self._truncated):
+            final = self._single(info["final_obs"][index]) if resets_itself else stepped[index]
+            self._final_obs[index] = final
         self._success = info.get("is_success")
-        return np.asarray(rewards), ended
+        return np.asarray(rewards), dones
 
-    def export_state(self) -> State | None:
-        return None
-
-    def restore_state(self, state: State) -> None:
-        raise TypeError("a vector environment that a user made cannot be restored")
+    def level_seeds(self) -> Array:
+        resets_itself = _mode(self.env) == AutoresetMode.SAME_STEP
+        return super().level_seeds() if resets_itself else self._seeds.copy()
 
     def won(self) -> bool | None:
         return None if self._success is None else bool(self._success[0])
 
-    def picture(self) -> Array:
+    def render(self) -> Array:
         try:
             return np.asarray(self.env.render()[0])
         except gymnasium.error.DependencyNotInstalled as error:
-            raise UsageError(f"the environment cannot be filmed: {error}") from None
+            raise UsageError(f"the environment cannot be rendered: {error}") from None
 
     def close(self) -> None:
         self.env.close()
@@ -102,11 +116,11 @@ class GymnasiumGames:
     def _single(self, observation: Any) -> Array:
         space = self.env.single_observation_space
         flat = spaces.flatten(_picked(space, space), _picked(space, observation))
-        return np.asarray(flat, self.spaces.dtype).reshape(self.spaces.frame_shape)
+        return np.asarray(flat, self.spaces.dtype).reshape(self.spaces.obs_shape)
 
 
-class RegisteredGames(GymnasiumGames):
-    """Made from an id. An episode is saved as its seed and its actions, and restored by replay."""
+class RegisteredEnv(GymnasiumEnv):
+    """An environment made from its id. An episode is saved as its seed and actions, to replay."""
 
     def __init__(self, config: EnvConfig, count: int, seed: int, *, render: bool = False) -> None:
         extra = {"render_mode": "rgb_array"} if render else {}
@@ -117,43 +131,43 @@ class RegisteredGames(GymnasiumGames):
             cause = " ".join(str(error).split())
             raise UsageError(f"--env_name {config.env_name} is not allowed: {cause}") from None
         if render and "rgb_array" not in self.env.metadata.get("render_modes", ()):
-            raise UsageError(f"{config.env_name} cannot be filmed: it has no rgb_array mode")
+            raise UsageError(f"{config.env_name} cannot be rendered: it has no rgb_array mode")
 
     def step(self, actions: Array) -> tuple[Array, Array]:
-        rewards, ended = super().step(actions)
-        for history, action, over in zip(self._actions, actions, ended, strict=True):
+        rewards, dones = super().step(actions)
+        for history, action, done in zip(self._actions, actions, dones, strict=True):
             history.append(action)
-            if over:
+            if done:
                 history.clear()
-        return rewards, ended
+        return rewards, dones
 
     def export_state(self) -> State:
         return {
             "rng": self._rng.bit_generator.state,
             "seeds": self._seeds.copy(),
             "actions": [np.array(history) for history in self._actions],
-            "frames": self.frames.copy(),
+            "frames": self._obs.copy(),
         }
 
     def restore_state(self, state: State) -> None:
         self._rng.bit_generator.state, self._seeds = state["rng"], state["seeds"].copy()
         self._actions = [list(history) for history in state["actions"]]
-        self.frames = np.stack([self._replay(game) for game in range(len(self._seeds))])
-        if not np.array_equal(self.frames, state["frames"]):
+        self._obs = np.stack([self._replay(index) for index in range(len(self._seeds))])
+        if not np.array_equal(self._obs, state["frames"]):
             warnings.warn(
                 "this resume is not exact: the environment does not repeat an episode from its "
                 "seed and actions",
                 stacklevel=1,
             )
 
-    def _replay(self, game: int) -> Array:
-        env, history = self.env.envs[game], self._actions[game]
-        observation, _ = env.reset(seed=int(self._seeds[game]))
+    def _replay(self, index: int) -> Array:
+        env, history = self.env.envs[index], self._actions[index]
+        observation, _ = env.reset(seed=int(self._seeds[index]))
         for action in self._for_env(np.array(history)) if history else ():
-            observation, _, over, late, _ = env.step(action)
-            if over or late:
+            observation, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
                 history.clear()
-                return self._replay(game)
+                return self._replay(index)
         return self._single(observation)
 
 

@@ -1,27 +1,113 @@
-"""Makes Procgen games from checked settings, and reads the settings back from a user's games."""
+"""Procgen as a `VecEnv`: made from checked settings, or adapted from what a user made."""
 
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+
+from train_procgen.arrays import Array
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import GAMES
-from train_procgen.envs.adapters import Gym3Games
-from train_procgen.errors import RunError
-from train_procgen.parallel.quiet import quietly
+from train_procgen.config.network import Spaces
+from train_procgen.envs.vec_env import VecEnv
+from train_procgen.errors import RunError, UsageError
+from train_procgen.parallel.backend import quietly
 
 _MODES_BY_NUMBER = {0: "easy", 1: "hard", 2: "extreme", 10: "memory"}
 
 
-def make_games(
-    config: EnvConfig, count: int, seed: int, *, threads: int = 1, render: bool = False
-) -> Gym3Games:
-    """`count` games. With `render`, each step also draws a 512 x 512 picture, ten times slower."""
+class Gym3Env(VecEnv):
+    """An environment with gym3's `act` and `observe`, such as ProcgenGym3Env."""
+
+    def __init__(self, env: Any, *, can_save: bool = False) -> None:
+        self.env, self._can_save = env, can_save
+        self._obs = _frames(env.observe()[1])
+
+    @property
+    def obs(self) -> Array:
+        return self._obs
+
+    @property
+    def spaces(self) -> Spaces:
+        return describe_spaces(self.env.ob_space, self.env.ac_space)
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        self.env.act(actions)
+        rewards, obs, dones = self.env.observe()
+        self._obs = _frames(obs)
+        return rewards, dones.astype(bool)
+
+    def level_seeds(self) -> Array:
+        if not settings_of(self.env):
+            return super().level_seeds()
+        return np.array([info["level_seed"] for info in self.env.get_info()])
+
+    def set_level(self, index: int, level: EnvConfig) -> None:
+        """This overwrites Procgen's own record of that environment's last reward and level."""
+        if not hasattr(self.env, "call_c_func"):
+            super().set_level(index, level)
+        with closing(make_procgen(level, 1, 0)) as source:
+            [state] = source.env.get_state()
+        self.env.call_c_func("set_state", index, state, len(state))
+        self._obs[index] = source.obs[0]
+
+    def won(self) -> bool | None:
+        return bool(self.env.get_info()[0]["prev_level_complete"])
+
+    def render(self) -> Array:
+        return np.asarray(self.env.get_info()[0]["rgb"])
+
+    def export_state(self) -> list[Array] | None:
+        if not self._can_save:
+            return None
+        return [np.frombuffer(state, np.uint8) for state in self.env.get_state()]
+
+    def restore_state(self, state: list[Array]) -> None:
+        self.env.set_state([each.tobytes() for each in state])
+        self._obs = _frames(self.env.observe()[1])  # its reward was counted before the save
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class BaselinesEnv(VecEnv):
+    """An environment with baselines' `reset` and `step`, such as a wrapper around ProcgenEnv."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self._obs = env, _frames(env.reset())
+
+    @property
+    def obs(self) -> Array:
+        return self._obs
+
+    @property
+    def spaces(self) -> Spaces:
+        return describe_spaces(self._obs[0], self.env.action_space)
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        obs, rewards, dones, _ = self.env.step(actions)
+        self._obs = _frames(obs)
+        return np.asarray(rewards), np.asarray(dones, bool)
+
+
+def make_procgen(
+    config: EnvConfig, num_envs: int, seed: int, *, threads: int = 1, render: bool = False
+) -> Gym3Env:
+    """With `render`, each step also draws a 512 x 512 picture, which is ten times slower."""
     options = EnvConfig.pick(vars(config)).as_dict()
     if config.distribution_mode == "exploration":  # Procgen refuses them even when they are 0
         del options["num_levels"], options["start_level"]
     try:
-        env = _import_procgen().ProcgenGym3Env(
-            num=count,
+        with quietly():
+            import procgen
+    except ModuleNotFoundError as error:
+        raise RunError(
+            f"Procgen is not installed ({error}). It has no wheel for this platform: build it "
+            "from source, as github.com/openai/procgen describes"
+        ) from error
+    try:
+        env = procgen.ProcgenGym3Env(
+            num=num_envs,
             rand_seed=seed,
             num_threads=threads if threads > 1 else 0,  # 0 steps in the caller's thread
             render_mode="rgb_array" if render else None,
@@ -32,19 +118,11 @@ def make_games(
             f"Procgen's library did not load: {error}. On Debian and Ubuntu, run: "
             "sudo apt-get install libgl1 libglib2.0-0"
         ) from error
-    return Gym3Games(env, can_save=not config.use_generated_assets)
-
-
-def put_on_level(games: Gym3Games, slot: int, level: EnvConfig) -> None:
-    """Restart one of `games` on the one level of `level`. This overwrites its reward and info."""
-    with closing(make_games(level, 1, 0)) as source:
-        [state] = source.env.get_state()
-    games.env.call_c_func("set_state", slot, state, len(state))
-    games.frames[slot] = source.frames[0]
+    return Gym3Env(env, can_save=not config.use_generated_assets)
 
 
 def settings_of(env: Any) -> dict[str, Any]:
-    """The game options of a Procgen environment that a user made; empty for anything else."""
+    """The options that a Procgen environment was made with. Other environments have none."""
     while not hasattr(env, "options") and hasattr(env, "env"):
         env = env.env
     options = getattr(env, "options", {})
@@ -54,13 +132,18 @@ def settings_of(env: Any) -> dict[str, Any]:
     return EnvConfig.pick(options | {"distribution_mode": mode}).as_dict()
 
 
-def _import_procgen() -> Any:
-    try:
-        with quietly():
-            import procgen
-    except ModuleNotFoundError as error:
-        raise RunError(
-            f"Procgen is not installed ({error}). It has no wheel for this platform: build it "
-            "from source, as github.com/openai/procgen describes"
-        ) from error
-    return procgen
+def describe_spaces(ob_space: Any, ac_space: Any) -> Spaces:
+    """Describe the spaces of gym or gym3, with or without Procgen's `rgb` key."""
+    if hasattr(ob_space, "keys"):
+        ob_space = ob_space["rgb"]
+    discrete = getattr(ac_space, "eltype", ac_space)
+    if not hasattr(discrete, "n"):
+        raise UsageError(f"the action space must be discrete, or Gymnasium's, not {ac_space}")
+    return Spaces(tuple(int(side) for side in ob_space.shape), actions=int(discrete.n))
+
+
+def _frames(obs: Any) -> Array:
+    frames = np.asarray(obs["rgb"] if isinstance(obs, dict) else obs)
+    if frames.dtype != np.uint8:
+        raise UsageError(f"env must give uint8 frames, not {frames.dtype}")
+    return frames

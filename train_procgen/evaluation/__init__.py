@@ -1,1 +1,1 @@
-"""Playing episodes with a trained agent: scores, dropout comparisons and video."""
+"""Playing episodes with a trained agent: all of `evaluate`, `dropout` and `render`."""

@@ -43,7 +43,7 @@ def _frames(pictures: Iterable[Array]) -> Iterator[av.VideoFrame]:
 
 
 def _with_palettes(frames: Iterable[av.VideoFrame], width: int, height: int) -> Iterator[Any]:
-    """A palette for each frame. One for the whole film would need the whole film in memory."""
+    """Give each frame its own palette. A shared one would need the whole video in memory."""
     graph = av.filter.Graph()
     source = graph.add_buffer(width=width, height=height, format="rgb24", time_base=_TICK)
     split, make = graph.add("split"), graph.add("palettegen", "stats_mode=single")

@@ -1,4 +1,4 @@
-"""Which levels are played. Every episode is fixed before the first one starts."""
+"""Chooses the levels to play. Every episode is planned before the first one starts."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.seeds import random_stream
+from train_procgen.seeds import random_stream
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def level_sets(trained_on: EnvConfig) -> list[LevelSet]:
 
 
 def plan_episodes(levels: LevelSet, count: int, seed: int) -> list[Task]:
-    """No level is played again before all have been played, where Procgen would draw at random.
+    """Plan episodes so that no level is played again before all have been played.
 
     Several games take turns, and each covers the levels on its own.
     """

@@ -24,7 +24,7 @@ class Bar(NamedTuple):
 
 
 def fitted(picture: Array, side: int) -> Array:
-    """Scaled into a square, with black margins."""
+    """Scale a picture to fit a square, with black margins."""
     image = Image.fromarray(picture)
     return np.asarray(ImageOps.pad(image, (side, side), Image.Resampling.BOX))
 
@@ -34,7 +34,7 @@ def _font(size: int) -> Any:
     return ImageFont.load_default(size)
 
 
-def draw_panel(episode: Episode, seen: Array, values: Sequence[float], bars: list[Bar]) -> Array:
+def draw_panel(episode: Episode, obs: Array, values: Sequence[float], bars: list[Bar]) -> Array:
     """The score so far, what the agent sees, its value over time and its action probabilities."""
     image = Image.new("RGB", (WIDTH, HEIGHT), _BACK)
     pen = ImageDraw.Draw(image)
@@ -43,8 +43,8 @@ def draw_panel(episode: Episode, seen: Array, values: Sequence[float], bars: lis
     pen.text((_LEFT, 60), f"step {len(values)}", _FAINT, _font(14))
     pen.text((_LEFT, 92), "return", _FAINT, _font(14))
     pen.text((_LEFT, 108), f"{round(episode.total, 2):g}", _TEXT, _font(30))
-    if seen.dtype == np.uint8 and seen.shape[2:] == (3,):
-        image.paste(Image.fromarray(fitted(seen, 128)), (_RIGHT - 128, 12))
+    if obs.dtype == np.uint8 and obs.shape[2:] == (3,):
+        image.paste(Image.fromarray(fitted(obs, 128)), (_RIGHT - 128, 12))
         pen.text((_RIGHT, 143), "what the agent sees", _FAINT, _font(12), anchor="ra")
     _draw_values(pen, values, top=182, bottom=246)
     _draw_actions(pen, bars, top=276)
@@ -74,10 +74,10 @@ def _draw_actions(pen: ImageDraw.ImageDraw, bars: list[Bar], top: int) -> None:
         pen.text((_RIGHT, y + 6), text, colour, _font(12), anchor="rm")
 
 
-def draw_cell(picture: Array, side: int, episode: Episode | None, *, over: bool) -> Array:
+def draw_cell(picture: Array, side: int, episode: Episode | None, *, done: bool) -> Array:
     """One cell of a grid. It is dimmed once its episode is over, and captioned if that is given."""
     image = Image.fromarray(picture).resize((side, side), Image.Resampling.BOX)
-    if over:
+    if done:
         image = image.point(lambda level: level // 2)
     if episode:
         caption = f"level {episode.level}\nreturn {round(episode.total, 2):g}"

@@ -1,4 +1,4 @@
-"""Means with 95% t intervals. What a single observation cannot give is None."""
+"""Means with 95% t intervals. A figure that needs more observations than there are is None."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import normalised_return
 from train_procgen.evaluation.episodes import Episode
 
@@ -38,7 +39,7 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 
 def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
-    """The mean of `first` less that of `second`, for independent samples: Welch's interval."""
+    """The mean of `first` minus that of `second`, for independent samples: Welch's interval."""
     mean = float(np.mean(first) - np.mean(second))
     if min(len(first), len(second)) < 2:
         return Estimate(mean, None, None)
@@ -55,8 +56,8 @@ def returns_of(episodes: Sequence[Episode]) -> list[float]:
     return [episode.total for episode in episodes]
 
 
-def score(episodes: Sequence[Episode], mode: str) -> Score:
-    returns = returns_of(episodes)
+def score(episodes: Sequence[Episode], env: EnvConfig) -> Score:
+    returns, mode = returns_of(episodes), env.distribution_mode
     normalised = [normalised_return(episode.game, mode, episode.total) for episode in episodes]
     wins = [episode.won for episode in episodes]
     return Score(

@@ -1,48 +1,64 @@
-"""Plays episodes at Procgen's full resolution, and turns them into a film."""
+"""Plays episodes at Procgen's full resolution, and records them as a video."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.config.games import ACTION_NAMES
+from train_procgen.config.evaluation import RenderConfig
+from train_procgen.config.games import ACTION_NAMES, FRAMES_PER_SECOND
 from train_procgen.config.network import Spaces
-from train_procgen.config.rendering import RenderConfig
-from train_procgen.evaluation.actors import Plain
+from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.encoder import encode
-from train_procgen.evaluation.episodes import Episode, Play, open_game
-from train_procgen.evaluation.levels import Task
+from train_procgen.evaluation.episodes import Episode, RunningEpisode
+from train_procgen.evaluation.evaluator import Evaluator
+from train_procgen.evaluation.levels import LevelSet, Task, plan_episodes
 from train_procgen.evaluation.panel import MOST_BARS, Bar, draw_cell, draw_panel, fitted
-from train_procgen.networks.actions import log_probabilities
-from train_procgen.parallel.stopping import never
-from train_procgen.ppo2.agent import Agent
+from train_procgen.evaluation.targets import EvalTarget
+from train_procgen.networks.distributions import log_softmax
+from train_procgen.parallel.stopping import Poll, never
+from train_procgen.runs.files import replacing
+from train_procgen.terminal.screen import progress_bar, say
 
 _SIDE, _GRID_SIDE = 512, 1024
 
 
+def render(evaluator: Evaluator, target: EvalTarget, config: RenderConfig) -> None:
+    """Record the video that `config` describes, and report its episodes."""
+    env = target.env if config.level is None else target.env.on_levels(config.level, 1)
+    episode_count = config.episodes * math.prod(config.cells)
+    tasks = plan_episodes(LevelSet("chosen", env), episode_count, evaluator.config.seed)
+    actor = Actor(evaluator.load(target), deterministic=evaluator.config.deterministic)
+    counter = count(1)
+    with replacing(Path(config.output)) as scratch, progress_bar("frames", None) as advance:
+        episodes = record_video(actor, tasks, config, scratch, lambda: advance(next(counter), ""))
+    for episode in episodes:
+        say(
+            f"{replace(env, env_name=episode.game).title}, level {episode.level}: return "
+            f"{episode.total:g} in {episode.length} steps{', won' if episode.won else ''}"
+        )
+    frames = next(counter) - 1
+    say(f"wrote {config.output}: {frames} frames, {frames / FRAMES_PER_SECOND:.1f} seconds")
+
+
 def record_video(
-    agent: Agent,
-    tasks: Sequence[Task],
-    config: RenderConfig,
-    path: Path,
-    *,
-    deterministic: bool = False,
-    poll: Callable[[], None] = never,
+    actor: Actor, tasks: Sequence[Task], config: RenderConfig, path: Path, poll: Poll = never
 ) -> list[Episode]:
-    """Write the film to `path`, in the format of `config.output`, and return its episodes."""
-    actor = Plain(agent, deterministic=deterministic)
+    """Write the video to `path`, in the format of `config.output`, and return its episodes."""
     episodes: list[Episode] = []
 
     def scene(together: Sequence[Task]) -> Iterator[Array]:
-        plays = [Play(task, open_game(task, render=True)) for task in together]
-        episodes.extend(play.episode for play in plays)
-        for picture in _pictures(plays, actor, config):
+        started = [actor.start(task, render=True) for task in together]
+        episodes.extend(each.episode for each in started)
+        for picture in _pictures(started, actor, config):
             poll()
             yield picture
-        for play in plays:
-            play.games.close()
+        for each in started:
+            each.env.close()
 
     scenes = [tasks] if config.grid else [[task] for task in tasks]
     pictures = chain.from_iterable(map(scene, scenes))
@@ -50,31 +66,32 @@ def record_video(
     return episodes
 
 
-def _pictures(plays: Sequence[Play], actor: Plain, config: RenderConfig) -> Iterator[Array]:
-    """One picture per step, with the reward that the step earned already counted.
+def _pictures(
+    started: Sequence[RunningEpisode], actor: Actor, config: RenderConfig
+) -> Iterator[Array]:
+    """Yield one picture per step, with the reward that the step earned already counted.
 
     Each is taken before its step: after an episode's last step, Procgen shows the next level.
     """
-    shots: dict[Play, Array] = {}
+    shots: dict[RunningEpisode, Array] = {}
     values: list[float] = []
     for _ in range(config.max_steps) if config.max_steps else count():
-        running = [play for play in plays if not play.over]
+        running = [each for each in started if not each.done]
         if not running:
             return
-        logits, value = actor.look(running)
-        actions = actor.choose(running, logits)
-        seen, spaces = running[0].games.frames[0], running[0].games.spaces
-        for play, action in zip(running, actions[:, None], strict=True):
-            shots[play] = fitted(play.games.picture(), _SIDE)
-            play.step(action)
+        logits, value = actor.forward(running)
+        actions, first = actor.choose(running, logits), running[0]
+        obs, bars = first.env.obs[0], _bars(first.env.spaces, logits[0], actions[0])
+        for each, action in zip(running, actions[:, None], strict=True):
+            shots[each] = fitted(each.env.render(), _SIDE)
+            each.step(action)
         if config.grid:
             yield _grid(shots, running, config)
         elif config.plain:
-            yield shots[plays[0]]
+            yield shots[first]
         else:
             values.append(float(value[0]))
-            panel = draw_panel(plays[0].episode, seen, values, _bars(spaces, logits[0], actions[0]))
-            yield np.hstack([shots[plays[0]], panel])
+            yield np.hstack([shots[first], draw_panel(first.episode, obs, values, bars)])
 
 
 def _bars(spaces: Spaces, logits: Array, action: Array) -> list[Bar]:
@@ -84,17 +101,19 @@ def _bars(spaces: Spaces, logits: Array, action: Array) -> list[Bar]:
         return [
             Bar(f"action {i}", (1 + np.tanh(x)) / 2, f"{x:.1f}", True) for i, x in enumerate(values)
         ]
-    shares = np.exp(log_probabilities(logits))
+    shares = np.exp(log_softmax(logits))
     names = ACTION_NAMES if spaces == Spaces() else [f"action {i}" for i in range(len(shares))]
     shown = sorted(np.argsort(-shares)[:MOST_BARS])
     return [Bar(names[i], shares[i], f"{shares[i]:.0%}", i == action) for i in shown]
 
 
-def _grid(shots: dict[Play, Array], running: Sequence[Play], config: RenderConfig) -> Array:
+def _grid(
+    shots: dict[RunningEpisode, Array], running: Sequence[RunningEpisode], config: RenderConfig
+) -> Array:
     rows, columns = config.cells
     side = min(_SIDE, _GRID_SIDE // max(rows, columns) // 2 * 2)  # H.264 needs even sides
     cells = [
-        draw_cell(shot, side, None if config.plain else play.episode, over=play not in running)
-        for play, shot in shots.items()
+        draw_cell(shot, side, None if config.plain else each.episode, done=each not in running)
+        for each, shot in shots.items()
     ]
     return np.vstack([np.hstack(cells[row * columns : (row + 1) * columns]) for row in range(rows)])

@@ -1,1 +1,1 @@
-"""The policy network: trunks, heads, dropout and action sampling."""
+"""The network: trunks, the LSTM, heads, dropout and distributions over actions."""

@@ -4,6 +4,8 @@ A sample's mask depends on nothing else: not on its place in a batch, the batch'
 or the device. Keeping the key is therefore enough to replay the mask.
 """
 
+from __future__ import annotations
+
 import numpy as np
 
 from train_procgen.arrays import Array

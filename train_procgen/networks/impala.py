@@ -3,6 +3,8 @@
 Impoola (Trumpp et al., arXiv 2503.05546) averages its last feature map over space.
 """
 
+from __future__ import annotations
+
 import numpy as np
 
 from train_procgen.config.network import IMPOOLA
@@ -27,9 +29,9 @@ class Impala:
         self._dtype = tf.as_dtype(compute.precision)
         self._winograd = compute.winograd and Winograd.fits(spec.input_shape, len(spec.depths))
 
-    def __call__(self, frames: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
+    def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
         layout: Layout = ChannelsLast()
-        x = tf.cast(tf.cast(frames, tf.float32) / 255, self._dtype)
+        x = tf.cast(tf.cast(obs, tf.float32) / 255, self._dtype)
         for stage, depth in enumerate(self._depths):
             first = stage * CONVOLUTIONS_PER_STAGE
             x = layout.convolve_and_pool(x, *self._layer(first))

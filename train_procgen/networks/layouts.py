@@ -1,5 +1,7 @@
 """How activations are laid out in memory, and the convolution and pooling that go with that."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Protocol
 
@@ -9,13 +11,13 @@ from train_procgen.parallel.backend import tf
 
 class Layout(Protocol):
     def leave(self, x: tf.Tensor) -> tf.Tensor:
-        """To [batch, height x width x channel]."""
+        """Convert from this layout to [batch, height x width x channel]."""
 
     def convolve(self, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
         """A 3x3 convolution with SAME padding."""
 
     def convolve_and_pool(self, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-        """The same, then a 3x3 max-pool with stride 2."""
+        """A 3x3 convolution, then a 3x3 max-pool with stride 2."""
 
     def per_sample(self, values: tf.Tensor) -> tf.Tensor:
         """Make a value per sample broadcast against activations."""

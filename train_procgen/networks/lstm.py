@@ -1,5 +1,7 @@
 """baselines' LSTM. A state is [2 x units]: the cell, then the hidden values."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from train_procgen.parallel.backend import tf
@@ -8,9 +10,9 @@ from train_procgen.parallel.backend import tf
 def run_lstm(
     variables: Mapping[str, tf.Variable], x: tf.Tensor, states: tf.Tensor, masks: tf.Tensor | None
 ) -> tf.Tensor:
-    """The state after each row of `x`.
+    """Return the state after each row of `x`.
 
-    `x` holds a sequence for each of `states`, one after another. The state is zeroed before the
+    `x` holds one sequence for each row of `states`, back to back. The state is zeroed before the
     rows whose mask is 1. Without `masks`, each sequence is a single step.
     """
     recurrent = tf.convert_to_tensor(variables["lstm/wh"])
@@ -30,7 +32,7 @@ def run_lstm(
         return step(states, inputs)
     after = tf.scan(
         lambda state, now: step(state * (1 - now[1]), now[0]),
-        (by_step(inputs), by_step(masks[:, None])),
+        (by_step(inputs), by_step(tf.cast(masks, tf.float32)[:, None])),
         states,
     )
     return tf.reshape(tf.transpose(after, [1, 0, 2]), [-1, states.shape[1]])

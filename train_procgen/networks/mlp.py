@@ -1,5 +1,7 @@
 """baselines' trunk for vectors: two tanh layers."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np
@@ -18,9 +20,9 @@ class Mlp:
             for name, shape in spec.mlp_shapes().items()
         }
 
-    def __call__(self, frames: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
-        x = tf.reshape(tf.cast(frames, tf.float32), [-1, self.variables["mlp_fc0/w"].shape[0]])
-        if frames.dtype == tf.uint8:
+    def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
+        x = tf.reshape(tf.cast(obs, tf.float32), [-1, self.variables["mlp_fc0/w"].shape[0]])
+        if obs.dtype == tf.uint8:
             x /= 255
         for layer in ("mlp_fc0", "mlp_fc1"):
             x = tf.tanh(tf.matmul(x, self.variables[f"{layer}/w"]) + self.variables[f"{layer}/b"])

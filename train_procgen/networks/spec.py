@@ -1,4 +1,4 @@
-"""Describes a network well enough to rebuild it. Needs no TensorFlow, so files are checked fast."""
+"""The description of a network that a checkpoint stores, and the shapes of its weights."""
 
 import math
 from collections.abc import Mapping
@@ -8,10 +8,19 @@ import numpy as np
 
 from train_procgen.arrays import Array
 from train_procgen.config.games import ACTION_NAMES, FRAME_SHAPE
-from train_procgen.config.network import CONVOLUTIONAL, DEPTHS, IMPALA, IMPOOLA, MLP, Spaces
+from train_procgen.config.network import (
+    CONVOLUTIONAL,
+    DEPTHS,
+    IMPALA,
+    IMPOOLA,
+    MLP,
+    NetworkConfig,
+    Spaces,
+)
+from train_procgen.config.user_code import code_in
 from train_procgen.errors import UsageError
 
-CUSTOM = "custom"  # a user's function, which is never stored
+CUSTOM = "custom"  # the trunk is a user's function, whose code is never stored
 CONVOLUTIONS_PER_STAGE = 5
 MLP_UNITS = 64
 Shapes = dict[str, tuple[int, ...]]
@@ -20,7 +29,7 @@ Shapes = dict[str, tuple[int, ...]]
 @dataclass(frozen=True)
 class NetworkSpec:
     trunk: str = IMPALA
-    frame_shape: tuple[int, ...] = FRAME_SHAPE
+    obs_shape: tuple[int, ...] = FRAME_SHAPE
     actions: int = len(ACTION_NAMES)
     depths: tuple[int, ...] = DEPTHS
     latent: int = 256
@@ -31,37 +40,54 @@ class NetworkSpec:
     normalize_obs: bool = False
 
     def __post_init__(self) -> None:
-        sizes = (*self.frame_shape, self.actions, *self.depths, self.latent, self.frame_stack)
+        sizes = (*self.obs_shape, self.actions, *self.depths, self.latent, self.frame_stack)
         plausible = all(isinstance(n, int) and 0 < n <= 2**16 for n in (*sizes, self.lstm or 1))
         known = self.trunk in (*CONVOLUTIONAL, MLP, CUSTOM) and self.dtype in ("uint8", "float32")
         if not (plausible and known and 0 < len(self.depths) <= 16):
             raise UsageError(f"{self} is not a network that can be built")
-        if self.trunk in CONVOLUTIONAL and not self.spaces.shows_images:
+        if self.trunk in CONVOLUTIONAL and not self.spaces.has_images:
             raise UsageError(
                 f"--network {self.trunk} needs uint8 [height, width, channel] frames, and the "
-                f"game has {self.spaces}: use {MLP}"
+                f"environment has {self.spaces}: use {MLP}"
             )
         if self.normalize_obs and self.dtype == "uint8":
             raise UsageError("--normalize_obs is not allowed for uint8 frames, which need none")
 
+    @classmethod
+    def of(cls, config: NetworkConfig, spaces: Spaces) -> "NetworkSpec":
+        return cls(
+            trunk=CUSTOM if code_in(config.network) else config.network,
+            depths=config.channels,
+            latent=MLP_UNITS if config.network == MLP else cls.latent,
+            lstm=config.lstm,
+            frame_stack=config.frame_stack,
+            normalize_obs=config.normalize_obs,
+            **spaces._asdict(),
+        )
+
+    def require_spaces(self, spaces: Spaces, path: object) -> None:
+        """Refuse an environment that the network stored at `path` was not made for."""
+        if self.spaces != spaces:
+            raise UsageError(f"{path} is for {self.spaces}, but the environment has {spaces}")
+
     @property
     def spaces(self) -> Spaces:
-        return Spaces(self.frame_shape, self.dtype, self.actions, self.continuous)
+        return Spaces(self.obs_shape, self.dtype, self.actions, self.continuous)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        *outer, last = self.frame_shape or (1,)
-        return (*outer, last * self.frame_stack)[: len(self.frame_shape)]
+        *outer, last = self.obs_shape or (1,)
+        return (*outer, last * self.frame_stack)[: len(self.obs_shape)]
 
     def shapes(self) -> Shapes:
-        """Every stored array, under baselines' names, but for those of a custom trunk."""
+        """The shape of every stored array, under baselines' names. A custom trunk's are unknown."""
         trunk = self.impala_shapes() if self.trunk in CONVOLUTIONAL else {}
         if self.trunk == MLP:
             trunk = self.mlp_shapes()
         return trunk | self.head_shapes() | self.statistics_shapes()
 
     def impala_shapes(self) -> Shapes:
-        """The convolutions, then the dense layer."""
+        """The shapes of the convolutions, then of the dense layer."""
         height, width, channels = self.input_shape
         kernels: list[tuple[int, ...]] = []
         for depth in self.depths:
@@ -84,7 +110,7 @@ class NetworkSpec:
         return shapes
 
     def head_shapes(self) -> Shapes:
-        """All that comes after the trunk."""
+        """The shapes of the LSTM and the heads."""
         shapes: Shapes = {}
         if gates := 4 * self.lstm:
             shapes = {"lstm/wx": (self.latent, gates), "lstm/wh": (self.lstm, gates)}

@@ -8,6 +8,8 @@ Activations are [pixel, batch, channel], and pixels are ordered by their place w
 and by tile second. Every transform is then a small matrix times long contiguous rows.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 
@@ -36,12 +38,12 @@ class Winograd:
     """A Layout for square float32 images."""
 
     @staticmethod
-    def fits(frame_shape: tuple[int, ...], stages: int) -> bool:
+    def fits(obs_shape: tuple[int, ...], stages: int) -> bool:
         """Whether every stage's side is a whole number of tiles."""
-        return frame_shape[0] == frame_shape[1] and frame_shape[0] % (TILE << stages) == 0
+        return obs_shape[0] == obs_shape[1] and obs_shape[0] % (TILE << stages) == 0
 
     def enter(self, images: tf.Tensor) -> tf.Tensor:
-        """From [batch, height, width, channel]."""
+        """Convert from [batch, height, width, channel] to this layout."""
         _, side, _, channels = images.shape
         pixels = tf.transpose(tf.reshape(images, [-1, side * side, channels]), [1, 0, 2])
         return _permute(pixels, _tiled_order(side))
@@ -72,8 +74,13 @@ class Winograd:
         return result
 
 
-@tf.custom_gradient
-def _convolve(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
+def _convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    return tf.custom_gradient(_convolution_and_gradients)(x, kernel)
+
+
+def _convolution_and_gradients(
+    x: tf.Tensor, kernel: tf.Tensor
+) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
     pixels, _, inputs = x.shape
     outputs = kernel.shape[-1]
 

@@ -1,12 +1,18 @@
-"""The one place that imports TensorFlow, because some of its settings must be made before."""
+"""The one place that imports TensorFlow.
+
+`tf` loads it on first use, which takes seconds. So any module can be imported, and any flag
+refused, before that. Some of TensorFlow's settings must be in the environment before it loads.
+"""
 
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-from train_procgen.parallel.quiet import quietly
-
-__all__ = ["tf"]
+__all__ = ["load_tensorflow", "quietly", "tf"]
 
 if "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" not in os.environ:
     warnings.warn(
@@ -18,12 +24,43 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow's default depe
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # lets ranks share a GPU
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-# TensorFlow imports Keras if it can, and Keras much of SciPy: seconds that only a user's own
-# network needs. Held back here, it still loads when first used.
-_held_back = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
-try:
-    with quietly():
-        import tensorflow as tf
-finally:
-    if _held_back:
-        del sys.modules["keras"]
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Discard standard error, which TensorFlow and gym write notices to as they load."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+@cache
+def load_tensorflow() -> Any:
+    # TensorFlow imports Keras if it can, and Keras imports much of SciPy. Those seconds are saved
+    # by hiding Keras here. It still loads when a user's network first needs it.
+    is_hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
+    try:
+        with quietly():
+            import tensorflow
+    finally:
+        if is_hidden:
+            del sys.modules["keras"]
+    return tensorflow
+
+
+class _LazyTensorFlow:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # introspection should not load it
+            raise AttributeError(name)
+        return vars(self).setdefault(name, getattr(load_tensorflow(), name))
+
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = _LazyTensorFlow()

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from train_procgen.config.training import ComputeConfig
 from train_procgen.errors import UsageError
 from train_procgen.parallel import host
-from train_procgen.parallel.backend import tf
-from train_procgen.parallel.quiet import quietly
-from train_procgen.parallel.team import Team
+from train_procgen.parallel.backend import quietly, tf
+from train_procgen.parallel.workers import WorkerGroup
 
 CPU = "/device:CPU:0"
 
@@ -28,15 +27,15 @@ class Compute:
         return "CPU, XLA" if self.xla else f"CPU, {self.threads} thread(s) on the first learner"
 
 
-def choose_compute(config: ComputeConfig, team: Team, *, images: bool = True) -> Compute:
-    """Collective, so that ranks divide their host and agree on one precision."""
-    share = host.share_host(team)
+def choose_compute(config: ComputeConfig, workers: WorkerGroup, *, images: bool = True) -> Compute:
+    """All ranks call this together, so that they divide their host and agree on a precision."""
+    share = host.share_host(workers)
     if not config.xla and not tf.config.threading.get_intra_op_parallelism_threads():
         # Each stream is one thread. A program that has started TensorFlow keeps its own setting.
         with suppress(RuntimeError):
             tf.config.threading.set_intra_op_parallelism_threads(1)
     device = _choose_device(config.device, share.turn)
-    everyone_has_bfloat16 = all(team.world.exchange(device == CPU and host.has_bfloat16()))
+    everyone_has_bfloat16 = all(workers.world.exchange(device == CPU and host.has_bfloat16()))
     precision = config.precision
     if precision == "auto":
         precision = "bfloat16" if everyone_has_bfloat16 else "float32"

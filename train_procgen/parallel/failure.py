@@ -12,15 +12,15 @@ from types import TracebackType
 from typing import NoReturn
 
 from train_procgen.errors import EXIT_FAILED, EXIT_REFUSED
+from train_procgen.parallel.backend import quietly
 from train_procgen.parallel.launcher import die_with_launcher, refuse_foreign_launcher
-from train_procgen.parallel.quiet import quietly
 from train_procgen.parallel.ranks import Comm, Notices, Ranks
 
 _FAILURE_TAG, _REFUSAL_TAG = 30000, 30001
 
 
 def join_job(comm: Comm | None = None) -> Ranks:
-    """The ranks of `comm`, or all ranks, set up so that none outlives a failure of the job."""
+    """Return the ranks of `comm`, or all ranks, and make sure that none outlives a failure."""
     if comm is None:
         refuse_foreign_launcher()
     die_with_launcher()
@@ -30,7 +30,7 @@ def join_job(comm: Comm | None = None) -> Ranks:
 
 
 def end_job(message: str, code: int) -> NoReturn:
-    """Show `message` and end every rank. If several fail at once, only one of them speaks."""
+    """Show `message` and end every rank. If several fail at once, only one of them prints."""
     world = Ranks()
     if world.size == 1:
         print(message, file=sys.stderr)
@@ -43,7 +43,7 @@ def end_job(message: str, code: int) -> NoReturn:
 
 
 def leave_together(code: int) -> NoReturn:
-    """Collective: end the job with `code` as soon as every rank is ready to go.
+    """End the job with `code` as soon as every rank has called this.
 
     Unloading TensorFlow on every rank takes seconds, which a pre-empted job does not have, and if
     the launcher kills a rank meanwhile it reports the kill in place of `code`.
@@ -76,7 +76,7 @@ def _remove_shared_memory() -> None:
 
 
 def refuse(message: str) -> NoReturn:
-    """Exit with code 2 and one message: in good order if all ranks refuse, as they mostly do."""
+    """Exit with code 2 and one message. Unless all ranks do so within a second, abort the job."""
     world = Ranks()
     refusals = Notices(world, _REFUSAL_TAG)
     refusals.send()
@@ -92,7 +92,7 @@ def refuse(message: str) -> NoReturn:
 
 
 def _may_speak(world: Ranks) -> bool:
-    """The first rank to fail speaks; of those that fail at the same moment, the lowest."""
+    """The first rank to fail reports it. Of several that fail at once, the lowest rank does."""
     claims = Notices(world, _FAILURE_TAG)
     if claims.senders():
         return False

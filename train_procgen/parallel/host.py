@@ -1,4 +1,4 @@
-"""What this rank's host offers, and this rank's share of it. Needs no TensorFlow."""
+"""Finds the cores, memory and GPUs of this rank's host, and this rank's share of them."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ import psutil
 from numpy.core._multiarray_umath import __cpu_features__
 
 from train_procgen.errors import UsageError
-from train_procgen.parallel.team import Team
+from train_procgen.parallel.workers import WorkerGroup
 
 
 def has_avx512() -> bool:
@@ -37,7 +37,7 @@ def memory_limit() -> int:
 
 
 def has_gpu_driver() -> bool:
-    """Known at once, where TensorFlow takes seconds to say whether it can use a GPU."""
+    """Look for a driver's device files. Asking TensorFlow would take seconds."""
     return any(glob.glob(pattern) for pattern in ("/dev/nvidia*", "/dev/dxg", "/dev/kfd"))
 
 
@@ -51,7 +51,7 @@ class Share:
     """One rank's part of its host."""
 
     threads: int
-    turn: int  # its place in the queue for the host's GPUs, learners first
+    turn: int  # its index when the host's GPUs are assigned, learners first
     neighbours: int  # the ranks on the host, this one included
 
 
@@ -60,15 +60,15 @@ def divide_cores(cores: int, learners: int, index: int) -> int:
     return max(1, cores // learners + (index < cores % learners))
 
 
-def share_host(team: Team) -> Share:
-    """Collective. Learners that may run on the same cores divide them; test workers get one."""
+def share_host(workers: WorkerGroup) -> Share:
+    """All ranks call this together. Learners divide their cores, and test workers get one each."""
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    host, me = socket.gethostname(), team.world.rank
-    everyone = team.world.exchange((host, allowed, team.is_learner))
+    host, me = socket.gethostname(), workers.world.rank
+    everyone = workers.world.exchange((host, allowed, workers.is_learner))
     local = [rank for rank, (name, _, _) in enumerate(everyone) if name == host]
     learners = [rank for rank in local if everyone[rank][2]]
     turn = (learners + [rank for rank in local if rank not in learners]).index(me)
-    if not team.is_learner:
+    if not workers.is_learner:
         return Share(1, turn, len(local))
     rivals = [rank for rank in learners if everyone[rank][1] == allowed]
     # joblib counts the cores that affinity and a container's quota leave to this process.

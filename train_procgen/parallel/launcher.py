@@ -1,4 +1,4 @@
-"""What a rank can find out about the program that started it."""
+"""Deals with the launcher, such as mpiexec or srun, that started this rank."""
 
 import ctypes
 import os
@@ -27,7 +27,7 @@ def _announcement() -> tuple[str, str] | None:
 
 
 def refuse_foreign_launcher() -> None:
-    """Another MPI's launcher starts N processes that each believe they are alone."""
+    """Refuse another MPI's launcher, whose N processes would each believe they are alone."""
     names = _announcement()
     if names is None or Ranks().size > 1 or os.environ[names[0]] == "1":
         return
@@ -43,7 +43,7 @@ def refuse_foreign_launcher() -> None:
 
 
 def die_with_launcher() -> None:
-    """Without this, ranks live on when the launcher's proxy is killed."""
+    """Have the kernel kill this rank with the launcher's proxy, which it would else outlive."""
     if sys.platform == "linux" and _announcement():
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

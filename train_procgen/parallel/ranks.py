@@ -1,4 +1,7 @@
-"""Collective operations over MPI. A rank that waits here sleeps; in MPI's own calls it spins."""
+"""Collective operations over MPI: all ranks of a group must call them together.
+
+A rank that waits in one of MPI's blocking calls keeps a core busy. These sleep instead.
+"""
 
 import pickle
 import time
@@ -25,7 +28,10 @@ def _wait(request: MPI.Request) -> None:
 
 
 class Ranks:
-    """A group of ranks, of which `root` is the one that reads, writes and prints."""
+    """A group of ranks. As in MPI, `root` is the rank that broadcasts and gathers.
+
+    It also reads, writes and prints. It is rank 0, unless a program makes that a test worker.
+    """
 
     def __init__(self, comm: Comm | None = None, root: int = 0) -> None:
         self.comm = MPI.COMM_WORLD if comm is None else comm
@@ -44,7 +50,7 @@ class Ranks:
         return Ranks(Comm(self.comm.Split(colour, self.rank)))
 
     def sum(self, values: Array) -> Array:
-        """In place: for a gradient, the page faults of a new buffer cost more than the sum."""
+        """Sum over the ranks in place. A new buffer's page faults would cost more than the sum."""
         _wait(self.comm.Iallreduce(MPI.IN_PLACE, values, op=MPI.SUM))
         return values
 
@@ -95,15 +101,18 @@ class Ranks:
         """Raise Interrupted on all ranks after the block if it was interrupted on any.
 
         Ranks notice a request to stop at different moments. Voting before the next collective
-        operation means that none is left waiting in it.
+        operation means that none is left waiting in it. Blocks may be nested: the vote of a rank
+        that leaves the outer block early meets the others' next vote, in whichever block.
         """
         interrupted = False
         try:
             yield
-        except Interrupted:
+        except Interrupted as stop:
+            if stop.agreed_by == self.comm:
+                raise
             interrupted = True
         if self.sum(np.array([int(interrupted)]))[0]:
-            raise Interrupted
+            raise Interrupted(agreed_by=self.comm)
 
 
 class Notices:

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Callable
 from types import FrameType
 
 import psutil
@@ -11,6 +12,7 @@ from train_procgen.parallel.failure import end_job
 from train_procgen.parallel.ranks import Notices, Ranks
 
 _STOP_TAG = 30002
+Poll = Callable[[], None]  # long work calls this often; it raises Interrupted to stop the work
 
 
 def never() -> None:

@@ -18,10 +18,9 @@ from train_procgen.arrays import Array, State
 from train_procgen.errors import DamagedCheckpointError, UsageError
 from train_procgen.networks.spec import CUSTOM, NetworkSpec, check_arrays
 from train_procgen.runs.files import write_whole
+from train_procgen.runs.migrations import migrate
 
-# Of checkpoints and run folders alike. Version 1 lacks some settings and fields of the network,
-# whose defaults are what it meant.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # of checkpoints and run folders alike; runs/migrations.py reads older ones
 SUFFIX = ".safetensors"
 
 
@@ -35,7 +34,7 @@ class Checkpoint:
     progress: State | None = None  # the rest of what resuming needs
 
     def __post_init__(self) -> None:
-        # Held against the stored arrays, a claim of an absurd size fails before anything is built.
+        # Checking the arrays first means that a manifest cannot make us build a huge network.
         shapes = {name: array.shape for name, array in self.weights.items()}
         is_custom = self.network.trunk == CUSTOM
         check_arrays(self.weights, (shapes if is_custom else {}) | self.network.shapes())
@@ -66,7 +65,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise DamagedCheckpointError("it is damaged (its checksum does not match)")
     try:
         tree = _attach(json.loads(header["train_procgen"]), arrays)
-        check_format_version(tree.pop("format_version"))
+        check_format_version(version := tree.pop("format_version"))
+        migrate(tree, version)
         spec: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in tree.pop("network").items()
         }

@@ -1,4 +1,4 @@
-"""The result files that users ask for."""
+"""Writes the result files that users ask for with flags such as --json and --csv."""
 
 import csv
 import io

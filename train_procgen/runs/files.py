@@ -13,7 +13,7 @@ RUN_FILES = ("config.json", "progress.csv", "progress-test.csv", "checkpoints")
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write knows its cause but not its file."""
+    """Turn a failed write into an error that names `path`, which the OSError may not."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A run folder, as the one rank that writes it sees it."""
+"""The run folder: locking it, logging to it and saving in it. Only rank 0 uses it."""
 
 import os
 import shutil
@@ -13,9 +13,9 @@ from train_procgen.config.plan import LEARNER, TEST_WORKER
 from train_procgen.errors import UsageError
 from train_procgen.runs import files
 from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
-from train_procgen.runs.finding import checkpoint_path, numbered_checkpoints
 from train_procgen.runs.lock import take_lock
 from train_procgen.runs.logs import Log, Row, read_rows
+from train_procgen.runs.lookup import checkpoint_path, numbered_checkpoints
 
 _LOGS = {LEARNER: ("progress.csv", "train"), TEST_WORKER: ("progress-test.csv", "test")}
 
@@ -23,7 +23,7 @@ _LOGS = {LEARNER: ("progress.csv", "train"), TEST_WORKER: ("progress-test.csv", 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record_path = path / "config.json"
+        self.metadata_path = path / "config.json"
         self.checkpoints = path / "checkpoints"
         self._lock: IO[bytes] | None = None
         self._made_here = False

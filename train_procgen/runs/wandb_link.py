@@ -15,9 +15,9 @@ from typing import Any
 
 from train_procgen.config.plan import LEARNER
 from train_procgen.errors import UsageError
-from train_procgen.runs.finding import Report
 from train_procgen.runs.logs import STEPS
-from train_procgen.runs.record import Record
+from train_procgen.runs.lookup import Report
+from train_procgen.runs.metadata import RunMetadata
 
 _RELAY = "train_procgen.runs.wandb_relay"
 _PATIENCE_SECONDS = 30
@@ -33,16 +33,16 @@ def require_wandb() -> None:
 
 
 class WandbLink:
-    def __init__(self, folder: Path, record: Record, report: Report) -> None:
+    def __init__(self, folder: Path, metadata: RunMetadata, report: Report) -> None:
         self._output, self._report = folder / "wandb.log", report
         self._relay: subprocess.Popen[bytes] | None = None
-        first = f"{record.launches[0]['time']} {record.settings['seed']} {folder.resolve()}"
+        first = f"{metadata.launches[0]['time']} {metadata.settings['seed']} {folder.resolve()}"
         start = {
-            "project": record.settings["wandb_project"],
+            "project": metadata.settings["wandb_project"],
             "id": hashlib.sha256(first.encode(errors="replace")).hexdigest()[:16],  # kept on resume
             "name": folder.resolve().name,
             "dir": str(folder.resolve()),
-            "config": record.settings,
+            "config": metadata.settings,
         }
         try:
             with self._output.open("ab") as output:

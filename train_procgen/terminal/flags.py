@@ -7,19 +7,22 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from train_procgen.config.environment import EnvConfig
+from train_procgen.config.evaluation import AgentConfig
 from train_procgen.config.kinds import Listed, Several, Switch, Truth, nearest
 from train_procgen.config.options import Options, convert
-from train_procgen.config.scoring import PlayConfig
 from train_procgen.config.training import ComputeConfig
 from train_procgen.errors import UsageError
 
 
 class Flags(argparse.ArgumentParser):
-    """`read` gives only what the user typed, so that presets and stored runs can fill the rest."""
+    """A parser whose `read` returns only the flags that were typed.
+
+    Presets and stored runs can then fill in the rest.
+    """
 
     def __init__(self, command: str, description: str) -> None:
         super().__init__(
-            prog=f"python -m train_procgen.{command}",
+            prog=f"train-procgen {command}",
             description=description,
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
@@ -79,12 +82,14 @@ class Flags(argparse.ArgumentParser):
         raise UsageError(message)
 
 
-def playing_flags(command: str, about: str, own: type[Options], *, several: bool = True) -> Flags:
-    """The flags of a command that plays stored agents."""
+def evaluation_flags(
+    command: str, about: str, own: type[Options], *, several: bool = True
+) -> Flags:
+    """Make the parser of `evaluate`, `dropout` or `render`, with the options `own` first."""
     flags = Flags(command, about)
     flags.add_paths("PATH [PATH ...]" if several else "PATH", "a run folder or a checkpoint")
     flags.add_group(own)
-    flags.add_group(PlayConfig)
+    flags.add_group(AgentConfig)
     flags.add_group(EnvConfig, inherited=True)
     flags.add_group(ComputeConfig)
     return flags

@@ -48,7 +48,7 @@ def show_dropout(results: Sequence[Entry]) -> None:
         if paired := entry.get("difference"):
             row += [f"{paired['mean']:+.2f}", _interval(paired)]
         rows.append(row)
-    header = ["dropout", "rate", "return", "95% interval", "less off", "95%, paired"]
+    header = ["dropout", "rate", "return", "95% interval", "minus off", "95%, paired"]
     show_table(header, rows, text_columns=1)
     say("\nhow much the masks disagree, per frame")
     rows = [

@@ -1,0 +1,74 @@
+"""Real games into real files, decoded again."""
+
+import av
+import numpy as np
+import pytest
+from support import ROOT, STORED_RUN, needs_procgen, python, run
+from toys import make_agent
+
+from train_procgen.config.environment import EnvConfig
+from train_procgen.config.evaluation import RenderConfig
+from train_procgen.evaluation.actors import Actor
+from train_procgen.evaluation.episodes import make_episode_env, play_episodes
+from train_procgen.evaluation.levels import LevelSet, plan_episodes
+from train_procgen.evaluation.video import record_video
+from train_procgen.networks.spec import NetworkSpec
+
+pytestmark = needs_procgen
+TASKS = plan_episodes(LevelSet("chosen", EnvConfig(env_name="bigfish")), 6, 0)
+
+
+@pytest.fixture(scope="module")
+def agent():
+    return make_agent(spec=NetworkSpec(depths=(2, 2), latent=4))
+
+
+def decode(path):
+    with av.open(str(path)) as film:
+        return [frame.to_ndarray(format="rgb24").astype(int) for frame in film.decode(video=0)]
+
+
+def distance(first, second):
+    return np.abs(first - second).mean()
+
+
+@pytest.mark.learning
+def test_a_plain_video_is_the_episodes_frames_and_no_others(tmp_path, agent):
+    path = tmp_path / "a:b.mp4"
+    episodes = record_video(Actor(agent), TASKS[:2], RenderConfig(plain=True, episodes=2), path)
+    assert episodes == play_episodes(TASKS[:2], Actor(agent))
+    frames, cut = decode(path), episodes[0].length
+    assert len(frames) == cut + episodes[1].length and frames[0].shape == (512, 512, 3)
+    starts = [make_episode_env(task, render=True).env.get_info()[0]["rgb"] for task in TASKS[:2]]
+    assert distance(frames[0], starts[0]) < 4 and distance(frames[cut], starts[1]) < 4
+    assert distance(frames[cut - 1], frames[cut - 2]) < distance(frames[cut - 1], starts[0])
+    with av.open(str(path)) as film:
+        stream = film.streams.video[0]
+        assert (stream.codec.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 15)
+    assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
+
+
+def test_a_grid_as_gif(tmp_path, agent):
+    config = RenderConfig(output="grid.gif", grid="2x3", max_steps=15)
+    record_video(Actor(agent), TASKS, config, tmp_path / "grid.gif")
+    frames = decode(tmp_path / "grid.gif")
+    assert (len(frames), frames[0].shape) == (15, (680, 1020, 3))
+    assert distance(frames[0][:340, :340], frames[0][340:, 680:]) > 4
+    with av.open(str(tmp_path / "grid.gif")) as film:
+        assert film.duration / av.time_base == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.process
+def test_the_command_plays_the_level_asked_for(tmp_path):
+    script, stored = ROOT / "eval" / "render.py", STORED_RUN
+    flags = ("--level", 12345, "--max_steps", 5, "--output", "vidéo 1.mp4")
+    assert "level 12345" in run(python(script, stored, *flags), cwd=tmp_path).stdout
+    [path] = tmp_path.iterdir()
+    frames = decode(path)
+    assert (len(frames), frames[0].shape) == (5, (512, 832, 3))
+    env = EnvConfig(env_name="starpilot", distribution_mode="easy", start_level=12345, num_levels=1)
+    [task] = plan_episodes(LevelSet("chosen", env), 1, 0)
+    assert (
+        distance(frames[0][:, :512], make_episode_env(task, render=True).env.get_info()[0]["rgb"])
+        < 4
+    )

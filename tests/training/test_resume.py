@@ -1,0 +1,174 @@
+"""A run that is stopped, damaged or moved goes on."""
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from support import (
+    STORED_RUN,
+    assert_same_run,
+    call,
+    command,
+    cut_back,
+    events,
+    latest,
+    needs_procgen,
+    rows,
+    run,
+    started,
+    train,
+    training,
+    wait_until,
+)
+
+from train_procgen import load_model
+from train_procgen.parallel.host import has_bfloat16
+
+pytestmark = needs_procgen
+
+
+def resume(folder, *flags, ranks=None, code=0):
+    argv = ("train", "--resume", "--log_dir", folder, *flags)
+    return run(command(*argv, ranks=ranks), code) if ranks else call(*argv, code=code)
+
+
+def updates(folder, log="progress.csv"):
+    return [int(row["misc/nupdates"]) for row in rows(folder / log)]
+
+
+METHODS = {
+    "baseline": "",
+    "dropout": "--dropout 0.2 --eval_interval 4 --eval_episodes 1",
+    "fresh dropout": "--dropout 0.2 --dropout_masks fresh --target_kl 1e-9 --noptepochs 2",
+    "memory": "--network impoola --lstm 4 --frame_stack 3",
+    "level replay": "--curriculum plr --num_levels 2",
+    "a2c": "--preset a2c --lr_schedule linear",
+    "regularizers": "--regularizer l2 drac",
+    "xla": "--xla",
+    "cartpole": "--env_name CartPole-v1 --distribution_mode hard --depths 16 32 32 --normalize_obs",
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_resumes_exactly(tmp_path, method):
+    train(tmp_path / "whole", 12, "--save_interval", 7, *METHODS[method].split())
+    assert resume(cut_back(tmp_path / "whole", 7, tmp_path / "cut")).stderr == ""
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+@pytest.mark.process
+def test_stopped_and_extended_equals_uninterrupted(tmp_path, full_run, full_flags):
+    folder = tmp_path / "run é"
+    argv = training(folder, 11, *full_flags, "--resume", ranks=3)
+    with started(argv) as job:
+        wait_until(lambda: len(rows(folder / "progress.csv")) >= 2, job, pause=0.002)
+        job.send_signal(signal.SIGTERM)
+        out, _ = job.communicate(timeout=60)
+    assert job.returncode == 75 and "--resume" in out
+    assert 2 <= latest(folder).update < 11
+    assert "not exact" not in run(argv).stderr
+    assert "is complete" in run(argv).stdout
+
+    resume(folder, "--timesteps_per_proc", 12 * 32, "--keep_checkpoints", 1, ranks=3)
+    assert_same_run(folder, full_run)
+    kept = {int(path.stem) for path in (folder / "checkpoints").iterdir()}
+    assert kept == {12, latest(folder).progress["best"]["update"]}
+
+
+@pytest.mark.process
+def test_a_damaged_checkpoint_is_passed_over(tmp_path, full_run):
+    folder = shutil.copytree(full_run, tmp_path / "run")
+    newest = folder / "checkpoints" / "000012.safetensors"
+    damaged = bytearray(newest.read_bytes())
+    damaged[-20_000] ^= 1  # in a saved game
+    newest.write_bytes(damaged)
+    with (folder / "progress.csv").open("a") as log:
+        log.write("61.5,1.")
+
+    assert "000012.safetensors: it is damaged" in resume(folder, ranks=3).stderr
+    assert_same_run(folder, full_run)
+    for name in ("train", "test"):
+        steps, _ = events(folder / "tensorboard" / name, "eprewmean")
+        assert steps == [64 * n for n in range(1, 13)]
+    [aside] = folder.glob("set-aside-*/*.safetensors")
+    assert aside.read_bytes() == damaged
+
+
+@pytest.mark.process
+def test_other_ranks_keep_the_global_batch_and_budget(tmp_path, full_run):
+    folder = shutil.copytree(full_run, tmp_path / "run")
+    result = resume(folder, "--global_timesteps", 14 * 64, "--precision", "bfloat16")
+    assert "the run had 3 rank(s)" in result.stderr
+    assert "precision changes from float32 to bfloat16" in result.stderr
+    assert [int(row["misc/global_timesteps"]) for row in rows(folder / "progress.csv")] == [
+        64 * n for n in range(1, 15)
+    ]
+
+    result = resume(folder, "--global_timesteps", 15 * 64, "--test_worker_interval", 2, ranks=2)
+    assert ("bfloat16 to float32" in result.stderr) != has_bfloat16()
+    launches = json.loads((folder / "config.json").read_text())["launches"]
+    assert [launch["num_envs"] for launch in launches] == [2, 4, 4]
+    assert launches[-1]["precision"] == ("bfloat16" if has_bfloat16() else "float32")
+    assert updates(folder, "progress-test.csv") == [*range(1, 13), 15]
+
+
+def test_generated_assets_restart_and_no_checkpoint_starts_afresh(tmp_path, small_checkpoint):
+    train(tmp_path, 1, "--use_generated_assets", "--load_path", small_checkpoint)
+    result = resume(tmp_path, "--timesteps_per_proc", 64)
+    assert "use_generated_assets, so episodes restart" in result.stderr
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert "starts afresh" in resume(tmp_path).stdout
+    [aside] = tmp_path.glob("set-aside-*")
+    assert updates(tmp_path) == updates(aside) == [1, 2]
+
+
+@pytest.mark.process
+def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
+    folder = shutil.copytree(STORED_RUN, tmp_path / "run")
+    checkpoint = latest(folder)
+    assert (checkpoint.update, checkpoint.optimizer["step"]) == (4, 8)
+    assert (load_model(folder).get_weights()["pi/w"] == checkpoint.weights["pi/w"]).all()
+
+    scores, best = tmp_path / "scores.json", checkpoint.progress["best"]
+    flags = ("--checkpoint", "best", "--episodes", 2, "--seed", 7, "--precision", "float32")
+    call("evaluate", folder, *flags, "--json", scores)
+    unseen = json.loads(scores.read_text())["results"][1]
+    assert (unseen["update"], unseen["mean_return"]) == (best["update"], best["score"])
+
+    assert "restart" not in resume(folder, "--timesteps_per_proc", 6 * 32, ranks=2).stderr
+    assert updates(folder) == updates(folder, "progress-test.csv") == [1, 2, 3, 4, 5, 6]
+    assert rows(folder / "progress.csv")[:4] == rows(STORED_RUN / "progress.csv")
+
+
+@pytest.mark.process
+def test_a_stored_run_of_format_2_opens_and_resumes_with_all_its_state(tmp_path):
+    stored = STORED_RUN.with_name("run-format-2")
+    folder = shutil.copytree(stored, tmp_path / "run")
+    network = latest(folder).network
+    assert (network.trunk, network.lstm, network.frame_stack) == ("impoola", 2, 2)
+    (folder / "checkpoints" / "000008.safetensors").unlink()
+    assert "restart" not in resume(folder, ranks=2).stderr
+    ours, theirs = latest(folder), latest(stored)
+    for name, weight in theirs.weights.items():  # another CPU may round differently
+        np.testing.assert_allclose(ours.weights[name], weight, atol=1e-5, err_msg=name)
+    table, expected = (c.progress["ranks"][0]["parts"]["levels"]["state"] for c in (ours, theirs))
+    assert np.isfinite(expected["scores"]).any()
+    np.testing.assert_allclose(table["scores"], expected["scores"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (('"format_version": 1', '"format_version": 99'), "upgrade"),
+        (('"nsteps": 16', '"nsteps": -16'), "--nsteps -16"),
+        (('"nsteps": 16', '"nstep": 16'), "did you mean nsteps"),
+        (('"nsteps": 16', '"nsteps": 16000000000'), "less than one update"),
+        (("}", ""), "config.json"),
+    ],
+)
+def test_a_record_that_makes_no_sense_is_refused(tmp_path, edit, words):
+    record = shutil.copytree(STORED_RUN, tmp_path / "run") / "config.json"
+    record.write_text(record.read_text().replace(*edit))
+    assert words in resume(record.parent, code=2).stderr

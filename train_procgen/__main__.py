@@ -1,0 +1,32 @@
+"""The console script. `train-procgen COMMAND` is the same as `python -m train_procgen.COMMAND`."""
+
+import sys
+from importlib import import_module
+
+from train_procgen.config.kinds import nearest
+from train_procgen.errors import EXIT_REFUSED
+
+_COMMANDS = {
+    "train": "train an agent, alone or under mpiexec",
+    "evaluate": "score stored agents on training levels and unseen ones",
+    "dropout": "compare an agent's scores with dropout off, on and averaged",
+    "render": "record a video of an agent",
+    "graph": "draw learning curves and tabulate final scores",
+}
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: train-procgen COMMAND [options]\n\ncommands, each with its own --help:")
+        print("\n".join(f"  {name:<10}{about}" for name, about in _COMMANDS.items()))
+    elif command in _COMMANDS:
+        import_module(f"train_procgen.{command}").main(arguments)
+    else:
+        choices = f"{', '.join(_COMMANDS)}{nearest(command, _COMMANDS)}"
+        print(f"error: {command} is not a command: use one of {choices}", file=sys.stderr)
+        sys.exit(EXIT_REFUSED)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The built-in add-ons, which change an algorithm through the hooks of `Addon`."""

@@ -1,0 +1,253 @@
+"""`Model` and `load_model`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from train_procgen.algorithms.ppo2 import PPO2
+from train_procgen.api.arguments import PathLike, listing_options, read_options
+from train_procgen.api.dropout_masks import MaskMemory
+from train_procgen.arrays import Array, Batch
+from train_procgen.build import build, checkpoint_of, require_trunk, restore
+from train_procgen.config.algorithm import STAT_NAMES, LossConfig, UpdateConfig
+from train_procgen.config.network import CONVOLUTIONAL, NetworkConfig
+from train_procgen.config.training import ComputeConfig, TrainConfig
+from train_procgen.core.agent import Agent
+from train_procgen.core.runner import Sampler
+from train_procgen.envs.factory import adapt_spaces
+from train_procgen.errors import UsageError
+from train_procgen.networks.keras_module import TrunkFunction
+from train_procgen.networks.spec import CUSTOM, NetworkSpec
+from train_procgen.parallel.failure import join_job
+from train_procgen.parallel.ranks import Comm, Ranks
+from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
+from train_procgen.runs.lookup import find_checkpoints
+from train_procgen.terminal.screen import say
+
+_LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer"]
+_OPTIONS = {*_LOAD_OPTIONS, *LossConfig.names(), *NetworkConfig.names()} - {"normalize_obs"}
+
+
+class Model:
+    """A policy, a value function and their optimizer, with the methods of baselines' ppo2 Model.
+
+    `network` is a name, or a function without arguments that returns a Keras layer from frames
+    (floats from 0 to 255) to a latent. The options mean what the train command's flags do.
+    All ranks of `comm` (default: all ranks) must construct the model, and call `train` and `load`,
+    together. A rank with `mpi_rank_weight=0` is a test worker. `nbatch_act`, `nbatch_train` and
+    `nsteps` are accepted for ported scripts: any batch size works.
+    """
+
+    loss_names = STAT_NAMES
+    initial_state: Array | None = None  # with an LSTM and `nbatch_act`, zeros; None means the same
+
+    @listing_options(_OPTIONS)
+    def __init__(
+        self,
+        *,
+        network: str | TrunkFunction,
+        ob_space: Any,
+        ac_space: Any,
+        mpi_rank_weight: float = 1,
+        comm: Comm | None = None,
+        nbatch_act: int | None = None,
+        nbatch_train: int | None = None,
+        nsteps: int | None = None,
+        **options: Any,
+    ) -> None:
+        code = read_options(options | {"network": network}, _OPTIONS)
+        config, spaces = TrainConfig(**code.settings), adapt_spaces(ob_space, ac_space)
+        if config.network in CONVOLUTIONAL and len(spaces.obs_shape) == 3:
+            spaces = spaces._replace(dtype="uint8")  # whatever type the space declares
+        workers = WorkerGroup(join_job(comm), mpi_rank_weight)
+        agent = build(config, NetworkSpec.of(config, spaces), workers, code)
+        self._adopt(agent, LossConfig.pick(vars(config)).as_dict())
+        self.initial_state = agent.network.initial_states(nbatch_act) if nbatch_act else None
+
+    def _adopt(self, agent: Agent, settings: dict[str, Any]) -> None:
+        self._agent, self._settings, self._masks = agent, settings, MaskMemory()
+
+    @property
+    def frame_stack(self) -> int:
+        """How many frames each observation must hold on its last axis. `Runner` stacks them."""
+        return self._agent.network.spec.frame_stack
+
+    @property
+    def dropout(self) -> float:
+        """The share of activations that `training=True` drops on this rank."""
+        return self._agent.dropout
+
+    def step(
+        self,
+        obs: ArrayLike,
+        S: Any = None,  # noqa: N803
+        M: Any = None,  # noqa: N803
+        *,
+        training: bool = False,
+    ) -> tuple[Array, Array, Array | None, Array]:
+        """Sample actions, and return `actions, values, states, neglogpacs`.
+
+        With `training`, dropout is on, and `train` gives each sample the same mask again.
+        """
+        step, states = self._sampler(training).step(*self._inputs(obs, S, M))
+        if "dropout_keys" in step:
+            self._masks.remember(step)
+        return step["actions"], step["values"], states, step["neglogps"]
+
+    def value(
+        self,
+        obs: ArrayLike,
+        S: Any = None,  # noqa: N803
+        M: Any = None,  # noqa: N803
+        *,
+        training: bool = False,
+    ) -> Array:
+        return self._sampler(training).value(*self._inputs(obs, S, M))
+
+    def train(
+        self,
+        lr: float,
+        cliprange: float,
+        obs: ArrayLike,
+        returns: ArrayLike,
+        masks: ArrayLike | None,
+        actions: ArrayLike,
+        values: ArrayLike,
+        neglogpacs: ArrayLike,
+        states: Any = None,
+    ) -> list[float]:
+        """Take one step on one minibatch, and return this rank's values of `loss_names`.
+
+        With an LSTM, the samples are whole sequences, one for each row of `states`.
+        """
+        agent, ppo, rates = (
+            self._agent,
+            self._agent.algorithm,
+            UpdateConfig(lr=lr, cliprange=cliprange),
+        )
+        assert isinstance(ppo, PPO2)
+        columns = {"returns": returns, "actions": actions, "values": values}
+        minibatch = self._minibatch(obs, columns | {"neglogpacs": neglogpacs}, masks, states)
+        if not agent.workers.is_learner:
+            metrics = ppo.test_metrics(minibatch)
+        else:
+            if agent.dropout and agent.config.dropout_masks == "rollout":
+                minibatch["dropout_keys"] = self._masks.recall(minibatch)
+            metrics = ppo.learner.step(minibatch | {"cliprange": rates.cliprange}, lr=rates.lr)
+        if agent.workers.has_test_workers:
+            agent.share_weights()
+        return [metrics[f"loss/{name}"] for name in STAT_NAMES]
+
+    def get_weights(self) -> dict[str, Array]:
+        """Return a copy of the weights, by name."""
+        return self._agent.network.get_weights()
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Replace this rank's weights, given as `get_weights` returns them. The optimizer stays."""
+        arrays = {name: np.asarray(weight, np.float32) for name, weight in weights.items()}
+        try:
+            self._agent.network.set_weights(arrays)
+        except UsageError as error:
+            raise UsageError(f"the mapping does not fit this model: {error}") from None
+
+    def save(self, save_path: PathLike) -> None:
+        """Write the weights and the optimizer's state to one file, which `load_model` opens."""
+        Path(save_path).parent.mkdir(parents=True, exist_ok=True)
+        write_checkpoint(Path(save_path), checkpoint_of(self._agent, self._settings))
+
+    def load(self, load_path: PathLike) -> None:
+        """Take the weights, and the optimizer's state if stored, from a run or a checkpoint."""
+        restore(self._agent, _read_on_root(self._agent.workers.world, load_path), load_path)
+
+    def _sampler(self, training: bool) -> Sampler:
+        return Sampler(self._agent, self._agent.rng, self.dropout if training else 0.0, pad=True)
+
+    def _inputs(self, obs: ArrayLike, states: Any, masks: Any) -> tuple[Array, Any, Array]:
+        checked = self._checked_obs(obs)
+        masks = np.zeros(len(checked)) if masks is None else masks
+        return checked, self._checked_states(len(checked), states, masks), masks
+
+    def _minibatch(self, obs: ArrayLike, columns: Batch, masks: Any, states: Any) -> Batch:
+        network, spec = self._agent.network, self._agent.network.spec
+        batch = {"obs": network.normalizer(self._checked_obs(obs))}
+        count = len(batch["obs"])
+        if spec.lstm:
+            if np.ndim(states) != 2 or not len(states) or count % len(states):
+                raise UsageError("with an LSTM, states must have a row for each whole sequence")
+            batch["states"] = self._checked_states(len(states), states, np.zeros(len(states)))
+            columns["masks"] = masks
+        for name, column in columns.items():
+            inner = (spec.actions,) if name == "actions" and spec.continuous else ()
+            if np.shape(column) != (count, *inner):
+                raise UsageError(f"{name} has shape {np.shape(column)}, for {count} observations")
+            batch["neglogps" if name == "neglogpacs" else name] = np.asarray(column, np.float32)
+        if not spec.continuous:
+            if not np.isin(batch["actions"], range(spec.actions)).all():
+                raise UsageError(f"actions must be from 0 to {spec.actions - 1}")
+            batch["actions"] = batch["actions"].astype(np.int32)
+        return batch | {"advantages": batch["returns"] - batch["values"]}
+
+    def _checked_obs(self, obs: ArrayLike) -> Array:
+        given, spec = np.asarray(obs), self._agent.network.spec
+        if given.shape[1:] != spec.input_shape or not len(given):
+            raise UsageError(
+                f"obs must be a batch of {spec.input_shape} arrays, not of shape {given.shape}"
+            )
+        typed = given.astype(spec.dtype, copy=False)
+        if spec.dtype == "uint8" and typed is not given and not np.array_equal(typed, given):
+            raise UsageError("obs must hold whole numbers from 0 to 255: the model scales them")
+        return typed
+
+    def _checked_states(self, count: int, states: Any, masks: Any) -> Any:
+        zeros = self._agent.network.initial_states(count)
+        if zeros is None or states is None:
+            return zeros
+        if np.shape(states) != zeros.shape or np.shape(masks) != (count,):
+            raise UsageError(
+                f"states must have shape {zeros.shape} and masks {(count,)}, not "
+                f"{np.shape(states)} and {np.shape(masks)}"
+            )
+        return np.asarray(states, np.float32)
+
+
+@listing_options(_LOAD_OPTIONS, {"network": None})
+def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> Model:
+    """Open a run folder's latest checkpoint, a checkpoint file, or one of baselines'.
+
+    With `comm`, its ranks call this together and `train` averages over them. Without, the model is
+    this rank's alone. A checkpoint of your own network needs its function again, as `network`.
+    Your own `regularizer` is needed only to train on.
+    """
+    code = read_options({k: v for k, v in options.items() if v is not None}, _LOAD_OPTIONS)
+    workers = WorkerGroup(Ranks.alone() if comm is None else join_job(comm))
+    checkpoint = _read_on_root(workers.world, path)
+    spec, stored = checkpoint.network, LossConfig.pick(checkpoint.settings)
+    require_trunk(path, spec, code)
+    if spec.trunk != CUSTOM and code.names("network"):
+        raise UsageError(f"{path} holds the {spec.trunk.upper()} network: leave network= out")
+    for name in set(code.names("regularizer")) - stored.regularizers.keys():
+        raise UsageError(
+            f"{path} was trained with {stored.regularizer or 'no regularizer'}, not {name}"
+        )
+    own = {name: value for name, value in code.settings.items() if name != "network"}
+    agent = build(TrainConfig(**own | stored.as_dict()), spec, workers, code)
+    restore(agent, checkpoint, path)
+    return model_around(agent, checkpoint.settings)
+
+
+def model_around(agent: Agent, settings: dict[str, Any]) -> Model:
+    """Wrap an agent that has been built. `settings` are what its checkpoints will record."""
+    model = Model.__new__(Model)
+    model._adopt(agent, settings)
+    return model
+
+
+def _read_on_root(world: Ranks, path: PathLike) -> Checkpoint:
+    return world.from_root(
+        lambda: replace(next(find_checkpoints(Path(path), "latest", say))[1], progress=None)
+    )

@@ -1,0 +1,1 @@
+"""What every algorithm is built from. Nothing here reads a file or prints."""

@@ -1,0 +1,130 @@
+"""One rank's network, with the algorithm, add-ons and learners that train it."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import TypeVar
+
+import numpy as np
+
+from train_procgen.arrays import Array, Batch, Metrics, State
+from train_procgen.config.training import TrainConfig
+from train_procgen.core.batch import leading_shape
+from train_procgen.core.engines import StreamEngine, XlaEngine
+from train_procgen.core.learner import Learner
+from train_procgen.core.parts import Addon, Algorithm
+from train_procgen.core.stopwatch import Stopwatch
+from train_procgen.networks.dropout import draw_keys
+from train_procgen.networks.network import Network
+from train_procgen.parallel.backend import tf
+from train_procgen.parallel.compute import Compute
+from train_procgen.parallel.stopping import Poll, never
+from train_procgen.parallel.workers import WorkerGroup
+
+T = TypeVar("T")
+
+
+class Agent:
+    """`train_procgen.build` makes one. An agent that only acts has no algorithm and no add-ons."""
+
+    def __init__(
+        self, config: TrainConfig, network: Network, compute: Compute, workers: WorkerGroup
+    ) -> None:
+        self.config, self.network, self.compute, self.workers = config, network, compute, workers
+        self.engine = XlaEngine(compute) if compute.xla else StreamEngine(compute)
+        self.stopwatch = Stopwatch()
+        self.poll: Poll = never  # the training loop sets it
+        self.scheduled: Metrics = {}  # this update's values of the options that have schedules
+        self.algorithm: Algorithm | None = None
+        self.addons: list[Addon] = []
+        self.learners: dict[str, Learner] = {}
+        self._streams: dict[str, np.random.Generator] = {}
+        self.rng = self.random_stream("agent")
+        self.dropout = config.dropout if workers.is_learner else 0.0
+        self._forward = self.engine.compile(self._trace_forward)
+
+    def attach(self, algorithm: Algorithm, addons: list[Addon]) -> None:
+        """Set the parts up. The add-ons come first, as the algorithm's learners include them."""
+        self.algorithm, self.addons = algorithm, addons
+        for part in self.parts:
+            part._attach(self)
+
+    @property
+    def parts(self) -> list[Addon | Algorithm]:
+        return [*self.addons, *filter(None, [self.algorithm])]
+
+    @property
+    def needs(self) -> set[str]:
+        """The optional entries of a batch that any part has asked for."""
+        return {entry for part in self.parts for entry in part.needs}
+
+    @property
+    def transforms_minibatches(self) -> bool:
+        return any(type(addon).transform is not Addon.transform for addon in self.addons)
+
+    def random_stream(self, name: str) -> np.random.Generator:
+        """This rank's stream of that name, which is saved with the run."""
+        if name not in self._streams:
+            self._streams[name] = self.workers.random_stream(self.config.seed, name)
+        return self._streams[name]
+
+    def forward(self, inputs: Batch, *, pad: bool = False) -> tuple[Array, Array, Array | None]:
+        """Run the network for one step, and return the logits, values and next LSTM states.
+
+        `inputs` has normalised "obs", and may have "dropout_keys" and "states".
+        """
+        given = {name: value for name, value in inputs.items() if value is not None}
+        output, size = self._forward.concatenate(given, pad=pad), 2 * self.network.spec.lstm
+        return output[:, size:-1], output[:, -1].copy(), output[:, :size].copy() if size else None
+
+    def _trace_forward(self, inputs: Batch) -> tf.Tensor:
+        """All outputs as one tensor, so that they leave a GPU in one transfer."""
+        outputs = self.network(inputs)
+        states = [outputs.states] if self.network.spec.lstm else []
+        return tf.concat([*states, outputs.logits, outputs.values[:, None]], axis=1)
+
+    def draw_noise(self, minibatch: Batch) -> Batch:
+        """The random inputs that a minibatch needs and did not bring from the rollout."""
+        count, noise = leading_shape(minibatch)[0], {}
+        if self.dropout and "dropout_keys" not in minibatch:
+            noise["dropout_keys"] = draw_keys(self.rng, count, self.dropout)
+        if "seeds" in self.needs:
+            noise["seeds"] = self.random_stream("seeds").integers(
+                2**31, size=(count, 2), dtype="i4"
+            )
+        return noise
+
+    def gather_from_learners(self, value: T) -> list[T]:
+        """Return every learner's value. All learners call this together."""
+        with self.workers.peers.together():  # none must be left waiting for one that has stopped
+            pass
+        return self.workers.peers.exchange(value)
+
+    def share_weights(self) -> None:
+        """Give every rank the first learner's weights. All ranks call this together."""
+        world = self.workers.world
+        if world.size > 1:
+            weights = world.from_root(self.network.get_weights)
+            if not world.is_root:
+                self.network.set_weights(weights)
+
+    def export_state(self) -> State:
+        """A copy of what is this rank's own. Weights and optimizers are alike on all learners."""
+        parts = {p.name: {"state": p.state, "env_state": p.env_state} for p in self.parts}
+        streams = {name: rng.bit_generator.state for name, rng in self._streams.items()}
+        return {"streams": streams, "parts": deepcopy(parts)}
+
+    def restore_state(self, state: State, *, mid_episode: bool) -> None:
+        for name, stream in state["streams"].items():
+            self.random_stream(name).bit_generator.state = stream
+        for part in self.parts:
+            stored = state["parts"].get(part.name, {})
+            part.state.update(stored.get("state", {}))
+            if mid_episode:
+                part.env_state.update(stored.get("env_state", {}))
+
+    def reseed(self, update: int) -> None:
+        """Start new random streams, for a rank that cannot continue its own."""
+        for name, rng in self._streams.items():
+            fresh = self.workers.random_stream(self.config.seed, name, update)
+            rng.bit_generator.state = fresh.bit_generator.state

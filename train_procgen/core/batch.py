@@ -1,0 +1,69 @@
+"""Reshaping and indexing a `Batch`, which is a dict of arrays with one row per sample.
+
+A rollout's arrays are [env, step, ...], and a minibatch's are [sample, ...]. Two kinds of entry
+are different. A scalar, such as `cliprange`, applies to all samples. `states` is the LSTM's state
+at the start of each sequence, so it has one row per sequence.
+"""
+
+import numpy as np
+
+from train_procgen.arrays import Array, Batch
+from train_procgen.parallel.backend import tf
+
+_NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
+
+
+def per_sample(batch: Batch) -> Batch:
+    """The entries that have one row per sample."""
+    return {name: rows for name, rows in batch.items() if name != "states" and np.ndim(rows)}
+
+
+def leading_shape(batch: Batch) -> tuple[int, ...]:
+    """The shape of one of the entries that have one row per sample."""
+    return tuple(next(iter(per_sample(batch).values())).shape)
+
+
+def flatten(rollout: Batch) -> Batch:
+    """Reshape [env, step, ...] to [sample, ...]. All of environment 0's steps come first."""
+    return rollout | {name: a.reshape(-1, *a.shape[2:]) for name, a in per_sample(rollout).items()}
+
+
+def sequence_length(batch: Batch) -> int:
+    """How many consecutive samples must stay together: 1 unless there is an LSTM."""
+    return leading_shape(batch)[0] // len(batch["states"]) if "states" in batch else 1
+
+
+def take(batch: Batch, rows: Array | slice) -> Batch:
+    """Select samples of a flat batch. With an LSTM, `rows` must consist of whole sequences."""
+    taken = {
+        name: a[rows]
+        if isinstance(a, np.ndarray) or isinstance(rows, slice)
+        else tf.gather(a, rows)
+        for name, a in per_sample(batch).items()
+    }
+    if "states" in batch:
+        length = sequence_length(batch)
+        firsts = np.arange(leading_shape(batch)[0])[rows][::length]
+        taken["states"] = batch["states"][firsts // length]
+    return batch | taken
+
+
+def split(batch: Batch, size: int | None) -> list[Batch]:
+    """Cut a flat batch into micro-batches of at most `size` samples, or of one whole sequence."""
+    count, length = leading_shape(batch)[0], sequence_length(batch)
+    size = max(1, (size or count) // length) * length
+    if size >= count:
+        return [batch]
+    return [take(batch, slice(start, start + size)) for start in range(0, count, size)]
+
+
+def in_32_bits(batch: Batch) -> Batch:
+    """Convert Python's numbers and NumPy's 64-bit arrays to the types that the network uses."""
+
+    def narrow(value: object) -> object:
+        if not isinstance(value, np.ndarray | np.generic | int | float):
+            return value
+        array = np.asarray(value)
+        return array.astype(_NARROWER.get(array.dtype, array.dtype), copy=False)
+
+    return {name: narrow(value) for name, value in batch.items()}

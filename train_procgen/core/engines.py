@@ -1,0 +1,157 @@
+"""The two ways to run a function of a batch: on streams on a CPU, or compiled by XLA on a GPU.
+
+An engine compiles a function from a flat batch to one tensor. The compiled function cuts a batch
+into micro-batches, and either concatenates or sums their results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+import numpy as np
+
+from train_procgen.arrays import Array, Batch
+from train_procgen.core.batch import in_32_bits, leading_shape, split, take
+from train_procgen.parallel.backend import tf
+from train_procgen.parallel.compute import CPU, Compute
+from train_procgen.parallel.stopping import Poll, never
+
+BatchFunction = Callable[[Batch], "tf.Tensor"]
+_XLA_FORWARD_SIZE = 2048  # a forward pass of this many frames needs less memory than a gradient
+
+
+class CompiledFunction(Protocol):
+    def concatenate(self, batch: Batch, poll: Poll = never, *, pad: bool = False) -> Array:
+        """Run a function that returns one row per sample.
+
+        Pass `pad` if the batch size varies from call to call, as XLA compiles each size anew.
+        """
+
+    def sum(self, batch: Batch, poll: Poll = never) -> Any:
+        """Add up the micro-batches' results in a fixed order. The sum stays on the device."""
+
+
+class StreamEngine:
+    """Runs cache-sized micro-batches on one single-threaded stream per core.
+
+    That is faster than one call that uses all cores: each stream's activations stay in its core's
+    cache, and no core waits for another between layers.
+    """
+
+    def __init__(self, compute: Compute) -> None:
+        self._compute = compute
+        self._pool = ThreadPoolExecutor(compute.threads, thread_name_prefix="stream")
+
+    def compile(self, function: BatchFunction) -> CompiledFunction:
+        return _StreamedFunction(function, self._compute, self._pool)
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+
+class _StreamedFunction:
+    def __init__(self, function: BatchFunction, compute: Compute, pool: ThreadPoolExecutor):
+        self._function, self._compute, self._pool = function, compute, pool
+        self._idle_traces: dict[tuple[Any, ...], SimpleQueue[Any]] = {}  # by input signature
+
+    def concatenate(self, batch: Batch, poll: Poll = never, *, pad: bool = False) -> Array:
+        per_stream = -(-leading_shape(batch)[0] // self._compute.threads)
+        size = min(per_stream, self._compute.microbatch_size or per_stream)
+        return np.concatenate(list(self._map(batch, size, poll)))
+
+    def sum(self, batch: Batch, poll: Poll = never) -> Array:
+        results = self._map(batch, self._compute.microbatch_size, poll)
+        total = next(results)
+        with np.errstate(all="ignore"):  # the optimizer reports what is not finite
+            for result in results:
+                total += result
+        return total
+
+    def _map(self, batch: Batch, size: int | None, poll: Poll) -> Iterator[Array]:
+        batch = in_32_bits(batch)
+        idle = self._traces_for(batch, poll)
+
+        def run(microbatch: Batch) -> Array:
+            trace = idle.get()
+            try:
+                with _on_one_thread():
+                    result: Array = trace(microbatch).numpy()
+                return result
+            finally:
+                idle.put(trace)
+
+        # Closing the iterator cancels the micro-batches that have not started.
+        with closing(self._pool.map(run, split(batch, size))) as results:  # type: ignore[type-var]
+            for result in results:
+                poll()
+                yield result
+
+    def _traces_for(self, batch: Batch, poll: Poll) -> SimpleQueue[Any]:
+        """One trace per stream: oneDNN crashes if two threads are inside one trace at once."""
+        key = tuple((name, a.dtype, a.ndim, a.shape[1:]) for name, a in batch.items())
+        if key not in self._idle_traces:
+            signature = {
+                name: tf.TensorSpec([None, *a.shape[1:]][: a.ndim], a.dtype)
+                for name, a in batch.items()
+            }
+            traces: SimpleQueue[Any] = SimpleQueue()
+            for _ in range(self._compute.threads):
+                poll()
+                with _on_one_thread():
+                    function = tf.function(self._function, autograph=False)
+                    traces.put(function.get_concrete_function(signature))
+            self._idle_traces[key] = traces
+        return self._idle_traces[key]
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    with tf.device(CPU), tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        yield
+
+
+class XlaEngine:
+    """Runs XLA-compiled functions, by default on whole minibatches."""
+
+    def __init__(self, compute: Compute) -> None:
+        self._compute = compute
+
+    def compile(self, function: BatchFunction) -> CompiledFunction:
+        return _XlaFunction(function, self._compute)
+
+    def upload(self, array: Array) -> tf.Tensor:
+        """Copy an array to the device, so that minibatches are gathered there."""
+        with tf.device(self._compute.device):
+            return tf.identity(array)
+
+
+class _XlaFunction:
+    def __init__(self, function: BatchFunction, compute: Compute) -> None:
+        self._compute = compute
+        self._function = tf.function(
+            function, autograph=False, jit_compile=True, reduce_retracing=True
+        )
+
+    def concatenate(self, batch: Batch, poll: Poll = never, *, pad: bool = False) -> Array:
+        count = leading_shape(batch)[0]
+        if pad and count & (count - 1):
+            batch = take(batch, np.arange(1 << count.bit_length()) % count)
+        results = self._map(batch, _XLA_FORWARD_SIZE, poll)
+        rows: Array = np.concatenate([result.numpy() for result in results])
+        return rows[:count]
+
+    def sum(self, batch: Batch, poll: Poll = never) -> tf.Tensor:
+        results = self._map(batch, self._compute.microbatch_size, poll)
+        with tf.device(self._compute.device):
+            return sum(results, start=next(results))
+
+    def _map(self, batch: Batch, size: int | None, poll: Poll) -> Iterator[tf.Tensor]:
+        for microbatch in split(in_32_bits(batch), size):
+            poll()
+            with tf.device(self._compute.device):
+                result = self._function(microbatch)
+            yield result

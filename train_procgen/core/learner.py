@@ -1,0 +1,158 @@
+"""Minimises one loss over minibatches, together with the other ranks that learn.
+
+Only this class knows of micro-batches, the all-reduce, polling for a stop and timing, so that an
+algorithm names none of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from train_procgen.arrays import Array, Batch, Metrics
+from train_procgen.core.batch import flatten, leading_shape, take
+from train_procgen.core.optimizers import Optimizer
+from train_procgen.errors import RunError, UsageError
+from train_procgen.networks.network import Outputs
+from train_procgen.parallel.backend import tf
+
+if TYPE_CHECKING:
+    from train_procgen.core.agent import Agent
+
+Terms = dict[str, "tf.Tensor"]
+Loss = Callable[[Outputs, Batch], Terms]
+
+
+class Learner:
+    """A loss, the variables that it trains, and their optimizer.
+
+    Each of `losses` returns named terms, with one number per sample or one for all. The sum of
+    the terms named "loss" is minimised, and the others are logged. Each minibatch passes through
+    `transforms`, in order, before it is cut into micro-batches. All learner ranks call the
+    methods together.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        losses: Sequence[Loss],
+        variables: Mapping[str, tf.Variable],
+        optimizer: Optimizer,
+        transforms: Sequence[Callable[[Batch], Batch]],
+        rng: np.random.Generator,
+    ) -> None:
+        self.variables, self.optimizer = variables, optimizer
+        self._agent, self._losses, self._transforms, self._rng = agent, losses, transforms, rng
+        self._microbatch_gradient = agent.engine.compile(self._trace_gradient)
+        self._term_names: list[str] = []  # known once the loss has been traced
+
+    def fit(
+        self,
+        rollout: Batch,
+        *,
+        epochs: int,
+        minibatches: int,
+        lr: float,
+        stop: Callable[[Metrics], bool] | None = None,
+    ) -> Metrics:
+        """Train on a batch of [env, step, ...] arrays. Return the mean of each logged term.
+
+        Each epoch shuffles the samples, or with an LSTM the environments, and cuts them into
+        `minibatches`. `stop` gets each later minibatch's terms, averaged over all learners. If it
+        returns True, the training ends without that minibatch's step.
+        """
+        envs, steps = leading_shape(rollout)[:2]
+        length, batch = steps if "states" in rollout else 1, flatten(rollout)
+        if "obs" in batch and not self._agent.transforms_minibatches:
+            batch["obs"] = self._agent.engine.upload(batch["obs"])
+
+        def shuffled() -> Iterator[Batch]:
+            for _ in range(epochs):
+                firsts = self._rng.permutation(envs * steps // length) * length
+                for rows in (firsts[:, None] + np.arange(length)).reshape(minibatches, -1):
+                    yield take(batch, rows)
+
+        return self._train(shuffled(), lr, stop)
+
+    def step(self, minibatch: Batch, *, lr: float) -> Metrics:
+        """Take one optimizer step on a batch of [sample, ...] arrays."""
+        return self._train([minibatch], lr)
+
+    def gradient(self, minibatch: Batch) -> Any:
+        """This rank's flat buffer for a minibatch: the gradient, then the terms' means."""
+        minibatch = minibatch | self._agent.draw_noise(minibatch)
+        for transform in self._transforms:
+            minibatch = transform(minibatch)
+        size = {"minibatch_size": float(leading_shape(minibatch)[0])}
+        return self._microbatch_gradient.sum(minibatch | size, self._agent.poll)
+
+    def _train(
+        self, minibatches: Iterable[Batch], lr: float, stop: Callable[[Metrics], bool] | None = None
+    ) -> Metrics:
+        workers, timing = self._agent.workers, self._agent.stopwatch.timing
+        own_terms, was_finite = [], list[Any]()
+        for minibatch in minibatches:
+            with timing("allreduce"):
+                with workers.peers.together(), timing("gradient"):
+                    flat = self.gradient(minibatch)
+                    own_terms.append(self._terms_in(flat))
+                if workers.peers.size > 1:
+                    flat = workers.peers.sum(np.asarray(flat) * np.float32(workers.gradient_share))
+            if stop and was_finite:  # rank 0 decides, as hosts may round the mean differently
+                verdict: bool = workers.peers.broadcast(stop(self._name(self._terms_in(flat))))
+                if verdict:
+                    break
+            with timing("optimizer"):
+                was_finite.append(self.optimizer.apply(flat, lr))
+        with timing("gradient"):  # on a GPU, this is the first wait for the device
+            if not all(was_finite):
+                raise RunError(
+                    "a loss or gradient was not finite, so the step was not applied. "
+                    "The learning rate may be too high"
+                )
+        means = self._name(np.mean([np.asarray(terms) for terms in own_terms], 0, dtype=np.float64))
+        steps = {"misc/optimizer_steps": len(was_finite)} if stop else {}
+        return steps | {f"loss/{name}": mean for name, mean in means.items()}
+
+    def _terms_in(self, flat: Any) -> Any:
+        return flat[len(flat) - len(self._term_names) :] + 0  # a view would keep all of `flat`
+
+    def _name(self, terms: Array) -> Metrics:
+        return dict(zip(self._term_names, np.asarray(terms).tolist(), strict=True))
+
+    def _trace_gradient(self, batch: Batch) -> tf.Tensor:
+        """One micro-batch's share of the flat buffer. The shares sum to the minibatch's buffer."""
+        with tf.GradientTape() as tape:
+            losses, terms = self._evaluate_losses(batch)
+            loss = tf.reduce_sum(losses) / batch["minibatch_size"]
+        gradients = tape.gradient(loss, list(self.variables.values()), unconnected_gradients="zero")
+        self._term_names = list(terms)
+        means = [tf.reduce_sum(list(terms.values()), 1) / batch["minibatch_size"]] if terms else []
+        return tf.concat([*(tf.reshape(gradient, [-1]) for gradient in gradients), *means], 0)
+
+    def _evaluate_losses(self, batch: Batch) -> tuple[tf.Tensor, Terms]:
+        """The loss to minimise and the terms to log, each with one number per sample."""
+        outputs, losses, logged = self._agent.network(batch), [], {}
+        for function in self._losses:
+            for name, term in function(outputs, batch).items():
+                if name in logged:
+                    raise UsageError(f"two losses log a term named {name}: rename one of them")
+                term = per_sample_term(term, batch, f"the loss term {name}")
+                if name == "loss":
+                    losses.append(term)
+                else:
+                    logged[name] = term
+        return sum(losses[1:], start=losses[0]), logged
+
+
+def per_sample_term(term: Any, batch: Batch, description: str) -> tf.Tensor:
+    """Check a loss term, and return it as float32 with one number per sample."""
+    if not tf.is_tensor(term) or term.shape.rank not in (0, 1):
+        found = f"shape {term.shape}" if tf.is_tensor(term) else type(term).__name__
+        raise UsageError(
+            f"{description} must be a tensor of one number, or of one for each sample, not {found}"
+        )
+    term = tf.cast(term, tf.float32)
+    return term if term.shape.rank else term + tf.zeros(tf.shape(batch["obs"])[:1])

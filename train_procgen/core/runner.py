@@ -1,0 +1,163 @@
+"""Collects rollouts: a policy plays a batch of environments for a fixed number of steps."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from train_procgen.arrays import Array, Batch, State
+from train_procgen.core.agent import Agent
+from train_procgen.core.memory import ActorMemory, forget
+from train_procgen.core.stopwatch import Stopwatch
+from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv
+from train_procgen.networks.dropout import draw_keys
+from train_procgen.parallel.stopping import Poll, never
+
+
+class Policy(Protocol):
+    """What a runner needs of an agent. `states` and `masks` are those of `ActorMemory`."""
+
+    frame_stack: int
+
+    def initial_states(self, count: int) -> Any: ...
+
+    def step(self, obs: Array, states: Any, masks: Array) -> tuple[Batch, Any]:
+        """Return "obs", "actions", "values" and "neglogps" to store, and the next states."""
+
+    def value(self, obs: Array, states: Any, masks: Array) -> Array: ...
+
+
+@dataclass
+class Sampler:
+    """The `Policy` that samples an agent's actions from the random stream `rng`."""
+
+    agent: Agent
+    rng: np.random.Generator
+    dropout: float = 0.0
+    updates_normalizer: bool = False
+    pad: bool = False  # as in `CompiledFunction.concatenate`
+
+    def __post_init__(self) -> None:
+        self.frame_stack = self.agent.network.spec.frame_stack
+
+    def initial_states(self, count: int) -> Array | None:
+        return self.agent.network.initial_states(count)
+
+    def step(self, obs: Array, states: Any, masks: Array) -> tuple[Batch, Any]:
+        network = self.agent.network
+        if self.updates_normalizer:
+            network.normalizer.update(obs)
+        inputs = self._inputs(obs, states, masks)
+        logits, values, states = self.agent.forward(inputs, pad=self.pad)
+        actions, neglogps = network.distribution.sample(logits, self.rng)
+        step = {"obs": inputs["obs"], "actions": actions, "values": values, "neglogps": neglogps}
+        if self.dropout and self.agent.config.dropout_masks == "rollout":
+            step["dropout_keys"] = inputs["dropout_keys"]
+        return step, states
+
+    def value(self, obs: Array, states: Any, masks: Array) -> Array:
+        return self.agent.forward(self._inputs(obs, states, masks), pad=self.pad)[1]
+
+    def _inputs(self, obs: Array, states: Any, masks: Array) -> Batch:
+        return {
+            "obs": self.agent.network.normalizer(obs),
+            "dropout_keys": draw_keys(self.rng, len(obs), self.dropout) if self.dropout else None,
+            "states": forget(states, masks),
+        }
+
+
+class Runner:
+    """Episodes run on from one rollout into the next.
+
+    Episodes are counted inside the `wrappers`, so the logged returns are the game's own. `needs`
+    names the optional entries that the rollouts should have.
+    """
+
+    def __init__(
+        self,
+        env: VecEnv,
+        policy: Policy,
+        nsteps: int,
+        *,
+        wrappers: Sequence[Callable[[VecEnv], VecEnv]] = (),
+        needs: Collection[str] = (),
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        self.monitor = EpisodeMonitor(env)
+        self.env: VecEnv = self.monitor
+        for wrap in wrappers:
+            self.env = wrap(self.env)
+        self._policy, self._nsteps, self._needs = policy, nsteps, needs
+        self._stopwatch = stopwatch or Stopwatch()
+        states = policy.initial_states(env.num_envs)
+        self.memory = ActorMemory(self.env.obs, policy.frame_stack, states)
+
+    def run(self, poll: Poll = never) -> Batch:
+        """Play `nsteps` steps, and return these arrays as [env, step, ...]:
+
+        obs, actions, values, neglogps   what the policy saw and did
+        masks          whether `obs` is the first of an episode
+        rewards, dones what the action led to; the rewards are not scaled
+        next_values    the value of the next step's `obs`
+        final_values   where a time limit ended the episode, the value of its last observation
+        dropout_keys   the masks that the policy acted with, if it trains with the same ones
+        states         with an LSTM, its state before the first step, as [env, ...]
+        """
+        memory, rollout = self.memory, dict[str, Any]()
+        first_states = {} if memory.states is None else {"states": memory.states}
+        self.monitor.finished.clear()
+        with self._stopwatch.timing("acting"):
+            for t in range(self._nsteps):
+                poll()
+                for name, rows in self._step().items():
+                    if not t:  # [env, step] from the start, so that flattening copies nothing
+                        shape = (len(rows), self._nsteps, *rows.shape[1:])
+                        rollout[name] = np.empty(shape, rows.dtype)
+                    rollout[name][:, t] = rows
+            last_values = self._policy.value(memory.obs, memory.states, memory.masks)
+        rollout["next_values"] = np.c_[rollout["values"][:, 1:], np.float32(last_values)]
+        return rollout | first_states
+
+    def _step(self) -> Batch:
+        memory, env = self.memory, self.env
+        step, memory.states = self._policy.step(memory.obs, memory.states, memory.masks)
+        step["masks"], step["final_values"] = memory.masks, np.zeros(env.num_envs, np.float32)
+        with self._stopwatch.timing("games"):
+            if "level_seeds" in self._needs:
+                step["level_seeds"] = env.level_seeds()
+            rewards, step["dones"] = env.step(step["actions"])
+            step["rewards"] = np.asarray(rewards, np.float64)
+        if env.truncated.any():
+            final_obs, no_masks = memory.stacked_with(env.final_obs), np.zeros(env.num_envs, bool)
+            values = self._policy.value(final_obs, memory.states, no_masks)
+            step["final_values"][env.truncated] = np.asarray(values)[env.truncated]
+        memory.observe(env.obs, step["dones"])
+        return step
+
+    def export_state(self) -> State:
+        """The "env" is None if the environment cannot be saved."""
+        return {
+            "env": self.monitor.env.export_state(),
+            "wrappers": [wrapper.export_state() for wrapper in self._wrappers()],
+            "episodes": self.monitor.export_state(),
+            "memory": self.memory.export_state(),
+        }
+
+    def restore_state(self, state: State) -> None:
+        """If the "env" is None, new episodes start and only the recent scores carry over."""
+        self.monitor.recent.extend(map(tuple, state["episodes"]["recent"]))
+        if state["env"] is not None:
+            self.monitor.env.restore_state(state["env"])
+            self.monitor.restore_state(state["episodes"])
+            for wrapper, stored in zip(self._wrappers(), state["wrappers"], strict=True):
+                wrapper.restore_state(stored)
+            self.memory.restore_state(state["memory"], self.env.obs)
+
+    def _wrappers(self) -> list[EnvWrapper]:
+        """The wrappers around the monitor, outermost first."""
+        wrappers, env = [], self.env
+        while isinstance(env, EnvWrapper) and env is not self.monitor:
+            wrappers.append(env)
+            env = env.env
+        return wrappers

@@ -1,1 +1,0 @@
-"""Learning curves: reading logs, grouping runs, the table and the plot."""

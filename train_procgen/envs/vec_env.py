@@ -1,0 +1,163 @@
+"""The interface to a batch of environments, and wrappers around it."""
+
+import time
+from collections import deque
+from copy import deepcopy
+from typing import Any, TypedDict
+
+import numpy as np
+
+from train_procgen.arrays import Array, Metrics, State
+from train_procgen.config.environment import EnvConfig
+from train_procgen.config.network import Spaces
+from train_procgen.errors import UsageError
+
+
+class VecEnv:
+    """A batch of environments. Each starts its next episode in the step that ends one."""
+
+    @property
+    def obs(self) -> Array:
+        """The current observations, as [env, ...]."""
+        raise NotImplementedError
+
+    @property
+    def spaces(self) -> Spaces:
+        raise NotImplementedError
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        """Act, and return each environment's reward and whether its episode ended."""
+        raise NotImplementedError
+
+    @property
+    def num_envs(self) -> int:
+        return len(self.obs)
+
+    @property
+    def truncated(self) -> Array:
+        """Where only a time limit ended the last step's episode.
+
+        Procgen's time-outs count as ordinary ends, as in the original.
+        """
+        return np.zeros(self.num_envs, bool)
+
+    @property
+    def final_obs(self) -> Array:
+        """Like `obs`, but with the ended episode's last observation where it was `truncated`."""
+        return self.obs
+
+    def level_seeds(self) -> Array:
+        """The seed of the level that each environment is playing."""
+        raise UsageError("this environment does not report its level seeds")
+
+    def set_level(self, index: int, level: EnvConfig) -> None:
+        """Restart one environment on the single level that `level` describes."""
+        raise UsageError("choosing levels needs a bare ProcgenEnv or ProcgenGym3Env")
+
+    def won(self) -> bool | None:
+        """Whether the first environment won the episode that just ended, if the game says."""
+        return None
+
+    def render(self) -> Array:
+        """An RGB picture of the first environment."""
+        raise NotImplementedError
+
+    def export_state(self) -> Any:
+        """The state in mid-episode, or None if this environment cannot be saved."""
+        return None
+
+    def restore_state(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class EnvWrapper(VecEnv):
+    """A `VecEnv` that passes everything on to `env`. Subclasses override what they change.
+
+    `rng` and the dict `state` are saved with the run, so a wrapper that keeps all that it
+    remembers in them resumes exactly.
+    """
+
+    def __init__(self, env: VecEnv, rng: np.random.Generator) -> None:
+        self.env, self.rng = env, rng
+        self.state: State = {}
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        return self.env.step(actions)
+
+    @property
+    def obs(self) -> Array:
+        return self.env.obs
+
+    @property
+    def final_obs(self) -> Array:
+        return self.env.final_obs
+
+    @property
+    def spaces(self) -> Spaces:
+        return self.env.spaces
+
+    @property
+    def num_envs(self) -> int:
+        return self.env.num_envs
+
+    @property
+    def truncated(self) -> Array:
+        return self.env.truncated
+
+    def level_seeds(self) -> Array:
+        return self.env.level_seeds()
+
+    def set_level(self, index: int, level: EnvConfig) -> None:
+        self.env.set_level(index, level)
+
+    def export_state(self) -> State:
+        """The wrapper's own state, without that of `env`."""
+        return {"rng": self.rng.bit_generator.state, "state": deepcopy(self.state)}
+
+    def restore_state(self, state: State) -> None:
+        self.rng.bit_generator.state, self.state = state["rng"], deepcopy(state["state"])
+
+
+class EpisodeInfo(TypedDict):
+    r: float  # the return, not scaled
+    l: int  # noqa: E741  the length
+    t: float  # seconds since the monitor was made
+
+
+class EpisodeMonitor(EnvWrapper):
+    """Counts the returns and lengths of episodes, as baselines' VecMonitor does."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self.env = env
+        self.finished: list[EpisodeInfo] = []  # until the caller clears it
+        self.recent: deque[tuple[float, ...]] = deque(maxlen=100)  # returns and lengths
+        self._returns = np.zeros(env.num_envs, np.float32)
+        self._lengths = np.zeros(env.num_envs, np.int64)
+        self._start = time.monotonic()
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        rewards, dones = self.env.step(actions)
+        self._returns += rewards
+        self._lengths += 1
+        now = round(time.monotonic() - self._start, 6)
+        for total, length in zip(self._returns[dones], self._lengths[dones], strict=True):
+            self.finished.append(EpisodeInfo(r=float(total), l=int(length), t=now))
+            self.recent.append((float(total), int(length)))
+        self._returns[dones], self._lengths[dones] = 0, 0
+        return rewards, dones
+
+    def recent_means(self) -> Metrics:
+        """The means over the last 100 episodes, which are nan until the first has ended."""
+        mean_return, mean_length = np.mean(self.recent or [(np.nan, np.nan)], axis=0)
+        return {"eprewmean": float(mean_return), "eplenmean": float(mean_length)}
+
+    def export_state(self) -> State:
+        running = {"returns": self._returns.copy(), "lengths": self._lengths.copy()}
+        return running | {"recent": list(self.recent)}
+
+    def restore_state(self, state: State) -> None:
+        """Restore the episodes in progress."""
+        self._returns, self._lengths = state["returns"].copy(), state["lengths"].copy()

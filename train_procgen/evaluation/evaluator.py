@@ -1,0 +1,51 @@
+"""Loads stored agents, one after another, and has the ranks play episodes with them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from train_procgen.build import build, restore
+from train_procgen.config.evaluation import AgentConfig
+from train_procgen.config.training import ComputeConfig, TrainConfig
+from train_procgen.config.user_code import UserCode
+from train_procgen.core.agent import Agent
+from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
+from train_procgen.evaluation.levels import Task
+from train_procgen.evaluation.targets import EvalTarget
+from train_procgen.parallel.ranks import Ranks
+from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runs.metadata import package_versions
+from train_procgen.terminal.screen import progress_bar
+
+
+class Evaluator:
+    """All ranks call its methods together."""
+
+    def __init__(self, given: Mapping[str, Any], world: Ranks) -> None:
+        self._code, self._workers = UserCode(given), WorkerGroup(world)
+        self.config, self.world = AgentConfig.pick(self._code.settings), world
+        self._hardware = TrainConfig(**ComputeConfig.pick(given).as_dict())
+        self._agent: Agent | None = None
+
+    def load(self, target: EvalTarget) -> Agent:
+        """The previous agent is reused if it has the same network, which saves compiling again."""
+        spec = target.checkpoint.network
+        if self._agent is None or self._agent.network.spec != spec:
+            self._agent = build(self._hardware, spec, self._workers, self._code, learning=False)
+        restore(self._agent, target.checkpoint, target.path)
+        return self._agent
+
+    def play(self, title: str, tasks: Sequence[Task], actor: EpisodeActor) -> list[Episode]:
+        """Return the episodes on rank 0, and an empty list elsewhere."""
+        silent = nullcontext(lambda done, remark: None)
+        with progress_bar(title, len(tasks)) if self.world.is_root else silent as advance:
+            return play_on_ranks(self.world, tasks, actor, on_progress=lambda n: advance(n, ""))
+
+    def method(self) -> dict[str, Any]:
+        """The settings that, with a result's own fields, give the same numbers again."""
+        return {
+            "seed": self.config.seed,
+            "deterministic": self.config.deterministic,
+            "precision": self._agent and self._agent.compute.precision,
+            "versions": package_versions(),
+        }

@@ -1,0 +1,82 @@
+"""Scores a stored agent with dropout off, on and averaged over masks, on the same episodes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from train_procgen.config.evaluation import DropoutConfig
+from train_procgen.evaluation.actors import DISAGREEMENTS, Actor, MCDropoutActor
+from train_procgen.evaluation.evaluator import Evaluator
+from train_procgen.evaluation.levels import plan_episodes
+from train_procgen.evaluation.scores import paired_difference, returns_of, score
+from train_procgen.evaluation.targets import EvalTarget
+from train_procgen.runs.exports import write_json
+from train_procgen.runs.files import replacing
+from train_procgen.terminal.results import show_dropout
+from train_procgen.terminal.screen import say
+
+_RATE = 0.1  # for a checkpoint that was trained without dropout
+
+
+def compare_dropout(
+    evaluator: Evaluator, targets: Sequence[EvalTarget], config: DropoutConfig
+) -> None:
+    comparisons = [_compare(evaluator, target, config) for target in targets]
+    if not evaluator.world.is_root:
+        return
+    for results in comparisons:
+        show_dropout(results)
+    if config.json:
+        everything = [entry for results in comparisons for entry in results]
+        write_json(Path(config.json), {"results": everything, "method": evaluator.method()})
+    if config.plot:
+        from train_procgen.evaluation.dropout_plot import plot_dropout  # matplotlib is slow to load
+
+        with replacing(Path(config.plot)) as scratch:
+            plot_dropout(comparisons, scratch, config.plot.rpartition(".")[2].lower())
+
+
+def _compare(
+    evaluator: Evaluator, target: EvalTarget, config: DropoutConfig
+) -> list[dict[str, Any]]:
+    """Every row plays the same levels with the same random numbers for its actions."""
+    agent, greedy = evaluator.load(target), evaluator.config.deterministic
+    levels, seen = target.level_sets[0], target.training_levels
+    played = levels.env.levels
+    overlaps = seen and seen.start < played.stop and played.start < seen.stop
+    if overlaps and target.checkpoint.settings["num_levels"] and evaluator.world.is_root:
+        say(f"warning: {target.run} was trained on some of these levels")
+    tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
+    rows: list[tuple[str, float, int, Actor]] = [
+        ("off", 0.0, 0, Actor(agent, deterministic=greedy))
+    ]
+    for rate in dict.fromkeys(config.rates or [target.checkpoint.settings.get("dropout") or _RATE]):
+        for name, samples in (("on", 1), ("averaged", config.samples)):
+            rows.append(
+                (name, rate, samples, MCDropoutActor(agent, rate, samples, deterministic=greedy))
+            )
+
+    results: list[dict[str, Any]] = []
+    off: list[float] = []
+    for name, rate, samples, actor in rows:
+        episodes = evaluator.play(f"dropout {name}, rate {rate:g}", tasks, actor)
+        tallies = (
+            evaluator.world.gather((actor.sums, actor.steps))
+            if isinstance(actor, MCDropoutActor)
+            else []
+        )
+        if not evaluator.world.is_root:
+            continue
+        entry = target.identify(levels) | {"dropout": name, "rate": rate, "samples": samples}
+        entry |= vars(score(episodes, levels.env))
+        if name == "off":
+            off = returns_of(episodes)
+        else:
+            entry["difference"] = paired_difference(returns_of(episodes), off)._asdict()
+        if steps := sum(steps for _, steps in tallies):
+            means = np.sum([sums for sums, _ in tallies], axis=0) / steps
+            entry |= dict(zip(DISAGREEMENTS, map(float, means), strict=True))
+        results.append(entry)
+    return results

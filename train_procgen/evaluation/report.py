@@ -1,0 +1,127 @@
+"""Scores stored agents on their ranges of levels, and reports gaps and means over seeds."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from train_procgen.config.evaluation import EvaluateConfig
+from train_procgen.config.plan import BUDGETS
+from train_procgen.config.training import TrainConfig
+from train_procgen.evaluation.actors import Actor
+from train_procgen.evaluation.episodes import Episode
+from train_procgen.evaluation.evaluator import Evaluator
+from train_procgen.evaluation.levels import plan_episodes
+from train_procgen.evaluation.scores import difference, estimate, returns_of, score
+from train_procgen.evaluation.targets import EvalTarget
+from train_procgen.runs.exports import write_csv, write_json
+from train_procgen.terminal.results import show_evaluation
+
+Entry = dict[str, Any]
+
+# Two runs that agree in these are the same experiment, whatever their seeds.
+_EXPERIMENT = [*TrainConfig.experiment_names(), *BUDGETS]
+
+
+def evaluate(evaluator: Evaluator, targets: Sequence[EvalTarget], config: EvaluateConfig) -> None:
+    played = []
+    for target in targets:
+        actor = Actor(evaluator.load(target), deterministic=evaluator.config.deterministic)
+        sets = []
+        for levels in target.level_sets:
+            tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
+            sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, actor))
+        played.append(sets)
+    if not evaluator.world.is_root:
+        return
+    pairs = list(zip(targets, played, strict=True))
+    report = {
+        "results": [entry for pair in pairs for entry in _results(*pair)],
+        "gaps": [_gap(*pair) for pair in pairs],
+        "summaries": _summaries(pairs, same_update=evaluator.config.checkpoint != "best"),
+        "method": evaluator.method(),
+    }
+    show_evaluation(report)
+    if config.json:
+        write_json(Path(config.json), report)
+    if config.csv:
+        write_csv(Path(config.csv), [row for pair in pairs for row in _episode_rows(*pair)])
+
+
+def _results(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
+    entries = []
+    for levels, episodes in zip(target.level_sets, sets, strict=True):
+        entry = target.identify(levels) | vars(score(episodes, levels.env))
+        if len(games := dict.fromkeys(episode.game for episode in episodes)) > 1:
+            entry["by_game"] = {
+                game: vars(score([e for e in episodes if e.game == game], levels.env))
+                for game in games
+            }
+        entries.append(entry)
+    return entries
+
+
+def _gap(target: EvalTarget, sets: list[list[Episode]]) -> Entry:
+    """The mean return on training levels minus that on unseen ones, or why there is no gap."""
+    entry = {"run": target.run, "update": target.checkpoint.update}
+    if target.no_gap:
+        return entry | {"gap": None, "reason": target.no_gap}
+    gap, low, high = difference(*map(returns_of, sets))
+    return entry | {"gap": gap, "ci_low": low, "ci_high": high}
+
+
+def _summaries(
+    pairs: list[tuple[EvalTarget, list[list[Episode]]]], *, same_update: bool
+) -> list[Entry]:
+    """Average over runs that differ only in seed. The interval is over the runs' means."""
+    groups: dict[str, dict[int, tuple[EvalTarget, list[float]]]] = defaultdict(dict)
+    for target, sets in pairs:
+        settings = target.checkpoint.settings
+        if settings.get("seed") is not None:
+            update = target.checkpoint.update if same_update else None
+            # A checkpoint from before an option existed was made with its default.
+            setup = [settings.get(name, getattr(TrainConfig, name)) for name in _EXPERIMENT]
+            key = json.dumps([update, *setup])
+            means = [estimate(returns_of(episodes)).mean for episodes in sets]
+            groups[key].setdefault(settings["seed"], (target, means))
+    entries = []
+    for group in (group for group in groups.values() if len(group) > 1):
+        members = [target for target, _ in group.values()]
+        columns = {
+            levels.name: [means[index] for _, means in group.values()]
+            for index, levels in enumerate(members[0].level_sets)
+        }
+        if not members[0].no_gap:
+            columns["gap"] = [train - test for _, (train, test) in group.values()]
+        for name, values in columns.items():
+            mean, low, high = estimate(values)
+            entries.append(
+                {
+                    "runs": [member.run for member in members],
+                    "seeds": list(group),
+                    "update": members[0].checkpoint.update if same_update else None,
+                    "levels": name,
+                    "mean_return": mean,
+                    "ci_low": low,
+                    "ci_high": high,
+                }
+            )
+    return entries
+
+
+def _episode_rows(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
+    return [
+        {
+            "run": Path(target.run),
+            "update": target.checkpoint.update,
+            "levels": levels.name,
+            "game": episode.game,
+            "level": episode.level,
+            "return": episode.total,
+            "length": episode.length,
+            "won": None if episode.won is None else int(episode.won),
+        }
+        for levels, episodes in zip(target.level_sets, sets, strict=True)
+        for episode in episodes
+    ]

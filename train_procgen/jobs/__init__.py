@@ -1,1 +1,0 @@
-"""The wiring behind the commands: builds or restores the parts and drives them."""

@@ -1,1 +1,0 @@
-"""The public Python interface: thin, baselines-shaped fronts to the parts below."""

@@ -1,1 +1,0 @@
-"""The algorithm. Nothing here touches a file or prints."""

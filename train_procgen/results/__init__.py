@@ -1,0 +1,1 @@
+"""All of `graph`: reading logs, grouping runs, the table and the plot."""

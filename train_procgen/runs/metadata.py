@@ -1,0 +1,74 @@
+"""Reads and writes config.json, which has a run's settings and a record of each launch."""
+
+import json
+import platform
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from train_procgen.config.kinds import nearest
+from train_procgen.config.plan import BUDGETS, Plan
+from train_procgen.config.training import TrainConfig
+from train_procgen.errors import UsageError
+from train_procgen.parallel.ranks import library_version
+from train_procgen.runs.checkpoint import FORMAT_VERSION, check_format_version
+from train_procgen.runs.exports import write_json
+
+PER_LAUNCH = ("num_envs", *BUDGETS)  # settings that each launch records as they then were
+_PACKAGES = (
+    "train-procgen",
+    "tensorflow",
+    "keras",
+    "numpy",
+    "mpi4py",
+    "procgen",
+    "procgen-mirror",
+    "gymnasium",
+)
+
+
+@dataclass(frozen=True)
+class RunMetadata:
+    made_by: str  # "train", or "learn", whose environment and functions cannot be stored
+    settings: dict[str, Any]
+    roles: list[str]
+    launches: list[dict[str, Any]] = field(default_factory=list)
+
+    def plan(self) -> Plan:
+        return Plan(TrainConfig(**self.settings), tuple(self.roles))
+
+    def first_plan(self) -> Plan:
+        first = self.launches[0]
+        settings = self.settings | {name: first[name] for name in PER_LAUNCH}
+        return Plan(TrainConfig(**settings), tuple(first["roles"]))
+
+
+def write_metadata(path: Path, metadata: RunMetadata) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **asdict(metadata)})
+
+
+def read_metadata(path: Path) -> RunMetadata:
+    try:
+        content = json.loads(path.read_bytes())
+        check_format_version(content.pop("format_version"))
+        metadata = RunMetadata(**content)
+        for name in metadata.settings.keys() - set(TrainConfig.names()):
+            raise UsageError(f"{name} is not a setting{nearest(name, TrainConfig.names())}")
+        if not (metadata.plan().learners and metadata.first_plan().learners):
+            raise UsageError("it names no learner")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = (
+            error if isinstance(error, ValueError | OSError) else f"it is not a run's ({error!r})"
+        )
+        raise UsageError(f"cannot read {path}: {cause}") from None
+    return metadata
+
+
+def package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "mpi": library_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,1 @@
+"""Starting or resuming a run, the training loop, and saving."""

@@ -1,0 +1,117 @@
+"""Takes a run from the user's settings to its last update. Starting and resuming are one path."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from train_procgen.arrays import State
+from train_procgen.build import build, restore
+from train_procgen.config.plan import LEARNER, Plan
+from train_procgen.config.user_code import UserCode
+from train_procgen.envs.vec_env import VecEnv
+from train_procgen.parallel.compute import CPU, Compute
+from train_procgen.parallel.ranks import Ranks
+from train_procgen.parallel.stopping import StopRequest
+from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runs.folder import RunFolder
+from train_procgen.runs.metadata import RunMetadata, package_versions
+from train_procgen.terminal.screen import say
+from train_procgen.training.loop import TrainingLoop
+from train_procgen.training.memory_check import check_hosts
+from train_procgen.training.start import StartState
+from train_procgen.training.trainer import Schedule, Trainer
+
+
+def launch(
+    code: UserCode,
+    world: Ranks,
+    settle: Callable[[RunFolder | None], StartState],
+    stop: StopRequest | None = None,
+) -> Trainer | None:
+    """Train on all ranks together. Return the trainer, or None if the run was already complete.
+
+    Rank 0 calls `settle` with the folder of `log_dir`, and sends the result to the others.
+    """
+    log_dir = code.settings.get("log_dir")
+    folder = RunFolder(Path(log_dir)) if log_dir and world.is_root else None
+
+    def claim_folder() -> None:
+        nonlocal folder
+        name = re.sub(r"[/:]", "-", "-".join(start.plan.config.games[:3]))
+        folder = folder or RunFolder.unused(name)
+        folder.lock()
+        if not start.stored:
+            folder.refuse_to_overwrite()  # another job may have written it since `settle` looked
+
+    try:
+        start = world.from_root(lambda: settle(folder))
+        if start.done >= start.plan.updates:
+            if folder:
+                say(f"{folder.path} is complete: {start.done} updates are done")
+            return None
+        workers = WorkerGroup(world, float(start.plan.roles[world.rank] == LEARNER))
+        check_hosts(start.plan.config, workers, start.network)
+        world.from_root(claim_folder)
+        loop = make_loop(start, workers, code, folder)
+        loop.run(stop)
+        return loop.trainer
+    finally:
+        if folder:
+            folder.release()
+
+
+def make_loop(
+    start: StartState,
+    workers: WorkerGroup,
+    code: UserCode,
+    folder: RunFolder | None,
+    env: VecEnv | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
+) -> TrainingLoop:
+    """Build the agent, restore it if there is a checkpoint, and set up its training loop."""
+    config, launches = start.plan.config, start.stored.launches if start.stored else []
+    was_on_a_cpu = bool(launches) and launches[-1]["device"] == CPU
+    if was_on_a_cpu and config.precision == "bfloat16" and "precision" not in code.settings:
+        config = replace(config, precision="auto")  # this keeps bfloat16 only if this CPU has it
+    agent = build(config, start.network, workers, code)
+    progress = (start.checkpoint.progress or {}) if start.checkpoint else {}
+    if start.checkpoint:
+        restore(agent, start.checkpoint, config.load_path if not progress else "the checkpoint")
+    plan = start.plan.changed(
+        *(_inexactness(start.plan, agent.compute, launches[-1], progress) if progress else ()),
+        precision=agent.compute.precision,
+        log_dir=str(folder.path) if folder else None,
+    )
+    trainer = Trainer(agent, plan, env, schedules, start.done, progress)
+    progress.pop("ranks", None)  # frees the stored environments of all ranks
+    made_by = "train" if env is None else "learn"
+    metadata = RunMetadata(made_by, plan.config.as_dict(), list(plan.roles), launches)
+    return TrainingLoop(trainer, metadata, folder, progress)
+
+
+def _inexactness(plan: Plan, compute: Compute, before: State, progress: State) -> list[str]:
+    """A warning if the resumed run may not equal an uninterrupted one, with the reasons."""
+    reasons = [
+        f"{name} changes from {before[name]} to {value}"
+        for name, value in vars(compute).items()
+        if before[name] != value
+    ]
+    reasons += [
+        f"{package} changes from {before['versions'].get(package)} to {version}"
+        for package, version in package_versions().items()
+        if before["versions"].get(package) != version
+        and not (package == "gymnasium" and plan.config.is_procgen)
+    ]
+    if compute.device != CPU:
+        reasons.append("a GPU's kernels need not repeat bit for bit")
+    if plan.config.regularizer and "seeds" not in progress["ranks"][0]["streams"]:
+        reasons.append("regularizers now draw from a random stream of their own")
+    if tuple(progress["roles"]) != plan.roles:
+        reasons.append(
+            f"the run had {len(progress['roles'])} rank(s) with {progress['roles'].count(LEARNER)} "
+            "learner(s); its global batch and budget are kept, and its episodes restart"
+        )
+    elif plan.config.use_generated_assets:
+        reasons.append("Procgen cannot save games with use_generated_assets, so episodes restart")
+    return [f"warning: this resume is not exact: {'; '.join(reasons)}"] if reasons else []

@@ -1,0 +1,124 @@
+"""The training loop: update, evaluate, log, save and show. All ranks run it in step."""
+
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from typing import Any
+
+from train_procgen.arrays import Metrics, State
+from train_procgen.errors import Interrupted
+from train_procgen.parallel.stopping import StopRequest
+from train_procgen.runs.folder import RunFolder
+from train_procgen.runs.metadata import PER_LAUNCH, RunMetadata, package_versions, write_metadata
+from train_procgen.runs.wandb_link import WandbLink
+from train_procgen.terminal.screen import say
+from train_procgen.terminal.training import show_summary, showing_updates
+from train_procgen.training.saver import Saver
+from train_procgen.training.trainer import Trainer
+from train_procgen.training.validator import Validator
+
+
+@dataclass
+class TrainingLoop:
+    trainer: Trainer
+    metadata: RunMetadata
+    folder: RunFolder | None  # on rank 0 only
+    progress: State  # of the checkpoint that is resumed, or empty
+    log_interval: int = 1
+    more_metrics: Callable[[], Metrics] = dict
+    after_update: Callable[[int], Any] | None = None
+    _wandb: WandbLink | None = None
+
+    def run(self, stop: StopRequest | None = None) -> None:
+        """Train to the end of the budget, or save the last whole update and raise Interrupted."""
+        trainer = self.trainer
+        saver = Saver(trainer, self.folder, self.metadata.settings)
+        if stop:
+            stop.start_training(trainer.plan.config.max_hours)
+            trainer.agent.poll = stop.poll
+        if trainer.agent.workers.world.is_root:
+            self._announce()
+        try:
+            self._run_updates(saver, stop)
+        except Interrupted:
+            saver.save()
+            if self.folder and stop:
+                with suppress(OSError):  # Ctrl-C may have ended the reader of a pipe
+                    say(
+                        f"stopped by {stop.reason or 'a request to another rank'} with "
+                        f"{saver.update} of {trainer.plan.updates} updates saved. To go on, use: "
+                        f"--resume --log_dir {shlex.quote(str(self.folder.path))}"
+                    )
+            raise
+        finally:
+            if self._wandb:
+                self._wandb.close(wait=trainer.update == trainer.plan.updates)
+
+    def _announce(self) -> None:
+        """Record this launch in the run folder, and print the summary."""
+        plan, compute = self.trainer.plan, self.trainer.agent.compute
+        if self.folder:
+            launch = {
+                "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+                "from_update": self.trainer.update,
+                "roles": plan.roles,
+                **{name: getattr(plan.config, name) for name in PER_LAUNCH},
+                **vars(compute),
+                "notes": plan.notes,
+                "versions": package_versions(),
+            }
+            metadata = replace(self.metadata, launches=[*self.metadata.launches, launch])
+            write_metadata(self.folder.metadata_path, metadata)
+            self.folder.rewind(self.trainer.update)
+            if plan.config.wandb_project:
+                self._wandb = WandbLink(self.folder.path, metadata, say)
+        path = self.folder.path if self.folder else None
+        show_summary(plan, self.metadata.settings, compute.describe(), path)
+
+    def _run_updates(self, saver: Saver, stop: StopRequest | None) -> None:
+        trainer, plan = self.trainer, self.trainer.plan
+        stopwatch, is_root = trainer.agent.stopwatch, trainer.agent.workers.world.is_root
+        validator = Validator(trainer.agent, self.folder, self.progress.get("best"))
+        start = time.monotonic() - self.progress.get("elapsed", 0)
+        with showing_updates(plan, trainer.update) if is_root else nullcontext() as show:
+            while trainer.update < plan.updates:
+                metrics = trainer.run_update()
+                with stopwatch.timing("evaluation"):
+                    metrics |= validator.run(trainer.update) | self.more_metrics()
+                elapsed = time.monotonic() - start
+                metrics |= stopwatch.lap() | {"misc/time_elapsed": elapsed}
+                with stopwatch.timing("logging"):
+                    is_due = trainer.update % self.log_interval == 0 or trainer.update == 1
+                    rows = self._log(metrics) if is_due else {}
+                    if self._wandb and rows:
+                        self._wandb.log(rows, validator.video)
+                with stopwatch.timing("saving"):
+                    saver.after_update(elapsed, validator.best)
+                # After Ctrl-C a print can kill the job, so nothing is shown until all is saved.
+                if show and rows and not (stop and stop.reason):
+                    show(rows)
+                if self.after_update:
+                    self.after_update(trainer.update)
+
+    def _log(self, metrics: Metrics) -> dict[str, Metrics]:
+        """Write one row for the learners and one for the test workers. Rank 0 gets them back."""
+        workers = self.trainer.agent.workers
+        everyone = workers.world.gather((workers.role, metrics))
+        roles = dict.fromkeys(role for role, _ in everyone)
+        rows = {role: _mean([row for its, row in everyone if its == role]) for role in roles}
+        if self.folder:
+            for role, row in rows.items():
+                self.folder.log(role, row)
+        return rows
+
+
+def _mean(rows: Sequence[Metrics]) -> Metrics:
+    """Each column's mean over the ranks that have it. Counters stay whole numbers."""
+    result = {}
+    for column in dict.fromkeys(column for row in rows for column in row):
+        values = [row[column] for row in rows if column in row]
+        result[column] = values[0] if len(set(values)) == 1 else sum(values) / len(values)
+    return result

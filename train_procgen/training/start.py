@@ -1,0 +1,136 @@
+"""Settles what a run starts from: its plan, its network, and a checkpoint if there is one.
+
+Rank 0 does this before TensorFlow loads, so that bad input is refused at once.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from train_procgen.addons.regularizers import require_croppable
+from train_procgen.build import require_trunk
+from train_procgen.config.algorithm import OPTIMIZER_SLOTS
+from train_procgen.config.network import MLP, NetworkConfig, Spaces
+from train_procgen.config.plan import LEARNER, Plan, plan_new_run
+from train_procgen.config.resume import plan_resumed_run
+from train_procgen.config.user_code import CODE_FLAGS, UserCode
+from train_procgen.envs.factory import spaces_of
+from train_procgen.errors import UsageError
+from train_procgen.networks.spec import CUSTOM, NetworkSpec
+from train_procgen.runs.checkpoint import Checkpoint
+from train_procgen.runs.folder import RunFolder
+from train_procgen.runs.lookup import find_checkpoints, whole_checkpoints
+from train_procgen.runs.metadata import RunMetadata, read_metadata
+from train_procgen.runs.wandb_link import require_wandb
+from train_procgen.terminal.screen import say
+
+
+@dataclass(frozen=True)
+class StartState:
+    plan: Plan
+    network: NetworkSpec
+    stored: RunMetadata | None = None  # of the run that is resumed
+    checkpoint: Checkpoint | None = None  # to resume from, or from --load_path
+    done: int = 0  # updates
+
+
+def start_or_resume(code: UserCode, ranks: int, folder: RunFolder | None) -> StartState:
+    """Follow the train command's settings, which are `code.settings`."""
+    given = code.settings
+    if given.get("resume"):
+        if folder is None:
+            raise UsageError("--resume needs --log_dir, the folder of the run")
+        if folder.holds_a_run():
+            return _resume(code, ranks, folder)
+    plan = plan_new_run(given, ranks)
+    if folder:
+        folder.refuse_to_overwrite()
+    return start_new(plan, code, given)
+
+
+def start_new(
+    plan: Plan, code: UserCode, named: Collection[str], spaces: Spaces | None = None
+) -> StartState:
+    """`named` are the settings that the user chose. `spaces` are those of a user's environment."""
+    spaces = _check_needs(plan, code, spaces)
+    if plan.config.load_path is not None:
+        try:
+            start = _from_stored_weights(plan, code, named, spaces)
+        except UsageError as error:
+            raise UsageError(f"--load_path: {error}") from None
+    else:
+        if "network" not in named and not spaces.has_images:
+            plan = plan.changed(network=MLP)
+        start = StartState(plan, NetworkSpec.of(plan.config, spaces))
+    require_croppable(plan.config, start.network)
+    return start
+
+
+def _resume(code: UserCode, ranks: int, folder: RunFolder) -> StartState:
+    stored = read_metadata(folder.metadata_path)
+    if stored.made_by != "train":
+        raise UsageError(
+            f"--resume is not allowed for {folder.path}, which {stored.made_by}() wrote: its "
+            "environment is not stored. Start from its weights with load_path"
+        )
+    plan = plan_resumed_run(code.settings, stored.plan(), stored.first_plan(), ranks)
+    code.require_named_again("the run", stored.settings, *CODE_FLAGS)
+    folder.lock()
+    path, checkpoint = next(whole_checkpoints(folder.checkpoints, say), (None, None))
+    if checkpoint is None:
+        afresh = plan.changed("the run has no whole checkpoint, so it starts afresh")
+        return replace(start_new(afresh, code, code.settings), stored=stored)
+    done = checkpoint.update or 0
+    if done < plan.updates:
+        if not checkpoint.progress:
+            raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
+        checkpoint.network.require_spaces(_check_needs(plan, code), path)
+        plan = plan.changed(f"resuming after update {done}")
+        if len(folder.read_logs(done)[LEARNER]) < done:
+            plan = plan.changed("warning: rows are missing from the log, and stay missing")
+    return StartState(plan, checkpoint.network, stored, checkpoint, done)
+
+
+def _from_stored_weights(
+    plan: Plan, code: UserCode, named: Collection[str], spaces: Spaces
+) -> StartState:
+    path, checkpoint = next(find_checkpoints(Path(plan.config.load_path or ""), "latest", say))
+    checkpoint.network.require_spaces(spaces, path)
+    require_trunk(path, checkpoint.network, code)
+    settings = _inherited_settings(path, checkpoint.network, plan.config, named)
+    fits = OPTIMIZER_SLOTS[plan.config.optimizer].keys() <= (checkpoint.optimizer or {}).keys()
+    note = f"starting from {path}, with {'its' if fits else 'a fresh'} optimizer"
+    weights = replace(checkpoint, progress=None)
+    return StartState(plan.changed(note, **settings), checkpoint.network, checkpoint=weights)
+
+
+def _inherited_settings(
+    path: Path, stored: NetworkSpec, config: NetworkConfig, named: Collection[str]
+) -> dict[str, Any]:
+    """The settings that describe a stored network. Those that the user `named` must agree."""
+    pairs = {
+        ("network",): (CUSTOM if ":" in config.network else config.network, stored.trunk),
+        ("depths", "width"): (config.channels, stored.depths),
+        ("lstm",): (config.lstm, stored.lstm),
+        ("frame_stack",): (config.frame_stack, stored.frame_stack),
+        ("normalize_obs",): (config.normalize_obs, stored.normalize_obs),
+    }
+    settings = {}
+    for flags, (asked, found) in pairs.items():
+        if asked != found:
+            for flag in set(flags) & set(named):
+                raise UsageError(
+                    f"--{flag} {getattr(config, flag)} does not fit {path}, whose network has "
+                    f"{flags[0]} {found}"
+                )
+            settings[flags[0]] = found
+    return settings
+
+
+def _check_needs(plan: Plan, code: UserCode, spaces: Spaces | None = None) -> Spaces:
+    """Refuse a run whose packages, code or environment are missing. Return the spaces."""
+    if plan.config.wandb_project:
+        require_wandb()
+    code.check()
+    return spaces or spaces_of(plan.config, render=plan.config.video_best)
