@@ -32,11 +32,15 @@ demo: install
 	$(BIN)/train-procgen evaluate $(DEMO) --episodes 40
 	$(BIN)/train-procgen render $(DEMO) --output $(DEMO)/agent.mp4
 
+# Tests that run in pytest's own process use one core each. The others need all cores.
+IN_PARALLEL := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+
 quick: install
-	$(BIN)/pytest -m 'not (slow or process or learning)'
+	$(IN_PARALLEL) -m 'not (slow or process or learning)'
 
 test: install
-	$(BIN)/pytest
+	$(IN_PARALLEL) -m 'not (slow or process)'
+	$(BIN)/pytest -m 'process and not slow'
 
 test-full: install
 	$(BIN)/pytest -m 'slow or not slow' -rP

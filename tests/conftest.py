@@ -1,15 +1,27 @@
+import gc
+
 import joblib
 import pytest
 import support
 from hypothesis import settings
 from reference import seeded_weights
-from support import run, training
+from support import train
 
 from train_procgen.networks.spec import NetworkSpec
+from train_procgen.parallel.backend import load_tensorflow
 from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    load_tensorflow()
+    gc.freeze()  # or every full collection walks all of TensorFlow's objects
+
+
+def pytest_sessionfinish():
+    support.shared_jobs.close()
 
 
 def pytest_runtest_setup(item):
@@ -34,7 +46,7 @@ def small_checkpoint(tmp_path_factory):
     """The depths of `TINY` with a narrow dense layer, for tests that write many checkpoints."""
     spec = NetworkSpec(depths=(2, 2), latent=8)
     path = tmp_path_factory.mktemp("small") / "small.safetensors"
-    write_checkpoint(path, Checkpoint(spec, seeded_weights(spec)))
+    write_checkpoint(path, Checkpoint(spec, seeded_weights(spec), trained_on=[]))
     return path
 
 
@@ -50,7 +62,7 @@ def full_run(tmp_path_factory, full_flags):
     """Twelve uninterrupted updates of two learners and a test worker. Not to be changed."""
     folder = tmp_path_factory.mktemp("full") / "a run [é]"
     flags = [*full_flags, "--save_interval", "4", "--video_best"]
-    result = run(training(folder, 12, *flags, ranks=3))
+    result = train(folder, 12, *flags, ranks=3)
     (folder.parent / "stdout").write_text(result.stdout)
     (folder.parent / "stderr").write_text(result.stderr)
     return folder

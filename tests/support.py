@@ -2,13 +2,14 @@
 
 import csv
 import io
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +27,7 @@ STORED_RUN = ROOT / "tests" / "data" / "run-format-1"
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 SCRIPT = str(Path(sys.executable).with_name("train-procgen"))
 may_start_processes = True  # conftest.py sets it from each test's markers
+shared_jobs, _servers = ExitStack(), {}
 
 needs_procgen = pytest.mark.skipif(
     not find_spec("procgen"), reason="Procgen has no wheel here and needs a build from source"
@@ -39,8 +41,29 @@ TINY = [
 ]
 
 
-def call(name, *flags, code=0, cwd=None):
-    """Run a command in this process, as one rank, and check its exit code."""
+def call(name, *flags, code=0, cwd=None, ranks=None):
+    """Run a command and check its exit code: in this process, or on ranks that tests share."""
+    request = name, list(map(str, flags)), cwd and str(cwd)
+    codes, outs, errs = zip(
+        *(_ask(ranks, request) if ranks else [call_here(*request)]), strict=True
+    )
+    result = SimpleNamespace(stdout="".join(outs), stderr="".join(errs))
+    assert set(codes) == {code}, f"exit codes {codes}\n{result.stdout}\n{result.stderr}"
+    return result
+
+
+def _ask(ranks, request):
+    if ranks not in _servers or _servers[ranks].poll() is not None:
+        argv = python(PROGRAMS / "serve.py", ranks=ranks)
+        job = started(argv, stdin=subprocess.PIPE, stderr=None, bufsize=1)
+        _servers[ranks] = shared_jobs.enter_context(job)
+    _servers[ranks].stdin.write(json.dumps(request) + "\n")
+    answer = _servers[ranks].stdout.readline()
+    assert answer.startswith("[["), f"the ranks failed: {answer}"
+    return json.loads(answer)
+
+
+def call_here(name, flags, cwd):
     out, err, found = io.StringIO(), io.StringIO(), 0
     signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
     handlers, modules = {number: signal.getsignal(number) for number in signals}, set(sys.modules)
@@ -48,7 +71,7 @@ def call(name, *flags, code=0, cwd=None):
         patch.setattr(sys, "path", [*sys.path])
         patch.chdir(cwd or Path.cwd())
         try:
-            import_module(f"train_procgen.{name}").main(list(map(str, flags)))
+            import_module(f"train_procgen.{name}").main(flags)
         except SystemExit as ending:
             found = ending.code
         finally:
@@ -57,12 +80,11 @@ def call(name, *flags, code=0, cwd=None):
     for name in sys.modules.keys() - modules if cwd else ():  # forget the user's own modules
         if Path(getattr(sys.modules[name], "__file__", None) or "/").parent == Path(cwd):
             del sys.modules[name]
-    assert found == code, f"exit code {found}\n{out.getvalue()}\n{err.getvalue()}"
-    return SimpleNamespace(stdout=out.getvalue(), stderr=err.getvalue())
+    return found, out.getvalue(), err.getvalue()
 
 
 def train(folder, updates, *flags, **options):
-    """A tiny run in this process."""
+    """A tiny run, with the options of `call`."""
     budget = ("--timesteps_per_proc", 32 * updates)
     return call("train", *TINY, *budget, "--log_dir", folder, *flags, **options)
 

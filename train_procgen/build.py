@@ -11,12 +11,18 @@ from train_procgen.config.user_code import UserCode
 from train_procgen.core.agent import Agent
 from train_procgen.core.parts import Addon
 from train_procgen.errors import UsageError
+from train_procgen.networks.keras_module import KerasTrunk
 from train_procgen.networks.network import Network
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.parallel.compute import Compute, choose_compute
 from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.runs.checkpoint import Checkpoint
 from train_procgen.seeds import random_stream
+
+ASSUMED_NETWORK = (
+    "warning: baselines' checkpoints do not record their network, so IMPALA with ReLU is assumed. "
+    "If the fork changed it, pass its function with --network"
+)
 
 
 def build(
@@ -47,26 +53,39 @@ def build(
     return agent
 
 
-def require_trunk(path: object, spec: NetworkSpec, code: UserCode) -> None:
-    """Refuse a stored custom network unless the user has given its function again."""
-    if spec.trunk == CUSTOM and not code.names("network"):
+def with_trunk(path: object, checkpoint: Checkpoint, code: UserCode) -> Checkpoint:
+    """Settle which trunk a checkpoint's weights go into.
+
+    A custom trunk's function must be given again. baselines' files do not describe their network,
+    so their weights go into the user's trunk if there is one.
+    """
+    if checkpoint.from_baselines and code.names("network"):
+        return replace(checkpoint, network=replace(checkpoint.network, trunk=CUSTOM))
+    if checkpoint.network.trunk == CUSTOM and not code.names("network"):
         raise UsageError(
             f"{path} holds a custom network, and loading a checkpoint never imports code: pass "
-            "its function again, as --network package.module:function"
+            "its function again, with --network"
         )
+    return checkpoint
 
 
 def restore(agent: Agent, checkpoint: Checkpoint, path: object) -> None:
     """Give the agent a checkpoint's weights, and its optimizer's state if that is stored."""
+    weights, optimizer, trunk = checkpoint.weights, checkpoint.optimizer, agent.network.trunk
     try:
-        agent.network.set_weights(checkpoint.weights)
+        if checkpoint.from_baselines and isinstance(trunk, KerasTrunk):
+            weights = trunk.renamed(weights)
+            optimizer = optimizer and optimizer | {k: trunk.renamed(optimizer[k]) for k in "mv"}
+        agent.network.set_weights(weights)
         for learner in agent.learners.values():
-            learner.optimizer.restore_state(checkpoint.optimizer)
+            learner.optimizer.restore_state(optimizer)
     except UsageError as error:
         raise UsageError(f"{path} does not fit this model: {error}") from None
+    agent.trained_on = checkpoint.trained_on
 
 
 def checkpoint_of(agent: Agent, settings: dict[str, Any]) -> Checkpoint:
     learner = agent.learners.get("policy") if agent.workers.is_learner else None
     optimizer = learner.optimizer.export_state() if learner else None
-    return Checkpoint(agent.network.spec, agent.network.get_weights(), optimizer, settings)
+    spec, weights = agent.network.spec, agent.network.get_weights()
+    return Checkpoint(spec, weights, optimizer, settings, trained_on=agent.trained_on)

@@ -23,7 +23,7 @@ def _compare(given: dict[str, Any], world: Ranks) -> None:
     outputs = {"json": config.json, "plot": config.plot}
     targets = world.from_root(lambda: open_targets(given, outputs, _LEVELS))
     for target in targets:
-        network = target.checkpoint.network
+        network = target.network
         if network.trunk not in CONVOLUTIONAL or network.continuous:
             raise UsageError(
                 f"dropout needs IMPALA's blocks and discrete actions, and {target.run} has a "

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from train_procgen.api.arguments import public
 from train_procgen.api.model import Model, model_around
 from train_procgen.config import training
 from train_procgen.config.algorithm import LossConfig, UpdateConfig
@@ -24,6 +25,7 @@ from train_procgen.training.start import StartState, start_new, start_or_resume
 __all__ = ["main", "train_fn"]
 
 
+@public()
 def train_fn(
     env_name: str,
     num_envs: int,
@@ -54,7 +56,7 @@ def train_fn(
 
     def settle(folder: RunFolder | None) -> StartState:
         if folder:
-            folder.refuse_to_overwrite()
+            folder.refuse_to_overwrite(advice="")
         return start_new(plan_for_roles(given, workers.roles), code, given)
 
     trainer = launch(code, workers.world, settle)

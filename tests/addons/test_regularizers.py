@@ -11,6 +11,7 @@ from toys import SMALL, ColourGame, gradient_of, joined, make_agent
 
 from train_procgen import learn, load_model
 from train_procgen.addons.regularizers import random_crop
+from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel.backend import tf
 
 quickly = partial(learn, network="mlp", nsteps=8, seed=0, log_interval=1)
@@ -63,6 +64,14 @@ def test_a_regularizer_of_weight_zero_changes_nothing():
         for options in ({}, {"regularizer": "l2", "regularizer_coef": 0})
     )
     assert_same_arrays(plain, weightless)
+
+
+def test_the_mlp_scales_float_frames_as_it_scales_uint8_ones():
+    def difference(batch):
+        return tf.abs(batch.forward(tf.cast(batch.frames, tf.float32)).values - batch.values)
+
+    config, spec = {"regularizer": difference}, NetworkSpec("mlp", latent=4)
+    assert gradient_of(make_agent(spec=spec, config=config), as_batch())[1][-1] < 1e-6
 
 
 def toward_action_zero(batch):

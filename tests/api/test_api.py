@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 from reference import ONE_RANK, minibatch
 from support import ROOT, assert_same_arrays, latest, needs_procgen, python, rows, run
 from toys import ColourGame, small_network
@@ -129,11 +130,48 @@ def test_a_loop_driven_by_hand(interface):
         ({"mpi_rank_weight": 0}, ValueError, "no rank learns"),
         ({"lr": lambda left: left - 2}, ValueError, "lr -1"),
         ({"dropout": 0.1}, ValueError, "IMPALA"),
+        ({"emb_size": 256}, ValueError, "no argument emb_size"),
+        ({"nstep": 8}, ValueError, "did you mean nsteps"),
+        ({"gamma": 2}, ValueError, "^gamma 2 is not allowed"),
+        ({"total_timesteps": 5}, ValueError, "^total_timesteps 5 is less than one update"),
+        ({"network": lambda x: x}, ValueError, "^network must be a function without arguments"),
+        ({"eval_env": ColourGame(side=4)}, ValueError, r"eval_env has .*\(4, 4, 3\)"),
+        ({"eval_env": 3}, ValueError, "^eval_env must be"),
+        ({"update_fn": lambda: 0}, ValueError, "update_fn must be a function of 1"),
+        ({"lr": lambda: 0}, ValueError, "lr must be a function of 1"),
+        ({"regularizer": lambda: 0}, ValueError, "must take one argument"),
+        ({"mpi_rank_weight": "one"}, ValueError, "mpi_rank_weight"),
+        ({"comm": 4}, ValueError, "comm must be"),
     ],
 )
 def test_bad_arguments_to_learn(change, error, words):
     with pytest.raises(error, match=words):
         learn(**{"env": ColourGame(), "total_timesteps": 128} | QUICK | change)
+
+
+def test_baselines_policy_argument_names_its_replacement():
+    game = ColourGame()
+    with pytest.raises(ValueError, match="no argument policy: pass network="):
+        Model(policy=small_network, ob_space=game.ob_space, ac_space=game.ac_space)
+    with pytest.raises(ValueError, match="ob_space must have a shape"):
+        Model(network="mlp", ob_space=3, ac_space=game.ac_space)
+    with pytest.raises(ValueError, match="path must be a path"):
+        load_model(None)
+
+
+def test_learn_with_no_steps_returns_the_loaded_model(tmp_path):
+    trained = learn(env=ColourGame(), total_timesteps=128, log_dir=tmp_path, **QUICK)
+    loaded = learn(env=ColourGame(3), total_timesteps=0, load_path=tmp_path, network=small_network)
+    assert_same_arrays(loaded.get_weights(), trained.get_weights())
+
+
+def test_nan_never_becomes_an_action():
+    spaces = {"ob_space": Box(-1, 1, (2,)), "ac_space": Discrete(3)}
+    model = Model(network="mlp", **spaces)
+    with pytest.raises(ValueError, match="obs holds NaN"):
+        model.step([[0, np.nan]])
+    with pytest.raises(RuntimeError, match="not finite"):
+        model.step([[np.inf, np.inf]])
 
 
 def test_the_signatures_of_the_first_release_still_hold():

@@ -114,8 +114,14 @@ def test_flags_override_a_preset():
     [("--test_worker_interval 4", "no test worker"), ("--start_level 5", "ignores --start_level")],
 )
 def test_flags_without_effect_warn(line, words):
-    [note] = plan_new_run(read(line), 3).notes
+    [note] = plan_new_run(read(f"{line} --distribution_mode easy"), 3).notes
     assert note.startswith("warning") and words in note
+
+
+def test_a_batch_below_the_papers_points_to_the_preset():
+    [note] = plan_new_run({"num_levels": 500}, 1).notes
+    assert "--preset hard-500" in note and "256" in note
+    assert plan_new_run({"num_levels": 500}, 4).notes == ()
 
 
 @given(st.integers(1, 128), st.integers(1, 16))

@@ -11,14 +11,26 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit, TransformObservation
-from support import ROOT, assert_same_run, call, command, cut_back, latest, rows, run
+from support import (
+    ROOT,
+    assert_same_arrays,
+    assert_same_run,
+    call,
+    command,
+    cut_back,
+    latest,
+    rows,
+    run,
+)
 
 from train_procgen import Runner, learn, load_model
 from train_procgen.algorithms.ppo2 import scale_rewards
 from train_procgen.config.environment import EnvConfig
 from train_procgen.envs.factory import adapt, make_env
+from train_procgen.evaluation import episodes
 
 
 class Counter(gymnasium.Env):
@@ -55,9 +67,9 @@ def test_no_step_is_spent_on_a_reset_and_a_time_limit_is_bootstrapped(mode):
 
     model = SimpleNamespace(step=step, value=value)
     runner = Runner(env=counters(mode), model=model, nsteps=6, gamma=0.5, lam=0)
-    obs, returns, masks, actions, *_, episodes = runner.run()
+    obs, returns, masks, actions, *_, infos = runner.run()
     assert obs.ravel().tolist() == [0, 1, 0, 1, 0, 1, 0, 1, 2, 0, 1, 2]
-    assert [episode["l"] for episode in episodes] == [2, 3, 2, 2, 3]
+    assert [episode["l"] for episode in infos] == [2, 3, 2, 2, 3]
     assert actions.shape == (12, 2) and (actions == 5).all()  # clipped only for the environment
     dones = np.c_[masks.reshape(2, 6)[:, 1:], [True, True]]
     rewards = scale_rewards({"rewards": np.ones((2, 6)), "dones": dones}, 0.99, {}, {}).ravel()
@@ -72,10 +84,64 @@ def test_gymnasiums_default_vector_form_works_and_a_wrapped_one_names_its_fix():
     wrap = gymnasium.wrappers.vector.RecordEpisodeStatistics
     with pytest.raises(ValueError, match="resets on the next step") as refusal:
         adapt(wrap(counters()))
-    options = {"vectorization_mode": "sync", "vector_kwargs": {"autoreset_mode": "SameStep"}}
+    options = {"vectorization_mode": "sync", "vector_kwargs": {"autoreset_mode": "Disabled"}}
     assert str(options["vector_kwargs"]) in str(refusal.value)
-    games = adapt(wrap(gymnasium.make_vec("CartPole-v1", 3, **options)), seed=0)
-    assert all(games.step(np.zeros(3, int))[0].all() for _ in range(40))
+    halve = partial(gymnasium.wrappers.vector.TransformObservation, func=lambda obs: obs / 2)
+    for wrapper in (wrap, halve, gymnasium.wrappers.vector.FlattenObservation):
+        env = adapt(wrapper(gymnasium.make_vec("CartPole-v1", 3, **options)), seed=0)
+        assert all(env.step(np.zeros(3, int))[0].all() for _ in range(40))
+
+
+class Preprocessed(gymnasium.vector.VectorEnv):
+    """Like Atari's vector form, it shows other observations than its single environment."""
+
+    def __init__(self, num_envs):
+        self.num_envs, self.metadata = num_envs, {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.single_observation_space = spaces.Box(0, 255, (4, 84, 84), "u1")
+        self.single_action_space = Counter.action_space
+
+
+def test_a_vector_form_is_made_again_only_if_it_is_the_same_environment():
+    spec = EnvSpec("Mine-v0", partial(Counter, 3), vector_entry_point=Preprocessed)
+    heavier = gymnasium.make_vec("CartPole-v1", 2)
+    heavier.gravity = 20.0
+    for env in (gymnasium.make_vec(spec, 2), heavier):
+        with pytest.raises(ValueError, match="vectorization_mode='sync'"):
+            adapt(env)
+    short = adapt(gymnasium.make_vec("CartPole-v1", 2, max_episode_steps=3), seed=0)
+    assert [short.step(np.zeros(2, int))[1].all() for _ in range(3)] == [False, False, True]
+
+
+def test_images_with_their_channels_first_train_as_the_same_images_with_them_last(tmp_path):
+    image = np.random.default_rng(0).integers(25, size=(8, 8, 3), dtype="u1")
+
+    def trained(order, **options):
+        space = spaces.Box(0, 255, image.transpose(order).shape, "u1")
+
+        def show(obs):
+            return image.transpose(order) * np.uint8(obs[0])
+
+        def make():
+            return TransformObservation(TimeLimit(Counter(9), 3), show, space)
+
+        options |= {"depths": [2], "nsteps": 4, "seed": 0, "frame_stack": 2}
+        return learn(network="impala", env=SyncVectorEnv([make] * 2), total_timesteps=16, **options)
+
+    first, last = trained((2, 0, 1), log_dir=tmp_path), trained((0, 1, 2))
+    assert_same_arrays(first.get_weights(), last.get_weights())
+    stack = np.concatenate([image, image], axis=-1)[None]
+    assert load_model(tmp_path).value(np.moveaxis(stack, -1, 1)) == last.value(stack)
+
+
+def test_an_environment_without_a_time_limit_is_capped_and_says_so(tmp_path, monkeypatch):
+    flags = ("--num_envs", 1, "--nsteps", 8, "--total_timesteps", 8, "--seed", 0)
+    call("train", "--env_name", "CliffWalking-v1", *flags, "--log_dir", tmp_path)
+    monkeypatch.setattr(episodes, "STEP_CAP", 50)
+    for more, cap in (((), 50), (("--max_steps", 7), 7)):
+        flags = ("--episodes", 2, "--deterministic", "--json", tmp_path / "out.json", *more)
+        assert "2 of 2 episodes were cut off" in call("evaluate", tmp_path, *flags).stderr
+        [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+        assert (result["mean_length"], result["capped_episodes"]) == (cap, 2)
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "Blackjack-v1"])
@@ -128,6 +194,7 @@ def test_observation_statistics_are_saved_and_then_frozen(tmp_path):
 
 
 @pytest.mark.process
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
 def test_everything_at_once_resumes_exactly_and_is_evaluated_and_rendered(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "import gymnasium\n"
@@ -141,11 +208,11 @@ def test_everything_at_once_resumes_exactly_and_is_evaluated_and_rendered(tmp_pa
     )
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     options = {"cwd": tmp_path}
-    run(command("train", *game, *flags, "whole", ranks=3), **options)
+    call("train", *game, *flags, "whole", ranks=3, **options)
     cut_back(tmp_path / "whole", 2, tmp_path / "cut")
     for argv in (("train", *flags, "cut"), ("evaluate", "cut")):
         assert "never imports code" in call(*argv, code=2, **options).stderr
-    assert "not exact" not in run(command("train", *game, *flags, "cut", ranks=3), **options).stderr
+    assert "not exact" not in call("train", *game, *flags, "cut", ranks=3, **options).stderr
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
     stored = latest(tmp_path / "cut")
     assert stored.settings["network"] == "mlp"

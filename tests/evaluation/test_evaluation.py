@@ -15,6 +15,7 @@ from support import ROOT, STORED_RUN, call, latest, needs_procgen, python, rows,
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.level_history import extended
 from train_procgen.core.memory import ActorMemory
 from train_procgen.evaluation.actors import disagreements
 from train_procgen.evaluation.episodes import (
@@ -23,10 +24,13 @@ from train_procgen.evaluation.episodes import (
     make_episode_env,
     play_episodes,
 )
+from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
 from train_procgen.evaluation.scores import difference, estimate, score
 from train_procgen.evaluation.targets import open_targets
+from train_procgen.parallel.ranks import Ranks
 from train_procgen.runs.checkpoint import write_checkpoint
+from train_procgen.runs.lookup import checkpoint_path, find_checkpoints
 
 
 def tasks_for(count, **env):
@@ -36,7 +40,7 @@ def tasks_for(count, **env):
 def uniform(batch_size, make_env=make_episode_env):
     def start(task):
         env = make_env(task)
-        return RunningEpisode(task, env, ActorMemory(env.obs, 1, None))
+        return RunningEpisode(task, env, env, ActorMemory(env.obs, 1, None), None)
 
     def act(running):
         return np.array([int(15 * each.action_rng.random()) for each in running])
@@ -46,12 +50,17 @@ def uniform(batch_size, make_env=make_episode_env):
 
 def variant(path, **settings):
     checkpoint = latest(STORED_RUN)
-    write_checkpoint(path, replace(checkpoint, settings=checkpoint.settings | settings))
+    settings = checkpoint.settings | settings
+    write_checkpoint(
+        path, replace(checkpoint, settings=settings, trained_on=extended([], [settings]))
+    )
     return path
 
 
 class Countdown:
     """An even level lasts 1 step and is lost; an odd one lasts 99 and is won."""
+
+    has_time_limit = True
 
     def __init__(self, task):
         won = task.level % 2
@@ -86,7 +95,7 @@ def test_each_of_several_games_covers_the_levels():
 @given(st.integers(0, LEVEL_LIMIT - 2), st.integers(1, LEVEL_LIMIT - 1))
 def test_test_levels_are_disjoint_from_training_levels(start, count):
     config = EnvConfig(start_level=start, num_levels=min(count, LEVEL_LIMIT - start))
-    seen, unseen = (levels.env.levels for levels in level_sets(config))
+    seen, unseen = (levels.env.levels for levels in level_sets(config, []))
     assert len(unseen) > 0 and (unseen.start >= seen.stop or unseen.stop <= seen.start)
 
 
@@ -143,9 +152,37 @@ def test_one_range_and_why_there_is_no_gap(tmp_path, stored, flags, levels, reas
     assert reason in target.no_gap
 
 
+@needs_procgen
+def test_sequential_levels_have_no_win_rate_and_no_normalised_score(tmp_path):
+    model = variant(tmp_path / "model", use_sequential_levels=True)
+    call("evaluate", model, "--episodes", 2, "--json", tmp_path / "out.json")
+    for result in json.loads((tmp_path / "out.json").read_text())["results"]:
+        assert result["win_rate"] is result["normalized_return"] is None
+
+
+@needs_procgen
+def test_all_checkpoints_are_not_held_at_once_and_pruned_ones_are_passed_over(tmp_path, capsys):
+    for update in range(1, 12):
+        write_checkpoint(
+            checkpoint_path(tmp_path, update), replace(latest(STORED_RUN), update=update)
+        )
+    flags = {"paths": [str(tmp_path)], "checkpoint": "all"}
+    listing = find_checkpoints(tmp_path, "all", print)
+    assert next(listing)[1].update == 11
+    checkpoint_path(tmp_path, 1).unlink()
+    assert [checkpoint.update for _, checkpoint in listing] == list(range(10, 1, -1))
+
+    targets = open_targets(flags, {})
+    assert [target.update for target in targets if not target.checkpoint] == [2, 3]
+    for update in (2, 4):
+        checkpoint_path(tmp_path, update).unlink()
+    loaded = [target.update for target, _ in Evaluator(flags, Ranks.alone()).each(targets)]
+    assert loaded == list(range(3, 12)) and "000002" in capsys.readouterr().err
+
+
 def test_all_checkpoints_come_oldest_first():
     targets = open_targets({"paths": [str(STORED_RUN)], "checkpoint": "all"}, {})
-    assert [target.checkpoint.update for target in targets] == [2, 4]
+    assert [target.update for target in targets] == [2, 4]
 
 
 @needs_procgen

@@ -3,11 +3,11 @@
 import av
 import numpy as np
 import pytest
-from support import ROOT, STORED_RUN, needs_procgen, python, run
+from support import ROOT, STORED_RUN, command, needs_procgen, python, run, started, wait_until
 from toys import make_agent
 
 from train_procgen.config.environment import EnvConfig
-from train_procgen.config.evaluation import RenderConfig
+from train_procgen.config.evaluation import AgentConfig, RenderConfig
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import make_episode_env, play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
@@ -49,13 +49,22 @@ def test_a_plain_video_is_the_episodes_frames_and_no_others(tmp_path, agent):
 
 
 def test_a_grid_as_gif(tmp_path, agent):
-    config = RenderConfig(output="grid.gif", grid="2x3", max_steps=15)
-    record_video(Actor(agent), TASKS, config, tmp_path / "grid.gif")
+    config = RenderConfig(output="grid.gif", grid="2x3")
+    record_video(Actor(agent, AgentConfig(max_steps=15)), TASKS, config, tmp_path / "grid.gif")
     frames = decode(tmp_path / "grid.gif")
     assert (len(frames), frames[0].shape) == (15, (680, 1020, 3))
     assert distance(frames[0][:340, :340], frames[0][340:, 680:]) > 4
     with av.open(str(tmp_path / "grid.gif")) as film:
         assert film.duration / av.time_base == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.process
+def test_sigterm_leaves_no_partial_file(tmp_path):
+    with started(command("render", STORED_RUN, "--episodes", 1000), cwd=tmp_path) as job:
+        wait_until(lambda: any(tmp_path.iterdir()), job)
+        job.terminate()
+        _, err = job.communicate(timeout=30)
+    assert (job.returncode, err) == (143, "stopped by SIGTERM\n") and not any(tmp_path.iterdir())
 
 
 @pytest.mark.process

@@ -150,6 +150,15 @@ def test_under_level_replay_the_evaluated_return_is_the_training_return(table, t
     assert table("run")[0]["train"] == 9 and "replay biases" in capsys.readouterr().err
 
 
+def test_sequential_levels_are_neither_normalised_nor_set_beside_openais(table, tmp_path):
+    record = shutil.copytree(STORED_RUN, tmp_path / "run") / "config.json"
+    record.write_text(
+        record.read_text().replace('sequential_levels": false', 'sequential_levels": true')
+    )
+    (tmp_path / "run" / "progress.csv").write_text("eprewmean,misc/global_timesteps\n30,32\n")
+    assert [row["measure"] for row in table("run", published=True)] == ["return"]
+
+
 RETURNS = [1.5, "nan", -2.25, 4]
 TEXT = log_text(RETURNS)
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import ONE_RANK, minibatch, seeded_weights
-from support import STORED_RUN, assert_same_arrays, call, rows
+from support import STORED_RUN, assert_same_arrays, call, needs_procgen, rows
 
 from train_procgen import load_model
 from train_procgen.errors import DamagedCheckpointError, UsageError
@@ -49,6 +49,7 @@ def dumped(value):
 THEIRS = dumped(as_baselines(seeded_weights(SMALL)))
 
 
+@pytest.mark.filterwarnings("ignore:.*ReLU is assumed")
 def test_baselines_checkpoint_goes_on_with_its_adam(tmp_path):
     (tmp_path / "00001").write_bytes(dumped(as_baselines(seeded_weights())))
     model = load_model(tmp_path / "00001", precision="float32")
@@ -68,6 +69,72 @@ def test_depths_are_read_from_the_shapes_and_the_game_is_asked_for(tmp_path):
     assert_same_arrays(checkpoint.weights, seeded_weights(SMALL))
     for name in ("evaluate", "dropout", "render"):
         assert "give --env_name" in call(name, path, code=2, cwd=tmp_path).stderr
+
+
+SIGMOID_FORK = """
+import keras
+import tensorflow as tf
+
+class Trunk(keras.layers.Layer):
+    def __init__(self, named):
+        super().__init__()
+        names = [f"layer_{n}" if named else None for n in range(6)]
+        dense = keras.layers.Dense(5, "relu", name=names[5])
+        convs = [keras.layers.Conv2D(2, 3, padding="same", name=name) for name in names[:5]]
+        self.parts = [dense, *convs] if named else [*convs, dense]
+        self.order = [1, 2, 3, 4, 5, 0] if named else range(6)
+
+    def call(self, x):
+        first, a, b, c, d, dense = (self.parts[index] for index in self.order)
+        x = tf.nn.max_pool2d(first(x / 255), 3, 2, "SAME")
+        x = x + b(ACTIVATION(a(ACTIVATION(x))))
+        x = x + d(ACTIVATION(c(ACTIVATION(x))))
+        return dense(tf.nn.relu(tf.reshape(x, [-1, 2048])))
+
+ACTIVATION = tf.sigmoid
+def sigmoid():
+    return Trunk(True)
+"""
+
+
+@pytest.fixture
+def fork(tmp_path):
+    """A fork's numbered checkpoints, and its network."""
+    (tmp_path / "checkpoints").mkdir()
+    weights = seeded_weights(NetworkSpec(depths=(2,), latent=5))
+    adam = {"step": 3, "m": weights, "v": {name: w**2 for name, w in weights.items()}}
+    for name in ("00010", "00020"):
+        (tmp_path / "checkpoints" / name).write_bytes(dumped(as_baselines(weights, adam)))
+    (tmp_path / "trunk.py").write_text(SIGMOID_FORK)
+    return tmp_path
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_baselines_weights_go_into_the_network_that_is_given(fork, named):
+    source, obs = {}, ONE_RANK["obs"][:4]
+    exec(SIGMOID_FORK, source)
+    with pytest.warns(UserWarning, match="ReLU is assumed"):
+        assumed = load_model(fork, precision="float32").value(obs)
+
+    def values():
+        model = load_model(fork, precision="float32", network=lambda: source["Trunk"](named))
+        assert model._agent.algorithm.learner.optimizer.export_state()["step"] == 3
+        return model.value(obs)
+
+    assert np.abs(values() - assumed).min() > 1e-3
+    source["ACTIVATION"] = source["tf"].nn.relu
+    np.testing.assert_allclose(values(), assumed, atol=1e-5)
+
+
+@needs_procgen
+def test_the_commands_say_what_they_assume_of_baselines_checkpoints(fork):
+    flags = ("checkpoints", "--env_name", "starpilot", "--episodes", 1, "--max_steps", 2)
+    shown = call("evaluate", *flags, "--checkpoint", "all", cwd=fork)
+    assert "at update 10" in shown.stdout and "at update 20" in shown.stdout
+    assert shown.stderr.count("ReLU is assumed") == 1
+    assert "ReLU" not in call("evaluate", *flags, "--network", "trunk:sigmoid", cwd=fork).stderr
+    flags = ("--load_path", "checkpoints", "--num_envs", 1, "--nsteps", 8, "--total_timesteps", 8)
+    assert "without --env_name this run plays coinrun" in call("train", *flags, cwd=fork).stderr
 
 
 @pytest.mark.parametrize("hidden_in_an_array", [False, True])

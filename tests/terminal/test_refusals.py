@@ -52,6 +52,9 @@ TRAIN = [
     ("--num_levels -1", "--num_levels -1 | from 0 to"),
     ("--start_level 2147483000 --num_levels 1000", "overflows | 2147483647"),
     ("--nminibatches 7", "--nminibatches 7 | 16384"),
+    ("--augment crop", "unknown flag --augment (see --help)"),
+    ("--total_timesteps 1e18", "at most 1e15"),
+    ("--log_dir caf\udce9", "caf\\xe9 | not UTF-8"),
     ("--lr nan", "--lr nan | finite"),
     ("--lr -1e-3", "--lr -1e-3 | at least 0"),
     ("--dropout 1", "--dropout 1 | below 1"),
@@ -60,7 +63,7 @@ TRAIN = [
     ("--test_worker_interval 1", "--test_worker_interval 1 | no learner"),
     ("--timesteps_per_proc 100", "--timesteps_per_proc 100 | at least 16384"),
     ("--total_timesteps 1e6 --global_timesteps 1e6", "both set the budget"),
-    ("--num_envs 1e6 --timesteps_per_proc 1e12", "--num_envs 1000000 | 3,259.1 GB"),
+    ("--num_envs 1e6 --timesteps_per_proc 1e12", "--num_envs 1000000 | 3,158.5 GB of rollout"),
     ("--load_path nowhere", "--load_path | nowhere | No such file"),
     ("--load_path sb3.zip", "sb3.zip | Stable-Baselines3"),
     ("--log_dir run", "already holds a run | --resume"),
@@ -90,6 +93,7 @@ TRAIN = [
 REFUSALS = [
     *(("train", *case) for case in TRAIN),
     ("evaluate", "", "give the path"),
+    ("evaluate", "caf\udce9", "caf\\xe9 | not UTF-8"),
     ("evaluate", "nowhere", "nowhere | No such file"),
     ("evaluate", ".", "no whole checkpoint"),
     ("evaluate", "run --episodes 0", "--episodes 0 | from 1 to"),
@@ -113,7 +117,7 @@ REFUSALS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "line", "words"), REFUSALS, ids=lambda text: text[:40])
+@pytest.mark.parametrize(("name", "line", "words"), REFUSALS, ids=lambda text: ascii(text)[1:40])
 def test_bad_input_is_refused_by_name(refused, name, line, words):
     message = refused(name, line)
     assert all(part in message for part in words.split(" | ")), message

@@ -10,13 +10,11 @@ from support import (
     STORED_RUN,
     assert_same_run,
     call,
-    command,
     cut_back,
     events,
     latest,
     needs_procgen,
     rows,
-    run,
     started,
     train,
     training,
@@ -30,8 +28,7 @@ pytestmark = needs_procgen
 
 
 def resume(folder, *flags, ranks=None, code=0):
-    argv = ("train", "--resume", "--log_dir", folder, *flags)
-    return run(command(*argv, ranks=ranks), code) if ranks else call(*argv, code=code)
+    return call("train", "--resume", "--log_dir", folder, *flags, ranks=ranks, code=code)
 
 
 def updates(folder, log="progress.csv"):
@@ -68,8 +65,9 @@ def test_stopped_and_extended_equals_uninterrupted(tmp_path, full_run, full_flag
         out, _ = job.communicate(timeout=60)
     assert job.returncode == 75 and "--resume" in out
     assert 2 <= latest(folder).update < 11
-    assert "not exact" not in run(argv).stderr
-    assert "is complete" in run(argv).stdout
+    again = (folder, 11, *full_flags, "--resume")
+    assert "not exact" not in train(*again, ranks=3).stderr
+    assert "is complete" in train(*again, ranks=3).stdout
 
     resume(folder, "--timesteps_per_proc", 12 * 32, "--keep_checkpoints", 1, ranks=3)
     assert_same_run(folder, full_run)
@@ -134,7 +132,9 @@ def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
     scores, best = tmp_path / "scores.json", checkpoint.progress["best"]
     flags = ("--checkpoint", "best", "--episodes", 2, "--seed", 7, "--precision", "float32")
     call("evaluate", folder, *flags, "--json", scores)
-    unseen = json.loads(scores.read_text())["results"][1]
+    report = json.loads(scores.read_text())
+    unseen = report["results"][1]
+    assert "not recorded" in report["gaps"][0]["reason"]  # it began from --load_path
     assert (unseen["update"], unseen["mean_return"]) == (best["update"], best["score"])
 
     assert "restart" not in resume(folder, "--timesteps_per_proc", 6 * 32, ranks=2).stderr
@@ -164,7 +164,7 @@ def test_a_stored_run_of_format_2_opens_and_resumes_with_all_its_state(tmp_path)
         (('"format_version": 1', '"format_version": 99'), "upgrade"),
         (('"nsteps": 16', '"nsteps": -16'), "--nsteps -16"),
         (('"nsteps": 16', '"nstep": 16'), "did you mean nsteps"),
-        (('"nsteps": 16', '"nsteps": 16000000000'), "less than one update"),
+        (('"nsteps": 16', '"nsteps": 16000000000'), "nsteps 16000000000 (the checkpoint has 16)"),
         (("}", ""), "config.json"),
     ],
 )

@@ -13,13 +13,12 @@ from support import (
     ROOT,
     assert_same_run,
     call,
-    command,
     cut_back,
     latest,
     needs_procgen,
     rows,
     run,
-    training,
+    train,
 )
 
 pytestmark = [needs_procgen, pytest.mark.process]
@@ -34,7 +33,7 @@ EVERYTHING = shlex.split(
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
     folder = tmp_path_factory.mktemp("everything") / "run"
-    assert "eval_train_eprewmean" in run(training(folder, 12, *EVERYTHING, ranks=3)).stdout
+    assert "eval_train_eprewmean" in train(folder, 12, *EVERYTHING, ranks=3).stdout
     return folder
 
 
@@ -56,7 +55,7 @@ def test_it_is_all_in_effect(everything):
 def test_it_resumes_exactly_and_on_other_ranks(tmp_path, everything):
     folder = cut_back(everything, 7, tmp_path / "run")
     resume = ("train", "--resume", "--log_dir", folder)
-    assert "not exact" not in run(command(*resume, ranks=3)).stderr
+    assert "not exact" not in call(*resume, ranks=3).stderr
     assert_same_run(folder, everything)
 
     assert "linear schedule" in call(*resume, "--global_timesteps", 13 * 64).stderr

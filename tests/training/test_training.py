@@ -21,7 +21,7 @@ from support import (
     run,
     started,
     timeless,
-    training,
+    train,
 )
 
 pytestmark = [needs_procgen, pytest.mark.process]
@@ -44,22 +44,21 @@ def test_the_record(full_run):
 
 
 def test_the_logs(full_run):
-    train, test = rows(full_run / "progress.csv"), rows(full_run / "progress-test.csv")
-    assert test[0].keys() == COLUMNS <= train[0].keys()
-    for log in (train, test):
+    logs = {"train": rows(full_run / "progress.csv"), "test": rows(full_run / "progress-test.csv")}
+    assert logs["test"][0].keys() == COLUMNS <= logs["train"][0].keys()
+    for name, log in logs.items():
         counters = ("nupdates", "serial_timesteps", "total_timesteps", "global_timesteps")
         assert [[int(row[f"misc/{name}"]) for name in counters] for row in log] == [
             [n, 16 * n, 32 * n, 64 * n] for n in range(1, 13)
         ]
         assert float(log[0]["loss/policy_entropy"]) == pytest.approx(np.log(15), abs=0.02)
-    for row in test:
-        assert float(row["loss/approxkl"]) == float(row["loss/clipfrac"]) == 0
-        assert abs(float(row["loss/policy_loss"])) < 1e-5 < float(row["loss/value_loss"])
-        assert float(row["time/optimizer"]) == 0
-    for name, log in (("train", train), ("test", test)):
         steps, values = events(full_run / "tensorboard" / name, "loss/value_loss")
         assert steps == [64 * n for n in range(1, 13)]
         np.testing.assert_allclose(values, [float(r["loss/value_loss"]) for r in log], rtol=1e-6)
+    for row in logs["test"]:
+        assert float(row["loss/approxkl"]) == float(row["loss/clipfrac"]) == 0
+        assert abs(float(row["loss/policy_loss"])) < 1e-5 < float(row["loss/value_loss"])
+        assert float(row["time/optimizer"]) == 0
 
 
 def test_the_test_worker_plays_other_levels(full_run):
@@ -99,7 +98,7 @@ def test_a_pipe_gets_a_summary_and_one_plain_line_per_update(full_run):
 
 
 def test_neither_a_test_worker_nor_evaluation_changes_what_the_learners_compute(tmp_path, full_run):
-    run(training(tmp_path, 12, "--dropout", 0.1, ranks=2))
+    train(tmp_path, 12, "--dropout", 0.1, ranks=2)
     assert_same_arrays(latest(tmp_path).weights, latest(full_run).weights)
     logs = timeless(tmp_path / "progress.csv"), timeless(full_run / "progress.csv")
     assert all(a.items() < b.items() for a, b in zip(*logs, strict=True))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from train_procgen.arrays import Batch
 from train_procgen.config.training import TrainConfig
-from train_procgen.config.user_code import UserCode
+from train_procgen.config.user_code import UserCode, takes_arguments
 from train_procgen.core.learner import Terms, per_sample_term
 from train_procgen.core.parts import Addon
 from train_procgen.errors import UsageError
@@ -51,7 +51,9 @@ class Regularizers(Addon):
     def __init__(self, config: TrainConfig, code: UserCode) -> None:
         super().__init__(config)
         self._code = code
-        code.load_named("regularizer")
+        for name in code.names("regularizer"):
+            if not takes_arguments(code.get("regularizer", name), 1):
+                raise UsageError(f"--regularizer {name} must take one argument, the batch")
 
     def loss(self, outputs: Outputs, batch: Batch) -> Terms:
         def by_position(outputs: Outputs) -> Output:

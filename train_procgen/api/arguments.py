@@ -1,42 +1,95 @@
 """Turns keyword arguments into settings, so that an option is declared only in config/."""
 
 import dataclasses
+import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from train_procgen.config.kinds import nearest
 from train_procgen.config.network import IMPALA
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import UserCode
+from train_procgen.errors import ArgumentError, UsageError
 
 PathLike = str | os.PathLike[str]
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
+# Arguments of baselines that scripts still pass.
+_ADVICE = {
+    "policy": "pass network='impala', or a function that returns a Keras layer, in its place",
+    "model_fn": "to change the model, pass network, or write your own loop around Model",
+}
 
-def read_options(options: Mapping[str, Any], allowed: Collection[str]) -> UserCode:
-    """Refuse unknown names, and take the user's functions out of the values."""
-    for name in options.keys() - set(allowed):
-        raise TypeError(f"unexpected keyword argument {name}{nearest(name, allowed)}")
+
+def read_options(options: Mapping[str, Any]) -> UserCode:
+    """Take the user's functions out of the values."""
     is_baselines_name = options.get("network") == "impala_cnn"
     return UserCode({**options, "network": IMPALA} if is_baselines_name else options)
 
 
-def listing_options(
-    names: Collection[str], defaults: Mapping[str, Any] | None = None
+def public(
+    options: Collection[str] = (),
+    defaults: Mapping[str, Any] | None = None,
+    renamed: Mapping[str, str] | None = None,
 ) -> Callable[[FunctionT], FunctionT]:
-    """Make `help` and `inspect.signature` list the options that a function's `**options` takes."""
+    """Decorate a public function, whose `**options`, if it has any, may be those named.
+
+    `help` then lists them with their `defaults`. Any other argument is refused, and errors speak
+    of arguments where the commands' speak of flags. `renamed` maps a flag to its argument.
+    """
 
     def decorate(function: FunctionT) -> FunctionT:
-        signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
-        *own, _ = signature.parameters.values()
-        options = [
-            inspect.Parameter(f.name, keyword, default=(defaults or {}).get(f.name, f.default))
-            for f in dataclasses.fields(TrainConfig)
-            if f.name in names and f.name not in signature.parameters
-        ]
-        function.__signature__ = signature.replace(parameters=own + options)  # type: ignore[attr-defined]
-        return function
+        signature = _signature_with(function, options, defaults or {})
+
+        @functools.wraps(function)
+        def checked(*arguments: Any, **keywords: Any) -> Any:
+            _check_call(
+                function.__qualname__.removesuffix(".__init__"), signature, arguments, keywords
+            )
+            try:
+                return function(*arguments, **keywords)
+            except UsageError as error:
+                message = re.sub(
+                    r"(?<![\w/-])--(\w+)", lambda m: (renamed or {}).get(m[1], m[1]), str(error)
+                )
+                error.args = (message,)
+                raise
+
+        checked.__signature__ = signature  # type: ignore[attr-defined]
+        return cast(FunctionT, checked)
 
     return decorate
+
+
+def require_path(name: str, value: Any) -> None:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{name} must be a path, not {value!r}")
+
+
+def _signature_with(
+    function: Callable[..., Any], options: Collection[str], defaults: Mapping[str, Any]
+) -> inspect.Signature:
+    signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+    own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    added = [
+        inspect.Parameter(field.name, keyword, default=defaults.get(field.name, field.default))
+        for field in dataclasses.fields(TrainConfig)
+        if field.name in options and field.name not in signature.parameters
+    ]
+    return signature.replace(parameters=own + added)
+
+
+def _check_call(
+    name: str, signature: inspect.Signature, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> None:
+    for unknown in keywords.keys() - signature.parameters.keys():
+        advice = f": {_ADVICE[unknown]}" if unknown in _ADVICE else ""
+        hint = advice or nearest(unknown, signature.parameters) or f": see help({name})"
+        raise ArgumentError(f"{name} has no argument {unknown}{hint}")
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        raise ArgumentError(f"{name}: {error}. See help({name})") from None

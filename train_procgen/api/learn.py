@@ -6,17 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from train_procgen.api.arguments import listing_options, read_options
-from train_procgen.api.model import Model, model_around
+from train_procgen.api.arguments import public, read_options
+from train_procgen.api.model import Model, model_around, settings_after_loading
 from train_procgen.arrays import Metrics
+from train_procgen.build import build, restore
 from train_procgen.config.algorithm import LossConfig, UpdateConfig
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
 from train_procgen.config.kinds import Whole
+from train_procgen.config.level_history import extended
 from train_procgen.config.network import NetworkConfig, Spaces
 from train_procgen.config.plan import Plan, plan_for_roles
 from train_procgen.config.training import ComputeConfig, CurriculumConfig, TrainConfig
-from train_procgen.config.user_code import UserCode
+from train_procgen.config.user_code import UserCode, takes_arguments
 from train_procgen.core.agent import Agent
 from train_procgen.core.runner import Runner, Sampler
 from train_procgen.envs.factory import adapt
@@ -45,7 +47,7 @@ _DEFAULTS = {
 }
 
 
-@listing_options(_OPTIONS, _DEFAULTS)
+@public(_OPTIONS, _DEFAULTS, {"timesteps_per_proc": "total_timesteps"})
 def learn(
     *,
     network: str | TrunkFunction,
@@ -64,20 +66,35 @@ def learn(
     `env` is a bare ProcgenEnv, ProcgenGym3Env or Gymnasium vector environment. `total_timesteps` is
     per rank. The options mean what the train command's flags do, and `lr` and `cliprange` may also
     be functions of the fraction of the run that is left. All ranks of `comm` (default: all ranks)
-    call this together. Nothing is written without `log_dir`.
+    call this together. Nothing is written without `log_dir`. With `total_timesteps=0`, it only
+    returns the model, which is baselines' way to open a `load_path`.
     """
+    functions = {"init_fn": (init_fn, 0), "update_fn": (update_fn, 1)}
+    functions |= {name: (options[name], 1) for name in SCHEDULED if callable(options.get(name))}
+    for name, (function, count) in functions.items():
+        if function is not None and not takes_arguments(function, count):
+            raise UsageError(f"{name} must be a function of {count} argument(s), not {function!r}")
     workers = WorkerGroup(join_job(comm), mpi_rank_weight)
     schedules = {n: _checked(n, options[n]) for n in SCHEDULED if callable(options.get(n))}
     first_values = {name: schedule(1.0) for name, schedule in schedules.items()}
-    code = read_options(_DEFAULTS | options | first_values | {"network": network}, _OPTIONS)
+    code = read_options(_DEFAULTS | options | first_values | {"network": network})
     game = settings_of(env)
     num_envs = int(env.num_envs) if hasattr(env, "num_envs") else adapt(env).num_envs
     settings = code.settings | game | {"num_envs": num_envs, "timesteps_per_proc": total_timesteps}
+    if only_loads := total_timesteps == 0:  # no batch is ever made, so any will do
+        settings |= {"timesteps_per_proc": num_envs, "nsteps": 1, "nminibatches": 1}
     plan = _plan(settings, log_interval, workers).changed(
         *(f"{name} follows a schedule; its first value is recorded" for name in schedules)
     )
     vec_env = _adapt(env, "games", plan, workers)
     start = _start(plan, code, vec_env.spaces, workers)
+    if only_loads:
+        return _untrained(start, code, workers)
+    second_env = None if eval_env is None else _adapt(eval_env, "eval_games", plan, workers)
+    if second_env and second_env.spaces != vec_env.spaces:
+        raise UsageError(
+            f"eval_env has {second_env.spaces}, and env has {vec_env.spaces}: they must be the same"
+        )
     check_hosts(start.plan.config, workers, start.network)
     log_dir = plan.config.log_dir
     folder = RunFolder(Path(log_dir)) if log_dir and workers.world.is_root else None
@@ -85,16 +102,34 @@ def learn(
     with ExitStack() as cleanup:
         workers.world.from_root(lambda: _claim(folder, cleanup, plan.config))
         loop = make_loop(start, workers, code, folder, vec_env, schedules)
-        for unknown in [] if game else EnvConfig.names():
-            del loop.metadata.settings[unknown]
+        _record_levels(loop.trainer.agent, loop.metadata.settings, game)
         loop.log_interval, loop.after_update = int(log_interval), update_fn
-        if eval_env is not None:
-            second_env = _adapt(eval_env, "eval_games", plan, workers)
+        if second_env:
             loop.more_metrics = _evaluating(loop.trainer.agent, second_env)
         if init_fn:
             init_fn()
         loop.run()
     return model_around(loop.trainer.agent, loop.metadata.settings)
+
+
+def _untrained(start: StartState, code: UserCode, workers: WorkerGroup) -> Model:
+    config = start.plan.config
+    agent = build(config, start.network, workers, code)
+    if start.checkpoint:
+        restore(agent, start.checkpoint, config.load_path)
+    return model_around(agent, settings_after_loading(agent, start.checkpoint))
+
+
+def _record_levels(agent: Agent, settings: dict[str, Any], game: dict[str, Any]) -> None:
+    """Add every learner's levels to the history. The settings keep a game only if all share it."""
+    everyone = agent.workers.world.exchange(game if agent.workers.is_learner else None)
+    games = [each for each in everyone if each is not None]
+    agent.trained_on = extended(agent.trained_on, games)
+    if not games[0] or any(each != games[0] for each in games):
+        for name in EnvConfig.names():
+            del settings[name]
+    else:
+        settings |= games[0]  # a test worker's model was trained on the learners' levels too
 
 
 def _plan(settings: dict[str, Any], log_interval: int, workers: WorkerGroup) -> Plan:
@@ -124,21 +159,24 @@ def _plan(settings: dict[str, Any], log_interval: int, workers: WorkerGroup) -> 
 
 
 def _adapt(env: Any, purpose: str, plan: Plan, workers: WorkerGroup) -> VecEnv:
-    return adapt(env, int(workers.random_stream(plan.config.seed, purpose).integers(LEVEL_LIMIT)))
+    seed = int(workers.random_stream(plan.config.seed, purpose).integers(LEVEL_LIMIT))
+    return adapt(env, seed, "env" if purpose == "games" else "eval_env")
 
 
 def _start(plan: Plan, code: UserCode, spaces: Spaces, workers: WorkerGroup) -> StartState:
     """Rank 0 chooses the network, or reads it from `load_path`. Other settings stay per rank."""
     config, shaping = plan.config, NetworkConfig.names()
     chosen = [name for name in shaping if getattr(config, name) != getattr(NetworkConfig, name)]
-    start = workers.world.from_root(lambda: start_new(plan, code, ["network", *chosen], spaces))
+    start = workers.world.from_root(
+        lambda: start_new(plan, code, ["network", "env_name", *chosen], spaces)
+    )
     shared = {name: getattr(start.plan.config, name) for name in shaping}
     return replace(start, plan=plan.changed(**shared))
 
 
 def _claim(folder: RunFolder | None, cleanup: ExitStack, config: TrainConfig) -> None:
     if folder:
-        folder.refuse_to_overwrite()
+        folder.refuse_to_overwrite(advice="")
         folder.lock()
         cleanup.callback(folder.release)
         return

@@ -1,5 +1,7 @@
 """`Model` and `load_model`."""
 
+import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from train_procgen.algorithms.ppo2 import PPO2
-from train_procgen.api.arguments import PathLike, listing_options, read_options
+from train_procgen.api.arguments import PathLike, public, read_options, require_path
 from train_procgen.api.dropout_masks import MaskMemory
 from train_procgen.arrays import Array, Batch
-from train_procgen.build import build, checkpoint_of, require_trunk, restore
+from train_procgen.build import ASSUMED_NETWORK, build, checkpoint_of, restore, with_trunk
 from train_procgen.config.algorithm import STAT_NAMES, LossConfig, UpdateConfig
+from train_procgen.config.environment import EnvConfig
+from train_procgen.config.kinds import require_utf8
+from train_procgen.config.level_history import extended
 from train_procgen.config.network import CONVOLUTIONAL, NetworkConfig
 from train_procgen.config.training import ComputeConfig, TrainConfig
 from train_procgen.core.agent import Agent
@@ -26,7 +31,8 @@ from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm, Ranks
 from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
-from train_procgen.runs.lookup import find_checkpoints
+from train_procgen.runs.exports import belongs_to_a_run
+from train_procgen.runs.lookup import find_checkpoints, open_checkpoint
 from train_procgen.terminal.screen import say
 
 _LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer"]
@@ -46,7 +52,7 @@ class Model:
     loss_names = STAT_NAMES
     initial_state: Array | None = None  # with an LSTM and `nbatch_act`, zeros; None means the same
 
-    @listing_options(_OPTIONS)
+    @public(_OPTIONS)
     def __init__(
         self,
         *,
@@ -60,13 +66,13 @@ class Model:
         nsteps: int | None = None,
         **options: Any,
     ) -> None:
-        code = read_options(options | {"network": network}, _OPTIONS)
+        code = read_options(options | {"network": network})
         config, spaces = TrainConfig(**code.settings), adapt_spaces(ob_space, ac_space)
         if config.network in CONVOLUTIONAL and len(spaces.obs_shape) == 3:
             spaces = spaces._replace(dtype="uint8")  # whatever type the space declares
         workers = WorkerGroup(join_job(comm), mpi_rank_weight)
         agent = build(config, NetworkSpec.of(config, spaces), workers, code)
-        self._adopt(agent, LossConfig.pick(vars(config)).as_dict())
+        self._adopt(agent, settings_after_loading(agent, None))
         self.initial_state = agent.network.initial_states(nbatch_act) if nbatch_act else None
 
     def _adopt(self, agent: Agent, settings: dict[str, Any]) -> None:
@@ -109,6 +115,7 @@ class Model:
     ) -> Array:
         return self._sampler(training).value(*self._inputs(obs, S, M))
 
+    @public()
     def train(
         self,
         lr: float,
@@ -133,6 +140,7 @@ class Model:
         assert isinstance(ppo, PPO2)
         columns = {"returns": returns, "actions": actions, "values": values}
         minibatch = self._minibatch(obs, columns | {"neglogpacs": neglogpacs}, masks, states)
+        self._forget_levels()
         if not agent.workers.is_learner:
             metrics = ppo.test_metrics(minibatch)
         else:
@@ -154,15 +162,29 @@ class Model:
             self._agent.network.set_weights(arrays)
         except UsageError as error:
             raise UsageError(f"the mapping does not fit this model: {error}") from None
+        self._forget_levels()
 
     def save(self, save_path: PathLike) -> None:
         """Write the weights and the optimizer's state to one file, which `load_model` opens."""
-        Path(save_path).parent.mkdir(parents=True, exist_ok=True)
-        write_checkpoint(Path(save_path), checkpoint_of(self._agent, self._settings))
+        require_path("save_path", save_path)
+        path = Path(os.path.expanduser(save_path))
+        require_utf8(path)
+        if os.path.exists(path) and _was_written_by_a_run(path):
+            raise UsageError(f"save_path {path} belongs to a run: choose another name")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_checkpoint(path, checkpoint_of(self._agent, self._settings))
 
+    @public()
     def load(self, load_path: PathLike) -> None:
         """Take the weights, and the optimizer's state if stored, from a run or a checkpoint."""
-        restore(self._agent, _read_on_root(self._agent.workers.world, load_path), load_path)
+        checkpoint = _read_on_root(self._agent.workers.world, "load_path", load_path)
+        restore(self._agent, checkpoint, load_path)
+        self._settings = settings_after_loading(self._agent, checkpoint)
+
+    def _forget_levels(self) -> None:
+        """The caller has changed the weights, with data from a game that we cannot know."""
+        self._agent.trained_on = extended(self._agent.trained_on, [{}])
+        self._settings = settings_after_loading(self._agent, None)
 
     def _sampler(self, training: bool) -> Sampler:
         return Sampler(self._agent, self._agent.rng, self.dropout if training else 0.0, pad=True)
@@ -194,10 +216,14 @@ class Model:
 
     def _checked_obs(self, obs: ArrayLike) -> Array:
         given, spec = np.asarray(obs), self._agent.network.spec
+        if spec.is_transposed_input(given.shape[1:]):
+            given = np.moveaxis(given, 1, -1)
         if given.shape[1:] != spec.input_shape or not len(given):
             raise UsageError(
                 f"obs must be a batch of {spec.input_shape} arrays, not of shape {given.shape}"
             )
+        if given.dtype.kind == "f" and np.isnan(given).any():
+            raise UsageError("obs holds NaN")
         typed = given.astype(spec.dtype, copy=False)
         if spec.dtype == "uint8" and typed is not given and not np.array_equal(typed, given):
             raise UsageError("obs must hold whole numbers from 0 to 255: the model scales them")
@@ -212,10 +238,12 @@ class Model:
                 f"states must have shape {zeros.shape} and masks {(count,)}, not "
                 f"{np.shape(states)} and {np.shape(masks)}"
             )
+        if not (np.isfinite(states).all() and np.isfinite(masks).all()):
+            raise UsageError("states and masks must be finite")
         return np.asarray(states, np.float32)
 
 
-@listing_options(_LOAD_OPTIONS, {"network": None})
+@public(_LOAD_OPTIONS, {"network": None})
 def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> Model:
     """Open a run folder's latest checkpoint, a checkpoint file, or one of baselines'.
 
@@ -223,11 +251,12 @@ def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> M
     this rank's alone. A checkpoint of your own network needs its function again, as `network`.
     Your own `regularizer` is needed only to train on.
     """
-    code = read_options({k: v for k, v in options.items() if v is not None}, _LOAD_OPTIONS)
+    code = read_options({k: v for k, v in options.items() if v is not None})
     workers = WorkerGroup(Ranks.alone() if comm is None else join_job(comm))
-    checkpoint = _read_on_root(workers.world, path)
+    checkpoint = with_trunk(path, _read_on_root(workers.world, "path", path), code)
     spec, stored = checkpoint.network, LossConfig.pick(checkpoint.settings)
-    require_trunk(path, spec, code)
+    if checkpoint.from_baselines and spec.trunk != CUSTOM:
+        warnings.warn(ASSUMED_NETWORK.removeprefix("warning: ").replace("--", ""), stacklevel=3)
     if spec.trunk != CUSTOM and code.names("network"):
         raise UsageError(f"{path} holds the {spec.trunk.upper()} network: leave network= out")
     for name in set(code.names("regularizer")) - stored.regularizers.keys():
@@ -247,7 +276,24 @@ def model_around(agent: Agent, settings: dict[str, Any]) -> Model:
     return model
 
 
-def _read_on_root(world: Ranks, path: PathLike) -> Checkpoint:
+def settings_after_loading(agent: Agent, checkpoint: Checkpoint | None) -> dict[str, Any]:
+    """What a model's checkpoints record: its own loss, and the game of the weights it holds."""
+    stored = checkpoint.settings if checkpoint else {}
+    game = {name: stored[name] for name in EnvConfig.names() if name in stored}
+    return LossConfig.pick(vars(agent.config)).as_dict() | game
+
+
+def _was_written_by_a_run(path: Path) -> bool:
+    """A loop of the user's own may save over its earlier files, also in a checkpoints/ folder."""
+    try:
+        checkpoint = open_checkpoint(path)
+    except UsageError:
+        return belongs_to_a_run(path)
+    return checkpoint.update is not None and not checkpoint.from_baselines
+
+
+def _read_on_root(world: Ranks, argument: str, path: PathLike) -> Checkpoint:
+    require_path(argument, path)
     return world.from_root(
         lambda: replace(next(find_checkpoints(Path(path), "latest", say))[1], progress=None)
     )

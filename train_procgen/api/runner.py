@@ -5,13 +5,16 @@ from typing import Any
 import numpy as np
 
 from train_procgen.algorithms.ppo2 import gae, scale_rewards
+from train_procgen.api.arguments import public
 from train_procgen.api.model import Model
 from train_procgen.arrays import Array, Batch, State
 from train_procgen.config.algorithm import UpdateConfig
+from train_procgen.config.network import Spaces
 from train_procgen.core import runner
 from train_procgen.core.batch import flatten
 from train_procgen.envs.factory import adapt
-from train_procgen.envs.vec_env import EpisodeInfo
+from train_procgen.envs.vec_env import EpisodeInfo, VecEnv
+from train_procgen.errors import UsageError
 
 
 class Runner:
@@ -22,6 +25,7 @@ class Runner:
     model's dropout stays off. `seed` is for a Gymnasium environment's resets.
     """
 
+    @public()
     def __init__(
         self,
         *,
@@ -35,6 +39,8 @@ class Runner:
         seed: int | None = None,
     ) -> None:
         self._config = UpdateConfig(nsteps=nsteps, gamma=gamma, lam=lam, reward_gamma=reward_gamma)
+        if not all(callable(getattr(model, method, None)) for method in ("step", "value")):
+            raise UsageError(f"model must have the methods step and value, and {model!r} does not")
         self.env, self.model = env, model
         policy = _ModelPolicy(self, training)
         self._runner = runner.Runner(adapt(env, seed), policy, self._config.nsteps)
@@ -60,6 +66,12 @@ class _ModelPolicy:
     def __init__(self, owner: Runner, training: bool) -> None:
         self._owner, self._training = owner, training
         self.frame_stack: int = getattr(owner.model, "frame_stack", 1)
+
+    def needs_transposed(self, env: VecEnv) -> bool:
+        model = self._owner.model
+        return isinstance(model, Model) and model._agent.network.spec.needs_transposed(
+            Spaces(env.obs.shape[1:], *model._agent.network.spec.spaces[1:])
+        )
 
     def initial_states(self, count: int) -> Any:
         model = self._owner.model

@@ -10,6 +10,8 @@ from train_procgen.config.training import EPISODES, SEED
 from train_procgen.config.user_code import ChoiceOrFunction
 from train_procgen.errors import UsageError
 
+STEP_CAP = 10_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig(Options):
@@ -21,6 +23,12 @@ class AgentConfig(Options):
     seed: int = option(0, SEED, "fixes the choice of levels and the sampled actions")
     deterministic: bool = option(
         False, Switch(), "take the likeliest action; the paper samples, which is the default"
+    )
+    max_steps: int | None = option(
+        None,
+        Whole(),
+        f"cut each episode off after this many steps (default: {STEP_CAP:,} if the environment "
+        "has no time limit)",
     )
     network: str | None = option(
         None, ChoiceOrFunction(()), "your own network's function, if the agent was trained with one"
@@ -64,7 +72,6 @@ class RenderConfig(Options):
         "play levels side by side, without the panel",
     )
     plain: bool = option(False, Switch(), "show only the game")
-    max_steps: int | None = option(None, Whole(), "cut each episode off after this many frames")
 
     def __post_init__(self) -> None:
         super().__post_init__()

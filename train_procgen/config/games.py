@@ -1,5 +1,8 @@
 """Procgen's games and modes. It kills the process when asked for any other, so we check first."""
 
+from collections.abc import Mapping
+from typing import Any
+
 # The returns that normalise to 0 and 1: (easy low, easy high, hard low, hard high). From Cobbe
 # et al., "Leveraging Procedural Generation to Benchmark Reinforcement Learning", as given in
 # openai/train-procgen (MIT licence).
@@ -51,6 +54,12 @@ ACTION_NAMES = (
     *("left+down", "left", "left+up", "down", "none", "up", "right+down", "right", "right+up"),
     *("D", "A", "W", "S", "Q", "E"),
 )
+
+
+def scoring_mode(settings: Mapping[str, Any]) -> str | None:
+    """The mode to normalise and compare by. The paper's figures are for episodes of one level."""
+    mode: str | None = settings.get("distribution_mode")
+    return f"sequential {mode}" if settings.get("use_sequential_levels") else mode
 
 
 def normalised_return(game: str, mode: str | None, raw: float) -> float | None:

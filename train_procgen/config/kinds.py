@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Protocol
 
+from train_procgen.errors import UsageError
+
 
 class Kind(Protocol):
     @property
@@ -18,10 +20,16 @@ class Kind(Protocol):
         """Return the clean value, or raise ValueError with what is allowed."""
 
 
-def nearest(word: str, names: Iterable[str]) -> str:
+def nearest(word: str, names: Iterable[str], prefix: str = "") -> str:
     """A hint to append to a message about a misspelt name; empty if no name is close."""
-    close = difflib.get_close_matches(word.lower(), list(names), n=1)
-    return f" (did you mean {close[0]}?)" if close else ""
+    close = difflib.get_close_matches(word.lower(), list(names), n=1, cutoff=0.7)
+    return f" (did you mean {prefix}{close[0]}?)" if close else ""
+
+
+def require_utf8(path: str | os.PathLike[str]) -> None:
+    """Refuse a name that safetensors, JSON and the plots could not take."""
+    if re.search("[\ud800-\udfff]", str(path)):  # how Python holds bytes that it cannot decode
+        raise UsageError(f"the name {os.fsencode(path)!r} is not UTF-8: rename it")
 
 
 @dataclass(frozen=True)
@@ -146,6 +154,7 @@ class Location:
     def convert(self, value: Any) -> str:
         if not isinstance(value, str | os.PathLike) or not str(value):
             raise ValueError("give a path")
+        require_utf8(value)
         if self.suffixes and not str(value).lower().endswith(self.suffixes):
             raise ValueError(f"use a name that ends in {' or '.join(self.suffixes)}")
         return os.path.expanduser(os.fspath(value))

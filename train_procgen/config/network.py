@@ -27,6 +27,17 @@ class Spaces(NamedTuple):
     def has_images(self) -> bool:
         return self.dtype == "uint8" and len(self.obs_shape) == 3
 
+    @property
+    def has_channels_first(self) -> bool:
+        """Whether the images are [channel, height, width], as Atari's stacks of (4, 84, 84) are."""
+        if not self.has_images:
+            return False
+        first, *sides = self.obs_shape
+        return first < min(sides) > 4 and (sides[0] == sides[1] or min(sides) >= 32)
+
+    def with_channels_last(self) -> "Spaces":
+        return self._replace(obs_shape=(*self.obs_shape[1:], self.obs_shape[0]))
+
     def __str__(self) -> str:
         actions = "action dimension(s)" if self.continuous else "actions"
         return f"{self.dtype} observations of {self.obs_shape} and {self.actions} {actions}"

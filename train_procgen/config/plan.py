@@ -11,6 +11,7 @@ from train_procgen.config.training import TrainConfig
 from train_procgen.errors import UsageError
 
 LEARNER, TEST_WORKER = "learner", "test"
+MOST_STEPS = 10**15  # a log's readers hold steps as floats, which are exact up to 9e15
 BUDGETS = ("timesteps_per_proc", "global_timesteps")
 
 
@@ -73,12 +74,26 @@ def plan_new_run(given: Mapping[str, Any], ranks: int) -> Plan:
             "level replay biases eprewmean toward the levels that it picks: for the return on "
             "training levels, read eval_train_eprewmean (--eval_interval)"
         )
-    if preset:
+    if not preset:
+        notes += _small_batch_notes(plan)
+    else:
         notes.append(
             f"preset {name} is split into {plan.learners} x {plan.config.num_envs} "
             f"environments and {plan.learners} x {plan.config.timesteps_per_proc:,} steps"
         )
     return plan.changed(*notes)
+
+
+def _small_batch_notes(plan: Plan) -> list[str]:
+    """Hard mode on one rank has a quarter of the paper's batch, and scores far lower."""
+    config, name = plan.config, "hard-500" if plan.config.num_levels else "hard-all"
+    envs, papers = config.num_envs * plan.learners, PRESETS[name].global_envs
+    if not config.is_procgen or config.distribution_mode != "hard" or envs >= papers:
+        return []
+    return [
+        f"the paper trains hard mode on {papers} environments, and {envs} score far lower: "
+        f"--preset {name} has its batch on any number of ranks"
+    ]
 
 
 def plan_for_roles(settings: Mapping[str, Any], roles: Sequence[str]) -> Plan:
@@ -101,6 +116,9 @@ def plan_for_roles(settings: Mapping[str, Any], roles: Sequence[str]) -> Plan:
 def global_budget(settings: Mapping[str, Any], learners: int) -> int | None:
     """The budget over all learners, from whichever of the two flags is there."""
     each, total = (settings.get(name) for name in BUDGETS)
+    for name, steps in zip(BUDGETS, (each, total), strict=True):
+        if steps and steps > MOST_STEPS:
+            raise UsageError(f"--{name} {steps} is not allowed: use at most 1e15")
     if each and total:
         raise UsageError(
             f"--timesteps_per_proc {each} and --global_timesteps {total} both set the budget: "

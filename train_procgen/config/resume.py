@@ -7,6 +7,7 @@ from typing import Any
 from train_procgen.config.plan import (
     BUDGETS,
     LEARNER,
+    MOST_STEPS,
     Plan,
     assign_roles,
     global_budget,
@@ -19,11 +20,14 @@ from train_procgen.config.training import TrainConfig, ValidationConfig
 from train_procgen.errors import UsageError
 
 
-def plan_resumed_run(given: Mapping[str, Any], stored: Plan, first: Plan, ranks: int) -> Plan:
+def plan_resumed_run(
+    given: Mapping[str, Any], stored: Plan, first: Plan, ranks: int, *, has_best: bool = False
+) -> Plan:
     """Plan the next launch of `stored`, whose first launch followed the plan `first`.
 
     The command line that started a run must resume it, on any number of ranks and after an
-    extension. So a flag that repeats the first launch's value changes nothing.
+    extension. So a flag that repeats the first launch's value changes nothing. `has_best` says
+    whether an evaluation has chosen a best checkpoint, even if evaluation is now off.
     """
     interval = given.get("test_worker_interval", stored.config.test_worker_interval)
     roles = assign_roles(ranks, interval)
@@ -37,8 +41,8 @@ def plan_resumed_run(given: Mapping[str, Any], stored: Plan, first: Plan, ranks:
             f"--num_envs {asked['num_envs']} would change the run's global batch: its "
             f"{global_envs} environments make {num_envs} for each of {learners} learner(s)"
         )
-    _refuse_another_experiment(asked, stored.config)
-    total = _budget(asked, stored, first, learners)
+    _refuse_another_experiment(asked, stored.config, has_best)
+    total = min(_budget(asked, stored, first, learners), MOST_STEPS)
 
     settings = stored.config.as_dict() | {"max_hours": None} | asked  # that timer is per launch
     del settings[BUDGETS[0]]
@@ -46,11 +50,6 @@ def plan_resumed_run(given: Mapping[str, Any], stored: Plan, first: Plan, ranks:
     plan = plan_for_roles(settings, roles)
     if plan.updates > stored.updates:
         plan = plan.changed(f"the budget grows from {stored.updates} to {plan.updates} updates")
-        if plan.config.has_linear_schedule:
-            plan = plan.changed(
-                "warning: this resume is not exact: the linear schedule now ends at the new "
-                "budget, and so jumps back up"
-            )
     return plan.changed(*idle_flag_notes(given, plan))
 
 
@@ -75,9 +74,11 @@ def _budget(asked: Mapping[str, Any], stored: Plan, first: Plan, learners: int) 
     return total
 
 
-def _refuse_another_experiment(asked: Mapping[str, Any], stored: TrainConfig) -> None:
+def _refuse_another_experiment(
+    asked: Mapping[str, Any], stored: TrainConfig, has_best: bool
+) -> None:
     # A run that has not evaluated has no best score that new rules could contradict.
-    unused = [] if stored.eval_interval else ValidationConfig.names()
+    unused = [] if stored.eval_interval or has_best else ValidationConfig.names()
     changes = [
         f"--{name} {asked[name]} (the run has {getattr(stored, name)})"
         for field in dataclasses.fields(stored)

@@ -1,5 +1,6 @@
 """Options that name a user's code. A stored run records the names, but never imports them."""
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -114,6 +115,17 @@ def name_of(function: Function) -> str:
     module = getattr(function, "__module__", None) or "__main__"
     name = getattr(function, "__name__", type(function).__name__)
     return ":".join(re.sub(r"[^\w.]", "_", part) for part in (module, name))
+
+
+def takes_arguments(function: Any, count: int) -> bool:
+    """Whether it can be called with that many positional arguments."""
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # some built-in functions have no signature
+        pass
+    return True
 
 
 def make_findable(flag: str, value: str) -> None:

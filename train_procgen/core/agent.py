@@ -8,12 +8,14 @@ from typing import TypeVar
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics, State
+from train_procgen.config.level_history import History
 from train_procgen.config.training import TrainConfig
 from train_procgen.core.batch import leading_shape
 from train_procgen.core.engines import StreamEngine, XlaEngine
 from train_procgen.core.learner import Learner
 from train_procgen.core.parts import Addon, Algorithm
 from train_procgen.core.stopwatch import Stopwatch
+from train_procgen.errors import RunError
 from train_procgen.networks.dropout import draw_keys
 from train_procgen.networks.network import Network
 from train_procgen.parallel.backend import tf
@@ -35,6 +37,7 @@ class Agent:
         self.stopwatch = Stopwatch()
         self.poll: Poll = never  # the training loop sets it
         self.scheduled: Metrics = {}  # this update's values of the options that have schedules
+        self.trained_on: History = []
         self.algorithm: Algorithm | None = None
         self.addons: list[Addon] = []
         self.learners: dict[str, Learner] = {}
@@ -75,6 +78,11 @@ class Agent:
         """
         given = {name: value for name, value in inputs.items() if value is not None}
         output, size = self._forward.concatenate(given, pad=pad), 2 * self.network.spec.lstm
+        if not np.isfinite(output).all():
+            raise RunError(
+                "the network's output is not finite. Either the observations are not, or the "
+                "weights have diverged: the learning rate may be too high"
+            )
         return output[:, size:-1], output[:, -1].copy(), output[:, :size].copy() if size else None
 
     def _trace_forward(self, inputs: Batch) -> tf.Tensor:

@@ -20,6 +20,9 @@ class Policy(Protocol):
 
     frame_stack: int
 
+    def needs_transposed(self, env: VecEnv) -> bool:
+        """Whether the environment's images have their channels first, unlike the network's."""
+
     def initial_states(self, count: int) -> Any: ...
 
     def step(self, obs: Array, states: Any, masks: Array) -> tuple[Batch, Any]:
@@ -40,6 +43,9 @@ class Sampler:
 
     def __post_init__(self) -> None:
         self.frame_stack = self.agent.network.spec.frame_stack
+
+    def needs_transposed(self, env: VecEnv) -> bool:
+        return self.agent.network.spec.needs_transposed(env.spaces)
 
     def initial_states(self, count: int) -> Array | None:
         return self.agent.network.initial_states(count)
@@ -84,7 +90,7 @@ class Runner:
         needs: Collection[str] = (),
         stopwatch: Stopwatch | None = None,
     ) -> None:
-        self.monitor = EpisodeMonitor(env)
+        self.monitor = EpisodeMonitor(env, policy.needs_transposed(env))
         self.env: VecEnv = self.monitor
         for wrap in wrappers:
             self.env = wrap(self.env)

@@ -35,7 +35,7 @@ def spaces_of(config: EnvConfig, *, render: bool = False) -> Spaces:
         return env.spaces
 
 
-def adapt(env: Any, seed: int | None = None) -> VecEnv:
+def adapt(env: Any, seed: int | None = None, argument: str = "env") -> VecEnv:
     """Adapt a user's environment. `seed` is for Gymnasium's resets."""
     if type(env).__name__ == "ToBaselinesVecEnv":  # a bare ProcgenEnv, whose reset does nothing
         env = env.env
@@ -48,7 +48,7 @@ def adapt(env: Any, seed: int | None = None) -> VecEnv:
     if hasattr(env, "num_envs") and hasattr(env, "step"):
         return BaselinesEnv(env)
     raise UsageError(
-        "env must be a ProcgenEnv, a ProcgenGym3Env or a Gymnasium vector environment, not "
+        f"{argument} must be a ProcgenEnv, a ProcgenGym3Env or a Gymnasium vector environment, not "
         f"{type(env).__name__}"
     )
 

@@ -133,6 +133,10 @@ class RegisteredEnv(GymnasiumEnv):
         if render and "rgb_array" not in self.env.metadata.get("render_modes", ()):
             raise UsageError(f"{config.env_name} cannot be rendered: it has no rgb_array mode")
 
+    @property
+    def has_time_limit(self) -> bool:
+        return self.env.envs[0].spec.max_episode_steps is not None
+
     def step(self, actions: Array) -> tuple[Array, Array]:
         rewards, dones = super().step(actions)
         for history, action, done in zip(self._actions, actions, dones, strict=True):
@@ -189,12 +193,29 @@ def _resettable(env: Any) -> Any:
         return env
     if is_bare and isinstance(env, SyncVectorEnv | AsyncVectorEnv):
         return env
-    if is_bare and env.spec and env.spec.entry_point:  # CartPole's own vector form, for one
-        own = ("num_envs", "vectorization_mode")
-        options = {name: value for name, value in env.spec.kwargs.items() if name not in own}
-        return _make(env.spec.id, env.num_envs, **options)
+    if is_bare and (twin := _twin(env)):
+        return twin
     raise UsageError(
-        f"{type(env).__name__} resets on the next step, which must not be trained on. Pass the "
-        "vector environment without vector wrappers, or make it with vectorization_mode='sync', "
-        "vector_kwargs={'autoreset_mode': 'SameStep'}"
+        f"{type(env).__name__} resets on the next step, which must not be trained on. Wrap the "
+        "single environments and not the vector, as in make_vec(id, n, vectorization_mode='sync', "
+        "wrappers=[...]). Or make the vector with vectorization_mode='sync', "
+        "vector_kwargs={'autoreset_mode': 'Disabled'}"
     )
+
+
+def _twin(env: Any) -> Any:
+    """The same environments as a SyncVectorEnv, or None unless they are known to be the same.
+
+    Gymnasium's own vector forms, such as CartPole's, compute what the single environment does.
+    Other packages' may add preprocessing, as Atari's does.
+    """
+    if not (type(env).__module__.startswith("gymnasium.") and env.spec and env.spec.entry_point):
+        return None
+    own = ("num_envs", "vectorization_mode")
+    options = {name: value for name, value in env.spec.kwargs.items() if name not in own}
+    options["max_episode_steps"] = getattr(env, "max_episode_steps", env.spec.max_episode_steps)
+    twin = _make(env.spec.id, env.num_envs, **options)
+    single = vars(twin.envs[0].unwrapped)
+    constants = [name for name, value in single.items() if isinstance(value, int | float | str)]
+    is_same = all(vars(env).get(name, single[name]) == single[name] for name in constants)
+    return twin if is_same and twin.observation_space == env.observation_space else None

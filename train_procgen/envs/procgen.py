@@ -1,6 +1,7 @@
 """Procgen as a `VecEnv`: made from checked settings, or adapted from what a user made."""
 
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,12 @@ class Gym3Env(VecEnv):
         self._obs = _frames(obs)
         return rewards, dones.astype(bool)
 
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return settings_of(self.env)
+
     def level_seeds(self) -> Array:
-        if not settings_of(self.env):
+        if not self._settings:
             return super().level_seeds()
         return np.array([info["level_seed"] for info in self.env.get_info()])
 
@@ -51,7 +56,13 @@ class Gym3Env(VecEnv):
         self.env.call_c_func("set_state", index, state, len(state))
         self._obs[index] = source.obs[0]
 
+    @property
+    def has_time_limit(self) -> bool:
+        return not self._settings.get("use_sequential_levels")  # only each level has one
+
     def won(self) -> bool | None:
+        if not self.has_time_limit:  # an episode of sequential levels always ends in a loss
+            return None
         return bool(self.env.get_info()[0]["prev_level_complete"])
 
     def render(self) -> Array:
@@ -134,8 +145,12 @@ def settings_of(env: Any) -> dict[str, Any]:
 
 def describe_spaces(ob_space: Any, ac_space: Any) -> Spaces:
     """Describe the spaces of gym or gym3, with or without Procgen's `rgb` key."""
-    if hasattr(ob_space, "keys"):
+    if hasattr(ob_space, "keys") and "rgb" in list(ob_space.keys()):
         ob_space = ob_space["rgb"]
+    if getattr(ob_space, "shape", None) is None:
+        raise UsageError(
+            f"ob_space must have a shape, or the key rgb, and {ob_space!r} has neither"
+        )
     discrete = getattr(ac_space, "eltype", ac_space)
     if not hasattr(discrete, "n"):
         raise UsageError(f"the action space must be discrete, or Gymnasium's, not {ac_space}")

@@ -46,6 +46,11 @@ class VecEnv:
         """Like `obs`, but with the ended episode's last observation where it was `truncated`."""
         return self.obs
 
+    @property
+    def has_time_limit(self) -> bool:
+        """Whether every episode is sure to end."""
+        return True
+
     def level_seeds(self) -> Array:
         """The seed of the level that each environment is playing."""
         raise UsageError("this environment does not report its level seeds")
@@ -87,17 +92,22 @@ class EnvWrapper(VecEnv):
     def step(self, actions: Array) -> tuple[Array, Array]:
         return self.env.step(actions)
 
+    def observation(self, obs: Array) -> Array:
+        """Return a changed copy of a batch of observations. It may be called twice for one step."""
+        return obs
+
     @property
     def obs(self) -> Array:
-        return self.env.obs
+        return self.observation(self.env.obs)
 
     @property
     def final_obs(self) -> Array:
-        return self.env.final_obs
+        return self.observation(self.env.final_obs)
 
     @property
     def spaces(self) -> Spaces:
-        return self.env.spaces
+        obs = self.obs
+        return self.env.spaces._replace(obs_shape=obs.shape[1:], dtype=obs.dtype.name)
 
     @property
     def num_envs(self) -> int:
@@ -128,10 +138,14 @@ class EpisodeInfo(TypedDict):
 
 
 class EpisodeMonitor(EnvWrapper):
-    """Counts the returns and lengths of episodes, as baselines' VecMonitor does."""
+    """Counts the returns and lengths of episodes, as baselines' VecMonitor does.
 
-    def __init__(self, env: VecEnv) -> None:
-        self.env = env
+    It is the first wrapper around every environment. So with `transposes`, it also presents
+    [channel, height, width] images as [height, width, channel].
+    """
+
+    def __init__(self, env: VecEnv, transposes: bool = False) -> None:
+        self.env, self._transposes = env, transposes
         self.finished: list[EpisodeInfo] = []  # until the caller clears it
         self.recent: deque[tuple[float, ...]] = deque(maxlen=100)  # returns and lengths
         self._returns = np.zeros(env.num_envs, np.float32)
@@ -148,6 +162,9 @@ class EpisodeMonitor(EnvWrapper):
             self.recent.append((float(total), int(length)))
         self._returns[dones], self._lengths[dones] = 0, 0
         return rewards, dones
+
+    def observation(self, obs: Array) -> Array:
+        return np.moveaxis(obs, 1, -1) if self._transposes else obs
 
     def recent_means(self) -> Metrics:
         """The means over the last 100 episodes, which are nan until the first has ended."""

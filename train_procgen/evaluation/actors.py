@@ -6,8 +6,10 @@ import numpy as np
 from scipy.special import entr, logsumexp
 
 from train_procgen.arrays import Array
+from train_procgen.config.evaluation import AgentConfig
 from train_procgen.core.agent import Agent
 from train_procgen.core.memory import ActorMemory
+from train_procgen.envs.vec_env import EpisodeMonitor
 from train_procgen.evaluation.episodes import RunningEpisode, make_episode_env
 from train_procgen.evaluation.levels import Task
 from train_procgen.networks.distributions import log_softmax
@@ -19,15 +21,17 @@ DISAGREEMENTS = ("action_disagreement", "mutual_information", "value_std")
 class Actor:
     """Samples actions from the policy with dropout off, or takes the likeliest ones."""
 
-    def __init__(self, agent: Agent, *, deterministic: bool = False) -> None:
+    def __init__(self, agent: Agent, config: AgentConfig | None = None) -> None:
         self.batch_size = 256 if agent.compute.xla else 64 * agent.compute.threads
-        self._agent, self._deterministic = agent, deterministic
+        self._agent, self._config = agent, config or AgentConfig()
         self._passes = 1  # through the network, for each observation
 
     def start(self, task: Task, *, render: bool = False) -> RunningEpisode:
-        env, network = make_episode_env(task, render=render), self._agent.network
-        states = network.initial_states(self._passes)
-        return RunningEpisode(task, env, ActorMemory(env.obs, network.spec.frame_stack, states))
+        game, spec = make_episode_env(task, render=render), self._agent.network.spec
+        env = EpisodeMonitor(game, transposes=True) if spec.needs_transposed(game.spaces) else game
+        states = self._agent.network.initial_states(self._passes)
+        memory = ActorMemory(env.obs, spec.frame_stack, states)
+        return RunningEpisode(task, game, env, memory, self._config.max_steps)
 
     def act(self, running: Sequence[RunningEpisode]) -> Array:
         return self.choose(running, self.forward(running)[0])
@@ -39,7 +43,7 @@ class Actor:
 
     def choose(self, running: Sequence[RunningEpisode], logits: Array) -> Array:
         distribution = self._agent.network.distribution
-        if self._deterministic:
+        if self._config.deterministic:
             return distribution.mode(logits)
         rows = zip(logits[:, None], running, strict=True)
         return np.concatenate([distribution.sample(row, each.action_rng)[0] for row, each in rows])
@@ -69,8 +73,8 @@ class MCDropoutActor(Actor):
     mean entropy, and the standard deviation of the value.
     """
 
-    def __init__(self, agent: Agent, rate: float, samples: int, *, deterministic: bool = False):
-        super().__init__(agent, deterministic=deterministic)
+    def __init__(self, agent: Agent, config: AgentConfig, rate: float, samples: int) -> None:
+        super().__init__(agent, config)
         if samples > 4:
             self.batch_size = max(1, 4 * self.batch_size // samples)
         self._rate, self._passes = rate, samples

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Protocol
 
 from train_procgen.arrays import Array
+from train_procgen.config.evaluation import STEP_CAP
 from train_procgen.core.memory import ActorMemory
 from train_procgen.envs.factory import make_env
 from train_procgen.envs.vec_env import VecEnv
@@ -19,31 +20,41 @@ from train_procgen.parallel.stopping import Poll, never
 from train_procgen.seeds import random_stream
 
 
-@dataclass
+@dataclass(slots=True)
 class Episode:
     game: str
     level: int
     total: float = 0.0  # the return, not scaled
     length: int = 0
     won: bool | None = False  # None if the game does not say
+    capped: bool = False  # whether it was cut off before its end
 
 
 class RunningEpisode:
-    """An episode in progress, with random streams that no other episode shares."""
+    """An episode in progress, with random streams that no other episode shares.
 
-    def __init__(self, task: Task, env: VecEnv, memory: ActorMemory) -> None:
-        self.episode, self.env, self.memory = Episode(task.game, task.level), env, memory
-        self.done = False
+    It is cut off after `max_steps`, or by default only if the environment has no time limit.
+    """
+
+    def __init__(
+        self, task: Task, game: VecEnv, env: VecEnv, memory: ActorMemory, max_steps: int | None
+    ) -> None:
+        """`env` is `game` inside its wrappers."""
+        self.episode, self.done = Episode(task.game, task.level), False
+        self.game, self.env, self.memory = game, env, memory
         self.action_rng = random_stream(task.seed, "actions")
         self.mask_rng = random_stream(task.seed, "masks")
+        self._max_steps = max_steps or (None if game.has_time_limit else STEP_CAP)
 
     def step(self, action: Array) -> None:
         rewards, dones = self.env.step(action)
         self.memory.observe(self.env.obs, dones)
         self.episode.total += float(rewards[0])
         self.episode.length += 1
-        if dones[0]:
-            self.done, self.episode.won = True, self.env.won()
+        if dones[0] or self.episode.length == self._max_steps:
+            won = self.game.won()
+            self.done, self.episode.capped = True, not dones[0]
+            self.episode.won = won if dones[0] or won is None else False
 
 
 class EpisodeActor(Protocol):
@@ -80,7 +91,7 @@ def play_episodes(
         for each, action in zip(running, actor.act(running)[:, None], strict=True):
             each.step(action)
             if each.done:
-                each.env.close()
+                each.game.close()
         running = [each for each in running if not each.done]
         on_progress(len(episodes) - len(running))
 

@@ -1,7 +1,9 @@
 """Loads stored agents, one after another, and has the ranks play episodes with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from train_procgen.build import build, restore
@@ -9,13 +11,16 @@ from train_procgen.config.evaluation import AgentConfig
 from train_procgen.config.training import ComputeConfig, TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.core.agent import Agent
+from train_procgen.errors import UsageError
 from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
 from train_procgen.evaluation.levels import Task
 from train_procgen.evaluation.targets import EvalTarget
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runs.checkpoint import Checkpoint
+from train_procgen.runs.lookup import open_checkpoint
 from train_procgen.runs.metadata import package_versions
-from train_procgen.terminal.screen import progress_bar
+from train_procgen.terminal.screen import progress_bar, say
 
 
 class Evaluator:
@@ -27,13 +32,28 @@ class Evaluator:
         self._hardware = TrainConfig(**ComputeConfig.pick(given).as_dict())
         self._agent: Agent | None = None
 
+    def each(self, targets: Sequence[EvalTarget]) -> Iterator[tuple[EvalTarget, Agent]]:
+        """Load the targets in turn. One that training has pruned meanwhile is left out."""
+        for target in targets:
+            if checkpoint := target.checkpoint or self.world.from_root(partial(self._read, target)):
+                yield target, self.load(replace(target, checkpoint=checkpoint))
+
     def load(self, target: EvalTarget) -> Agent:
         """The previous agent is reused if it has the same network, which saves compiling again."""
-        spec = target.checkpoint.network
+        spec = target.network
         if self._agent is None or self._agent.network.spec != spec:
             self._agent = build(self._hardware, spec, self._workers, self._code, learning=False)
+        assert target.checkpoint is not None
         restore(self._agent, target.checkpoint, target.path)
         return self._agent
+
+    @staticmethod
+    def _read(target: EvalTarget) -> Checkpoint | None:
+        try:
+            return replace(open_checkpoint(target.path), optimizer=None, progress=None)
+        except UsageError as error:
+            say(f"warning: {error}; passing over it")
+            return None
 
     def play(self, title: str, tasks: Sequence[Task], actor: EpisodeActor) -> list[Episode]:
         """Return the episodes on rank 0, and an empty list elsewhere."""
@@ -46,6 +66,7 @@ class Evaluator:
         return {
             "seed": self.config.seed,
             "deterministic": self.config.deterministic,
+            "max_steps": self.config.max_steps,
             "precision": self._agent and self._agent.compute.precision,
             "versions": package_versions(),
         }

@@ -6,12 +6,20 @@ import numpy as np
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.level_history import (
+    History,
+    largest_range_outside,
+    seen_ranges,
+    why_none_is_unseen,
+)
 from train_procgen.seeds import random_stream
 
 
 @dataclass(frozen=True)
 class LevelSet:
-    name: str  # "train", "test" (disjoint from them), "all" (unlimited) or "chosen"
+    """`name` is "train", "test" (unseen), "other" (not known to be unseen), "all" or "chosen"."""
+
+    name: str
     env: EnvConfig
 
 
@@ -28,16 +36,20 @@ class Task:
         return replace(self.env.on_levels(self.level, 1), env_name=self.game)
 
 
-def level_sets(trained_on: EnvConfig) -> list[LevelSet]:
-    """The training levels and, if there is a gap to measure, the larger range on either side."""
+def level_sets(trained_on: EnvConfig, history: History) -> list[LevelSet]:
+    """The run's training levels and, unless they are all there is, a range outside them.
+
+    That range avoids all levels in the weights' `history`, if any does.
+    """
     env = EnvConfig.pick(vars(trained_on))
-    seen = env.levels
     if env.distribution_mode == "exploration":
         return [LevelSet("train", env)]
-    if len(seen) == LEVEL_LIMIT:
+    if len(env.levels) == LEVEL_LIMIT:
         return [LevelSet("all", env)]
-    unseen = max(range(seen.stop, LEVEL_LIMIT), range(seen.start), key=len)
-    return [LevelSet("train", env), LevelSet("test", env.on_levels(unseen.start, len(unseen)))]
+    unseen = largest_range_outside([env.levels, *seen_ranges(history, env)])
+    others = unseen or largest_range_outside([env.levels])
+    name = "other" if why_none_is_unseen(history, env) else "test"
+    return [LevelSet("train", env), LevelSet(name, env.on_levels(others.start, len(others)))]
 
 
 def plan_episodes(levels: LevelSet, count: int, seed: int) -> list[Task]:

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from train_procgen.config.evaluation import DropoutConfig
+from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.level_history import seen_ranges
+from train_procgen.core.agent import Agent
 from train_procgen.evaluation.actors import DISAGREEMENTS, Actor, MCDropoutActor
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import plan_episodes
@@ -23,11 +26,19 @@ _RATE = 0.1  # for a checkpoint that was trained without dropout
 def compare_dropout(
     evaluator: Evaluator, targets: Sequence[EvalTarget], config: DropoutConfig
 ) -> None:
-    comparisons = [_compare(evaluator, target, config) for target in targets]
+    comparisons = [_compare(evaluator, *loaded, config) for loaded in evaluator.each(targets)]
     if not evaluator.world.is_root:
         return
-    for results in comparisons:
-        show_dropout(results)
+    try:  # the files come first, and the tables are shown even if one cannot be written
+        _write_files(comparisons, evaluator, config)
+    finally:
+        for results in comparisons:
+            show_dropout(results)
+
+
+def _write_files(
+    comparisons: list[list[dict[str, Any]]], evaluator: Evaluator, config: DropoutConfig
+) -> None:
     if config.json:
         everything = [entry for results in comparisons for entry in results]
         write_json(Path(config.json), {"results": everything, "method": evaluator.method()})
@@ -39,23 +50,20 @@ def compare_dropout(
 
 
 def _compare(
-    evaluator: Evaluator, target: EvalTarget, config: DropoutConfig
+    evaluator: Evaluator, target: EvalTarget, agent: Agent, config: DropoutConfig
 ) -> list[dict[str, Any]]:
     """Every row plays the same levels with the same random numbers for its actions."""
-    agent, greedy = evaluator.load(target), evaluator.config.deterministic
-    levels, seen = target.level_sets[0], target.training_levels
-    played = levels.env.levels
-    overlaps = seen and seen.start < played.stop and played.start < seen.stop
-    if overlaps and target.checkpoint.settings["num_levels"] and evaluator.world.is_root:
+    levels = target.level_sets[0]
+    played, seen = levels.env.levels, seen_ranges(target.trained_on, levels.env)
+    overlaps = [r for r in seen if r.start < played.stop and played.start < r.stop]
+    if any(len(each) < LEVEL_LIMIT for each in overlaps) and evaluator.world.is_root:
         say(f"warning: {target.run} was trained on some of these levels")
     tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
-    rows: list[tuple[str, float, int, Actor]] = [
-        ("off", 0.0, 0, Actor(agent, deterministic=greedy))
-    ]
-    for rate in dict.fromkeys(config.rates or [target.checkpoint.settings.get("dropout") or _RATE]):
+    rows: list[tuple[str, float, int, Actor]] = [("off", 0.0, 0, Actor(agent, evaluator.config))]
+    for rate in dict.fromkeys(config.rates or [target.settings.get("dropout") or _RATE]):
         for name, samples in (("on", 1), ("averaged", config.samples)):
             rows.append(
-                (name, rate, samples, MCDropoutActor(agent, rate, samples, deterministic=greedy))
+                (name, rate, samples, MCDropoutActor(agent, evaluator.config, rate, samples))
             )
 
     results: list[dict[str, Any]] = []

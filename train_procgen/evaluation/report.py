@@ -25,28 +25,28 @@ _EXPERIMENT = [*TrainConfig.experiment_names(), *BUDGETS]
 
 
 def evaluate(evaluator: Evaluator, targets: Sequence[EvalTarget], config: EvaluateConfig) -> None:
-    played = []
-    for target in targets:
-        actor = Actor(evaluator.load(target), deterministic=evaluator.config.deterministic)
-        sets = []
+    pairs = []
+    for target, agent in evaluator.each(targets):
+        actor, sets = Actor(agent, evaluator.config), []
         for levels in target.level_sets:
             tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
             sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, actor))
-        played.append(sets)
+        pairs.append((target, sets))
     if not evaluator.world.is_root:
         return
-    pairs = list(zip(targets, played, strict=True))
     report = {
         "results": [entry for pair in pairs for entry in _results(*pair)],
         "gaps": [_gap(*pair) for pair in pairs],
         "summaries": _summaries(pairs, same_update=evaluator.config.checkpoint != "best"),
         "method": evaluator.method(),
     }
-    show_evaluation(report)
-    if config.json:
-        write_json(Path(config.json), report)
-    if config.csv:
-        write_csv(Path(config.csv), [row for pair in pairs for row in _episode_rows(*pair)])
+    try:  # the files come first, and the table is shown even if one cannot be written
+        if config.json:
+            write_json(Path(config.json), report)
+        if config.csv:
+            write_csv(Path(config.csv), [row for pair in pairs for row in _episode_rows(*pair)])
+    finally:
+        show_evaluation(report, [len(sets) for _, sets in pairs])
 
 
 def _results(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
@@ -64,7 +64,7 @@ def _results(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
 
 def _gap(target: EvalTarget, sets: list[list[Episode]]) -> Entry:
     """The mean return on training levels minus that on unseen ones, or why there is no gap."""
-    entry = {"run": target.run, "update": target.checkpoint.update}
+    entry = {"run": target.run, "update": target.update}
     if target.no_gap:
         return entry | {"gap": None, "reason": target.no_gap}
     gap, low, high = difference(*map(returns_of, sets))
@@ -77,12 +77,12 @@ def _summaries(
     """Average over runs that differ only in seed. The interval is over the runs' means."""
     groups: dict[str, dict[int, tuple[EvalTarget, list[float]]]] = defaultdict(dict)
     for target, sets in pairs:
-        settings = target.checkpoint.settings
+        settings = target.settings
         if settings.get("seed") is not None:
-            update = target.checkpoint.update if same_update else None
+            update = target.update if same_update else None
             # A checkpoint from before an option existed was made with its default.
             setup = [settings.get(name, getattr(TrainConfig, name)) for name in _EXPERIMENT]
-            key = json.dumps([update, *setup])
+            key = json.dumps([update, target.no_gap, *setup])
             means = [estimate(returns_of(episodes)).mean for episodes in sets]
             groups[key].setdefault(settings["seed"], (target, means))
     entries = []
@@ -100,7 +100,7 @@ def _summaries(
                 {
                     "runs": [member.run for member in members],
                     "seeds": list(group),
-                    "update": members[0].checkpoint.update if same_update else None,
+                    "update": members[0].update if same_update else None,
                     "levels": name,
                     "mean_return": mean,
                     "ci_low": low,
@@ -114,13 +114,14 @@ def _episode_rows(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
     return [
         {
             "run": Path(target.run),
-            "update": target.checkpoint.update,
+            "update": target.update,
             "levels": levels.name,
             "game": episode.game,
             "level": episode.level,
             "return": episode.total,
             "length": episode.length,
             "won": None if episode.won is None else int(episode.won),
+            "capped": int(episode.capped),
         }
         for levels, episodes in zip(target.level_sets, sets, strict=True)
         for episode in episodes

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import normalised_return
+from train_procgen.config.games import normalised_return, scoring_mode
 from train_procgen.evaluation.episodes import Episode
 
 
@@ -28,6 +28,7 @@ class Score:
     mean_length: float
     win_rate: float | None
     normalized_return: float | None
+    capped_episodes: int  # those that were cut off before their end
 
 
 def estimate(values: Sequence[float]) -> Estimate:
@@ -57,7 +58,7 @@ def returns_of(episodes: Sequence[Episode]) -> list[float]:
 
 
 def score(episodes: Sequence[Episode], env: EnvConfig) -> Score:
-    returns, mode = returns_of(episodes), env.distribution_mode
+    returns, mode = returns_of(episodes), scoring_mode(vars(env))
     normalised = [normalised_return(episode.game, mode, episode.total) for episode in episodes]
     wins = [episode.won for episode in episodes]
     return Score(
@@ -67,6 +68,7 @@ def score(episodes: Sequence[Episode], env: EnvConfig) -> Score:
         mean_length=float(np.mean([episode.length for episode in episodes])),
         win_rate=None if set(wins) == {None} else wins.count(True) / len(wins),
         normalized_return=None if None in normalised else float(np.mean(np.array(normalised))),
+        capped_episodes=sum(episode.capped for episode in episodes),
     )
 
 

@@ -3,49 +3,55 @@
 Rank 0 does this before TensorFlow loads, so that bad input is refused at once.
 """
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from train_procgen.build import require_trunk
+from train_procgen.build import ASSUMED_NETWORK, with_trunk
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.evaluation import AgentConfig
 from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.level_history import History, why_none_is_unseen
 from train_procgen.config.training import ComputeConfig
 from train_procgen.config.user_code import UserCode, code_in
 from train_procgen.envs.factory import spaces_of
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import LevelSet, level_sets
-from train_procgen.networks.spec import CUSTOM
+from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.parallel.host import refuse_absent_gpu
 from train_procgen.runs.checkpoint import Checkpoint
 from train_procgen.runs.exports import check_outputs
 from train_procgen.runs.lookup import find_checkpoints
+from train_procgen.runs.metadata import read_metadata
 from train_procgen.terminal.screen import say
 
 _LEVEL_FLAGS = ("start_level", "num_levels")
+_KEPT_IN_MEMORY = 8  # of each run's newest checkpoints, which a run that is going may soon prune
 
 
 @dataclass(frozen=True)
 class EvalTarget:
+    """One checkpoint to play."""
+
     run: str  # as the user named it
     path: Path
-    checkpoint: Checkpoint
+    update: int | None
+    network: NetworkSpec
+    settings: dict[str, Any]
+    trained_on: History
     env: EnvConfig  # the run's, overridden by the flags
-    training_levels: range | None  # None if unknown, or of another game or mode
     level_sets: list[LevelSet]
-    no_gap: str | None  # why there is only one set
+    no_gap: str | None  # why no generalisation gap can be reported
+    checkpoint: Checkpoint | None  # None if it is to be read again when its turn comes
 
     def identify(self, levels: LevelSet) -> dict[str, Any]:
         """The fields that say whose result this is, and on which levels."""
-        return {
-            "run": self.run,
-            "checkpoint": str(self.path),
-            "update": self.checkpoint.update,
-            "levels": levels.name,
-            **levels.env.as_dict(),
-        }
+        whose = {"run": self.run, "checkpoint": str(self.path), "update": self.update}
+        return whose | {"levels": levels.name, **levels.env.as_dict()}
 
 
 def open_targets(
@@ -57,71 +63,65 @@ def open_targets(
 
     `levels` is the range to play in place of the run's, as far as the flags leave it open.
     """
-    which = AgentConfig.pick(given).checkpoint
+    code, spaces = UserCode(given), cache(spaces_of)
+    targets, notes = list[EvalTarget](), list[str]()
+    which = AgentConfig.pick(code.settings).checkpoint
     refuse_absent_gpu(ComputeConfig.pick(given).device)
-    UserCode(given).check()
-    targets: list[EvalTarget] = []
+    code.check()
     for run in given["paths"]:
-        found = [
-            _target(run, path, checkpoint, given, levels or {})
-            for path, checkpoint in find_checkpoints(Path(run).expanduser(), which, say)
-        ]
-        targets += reversed(found)
+        newest_first: list[EvalTarget] = []
+        for path, stored in find_checkpoints(Path(run), which, say):
+            checkpoint = with_trunk(path, stored, code)
+            target = make_target(str(run), path, checkpoint, code, levels or {})
+            target.network.require_spaces(spaces(target.env), path)
+            is_kept = len(newest_first) < _KEPT_IN_MEMORY
+            newest_first.append(target if is_kept else replace(target, checkpoint=None))
+            notes += _assumptions(target, checkpoint, code.settings)
+        targets += reversed(newest_first)
     check_outputs(outputs, {target.path: "a checkpoint" for target in targets})
-    if "network" in given and all(s.checkpoint.network.trunk != CUSTOM for s in targets):
-        raise UsageError(f"--network {given['network']} is not needed: the checkpoint has its own")
-    assumed = [s for s in targets if _is_unknown(s.checkpoint) and s.env.is_procgen]
-    if assumed and "distribution_mode" not in given:
-        say(
-            f"the checkpoint records no mode: assuming {EnvConfig.distribution_mode} "
-            "(--distribution_mode chooses another)"
+    if "network" in given and all(target.network.trunk != CUSTOM for target in targets):
+        raise UsageError(
+            f"--network {code.settings['network']} is not needed: the checkpoint has its own"
         )
+    for note in dict.fromkeys(notes):
+        say(note)
     return targets
 
 
-def _is_unknown(checkpoint: Checkpoint) -> bool:
-    return "env_name" not in checkpoint.settings
-
-
-def _target(
-    run: str,
-    path: Path,
-    checkpoint: Checkpoint,
-    given: Mapping[str, Any],
-    levels: Mapping[str, int],
+def make_target(
+    run: str, path: Path, checkpoint: Checkpoint, code: UserCode, levels: Mapping[str, int]
 ) -> EvalTarget:
-    require_trunk(path, checkpoint.network, UserCode(given))
-    trained_with = checkpoint.settings.get("network")
-    if code_in(trained_with) and given.get("network", trained_with) != trained_with:
-        say(f"warning: {path} was trained with --network {trained_with}, not {given['network']}")
-    UserCode(given).require_named_again(path, checkpoint.settings, "env_name")
-    if _is_unknown(checkpoint) and "env_name" not in given:
+    given, history = code.settings, checkpoint.trained_on
+    code.require_named_again(path, checkpoint.settings, "env_name")
+    stored = _training_env(checkpoint, given)
+    if not stored and "env_name" not in given:
         raise UsageError(
-            f"{path} does not record its game: give --env_name, and --distribution_mode unless "
+            f"{path} does not record one game: give --env_name, and --distribution_mode unless "
             f"it is {EnvConfig.distribution_mode}"
         )
-    env, seen = _played_env(checkpoint.settings, given, levels), None
-    checkpoint.network.require_spaces(spaces_of(env), path)
-    if not _is_unknown(checkpoint):
-        trained = EnvConfig.pick(checkpoint.settings)
-        same_mode = env.distribution_mode == trained.distribution_mode
-        seen = trained.levels if same_mode and set(env.games) <= set(trained.games) else None
-
+    env, trained = _played_env(stored, given, levels), EnvConfig.pick(stored)
     sets, no_gap = [LevelSet("chosen", env)], None
     if levels or any(flag in given for flag in _LEVEL_FLAGS):
         no_gap = "one range of levels was chosen"
-    elif _is_unknown(checkpoint):
-        no_gap = "the checkpoint does not record its training levels"
-    elif seen is None:
+    elif not stored:
+        no_gap = "the checkpoint does not record one range of training levels"
+    elif env.distribution_mode != trained.distribution_mode or {*env.games} - {*trained.games}:
         no_gap = "it was trained on another game or mode"
     else:
-        sets = level_sets(env)
+        sets, no_gap = level_sets(env, history), why_none_is_unseen(history, env)
         if env.distribution_mode == "exploration":
             no_gap = "exploration mode has one fixed level"
-        elif len(sets) == 1:
-            no_gap = "it was trained on unlimited levels, so none is held out"
-    light = replace(checkpoint, optimizer=None, progress=None)
-    return EvalTarget(run, path, light, env, seen, sets, no_gap)
+    facts = checkpoint.update, checkpoint.network, checkpoint.settings, history
+    weights_only = replace(checkpoint, optimizer=None, progress=None)
+    return EvalTarget(run, path, *facts, env, sets, no_gap, weights_only)
+
+
+def _training_env(checkpoint: Checkpoint, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The run's environment. If it had several, the one of the game that the user asks for."""
+    if "env_name" in checkpoint.settings:
+        return checkpoint.settings
+    same_game = [e for e in checkpoint.trained_on if e and e["env_name"] == given.get("env_name")]
+    return same_game[0] if len(same_game) == 1 else {}
 
 
 def _played_env(
@@ -135,3 +135,24 @@ def _played_env(
     if env.start_level and not env.num_levels:  # Procgen would ignore the start
         return env.on_levels(env.start_level, LEVEL_LIMIT - env.start_level)
     return env
+
+
+def _assumptions(
+    target: EvalTarget, checkpoint: Checkpoint, given: Mapping[str, Any]
+) -> Iterator[str]:
+    """What the user should be told before trusting this target's scores."""
+    if checkpoint.from_baselines and target.network.trunk != CUSTOM:
+        yield ASSUMED_NETWORK
+    former, now = target.settings.get("network"), given.get("network")
+    if code_in(former) and now and now != former:
+        yield f"warning: {target.run} was trained with --network {former}, not {now}"
+    is_mode_known = _training_env(checkpoint, given) or "distribution_mode" in given
+    if target.env.is_procgen and not is_mode_known:
+        yield (
+            f"the checkpoint records no mode: assuming {EnvConfig.distribution_mode} "
+            "(--distribution_mode chooses another)"
+        )
+    with suppress(UsageError):  # most paths are not run folders
+        metadata = read_metadata(Path(os.path.expanduser(target.run), "config.json"))
+        if found := metadata.disagreements(checkpoint):
+            yield f"warning: {target.path} disagrees with its config.json on {', '.join(found)}"

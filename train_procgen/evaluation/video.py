@@ -32,7 +32,7 @@ def render(evaluator: Evaluator, target: EvalTarget, config: RenderConfig) -> No
     env = target.env if config.level is None else target.env.on_levels(config.level, 1)
     episode_count = config.episodes * math.prod(config.cells)
     tasks = plan_episodes(LevelSet("chosen", env), episode_count, evaluator.config.seed)
-    actor = Actor(evaluator.load(target), deterministic=evaluator.config.deterministic)
+    actor = Actor(evaluator.load(target), evaluator.config)
     counter = count(1)
     with replacing(Path(config.output)) as scratch, progress_bar("frames", None) as advance:
         episodes = record_video(actor, tasks, config, scratch, lambda: advance(next(counter), ""))
@@ -40,6 +40,7 @@ def render(evaluator: Evaluator, target: EvalTarget, config: RenderConfig) -> No
         say(
             f"{replace(env, env_name=episode.game).title}, level {episode.level}: return "
             f"{episode.total:g} in {episode.length} steps{', won' if episode.won else ''}"
+            f"{', cut off' if episode.capped else ''}"
         )
     frames = next(counter) - 1
     say(f"wrote {config.output}: {frames} frames, {frames / FRAMES_PER_SECOND:.1f} seconds")
@@ -58,7 +59,7 @@ def record_video(
             poll()
             yield picture
         for each in started:
-            each.env.close()
+            each.game.close()
 
     scenes = [tasks] if config.grid else [[task] for task in tasks]
     pictures = chain.from_iterable(map(scene, scenes))
@@ -75,15 +76,12 @@ def _pictures(
     """
     shots: dict[RunningEpisode, Array] = {}
     values: list[float] = []
-    for _ in range(config.max_steps) if config.max_steps else count():
-        running = [each for each in started if not each.done]
-        if not running:
-            return
+    while running := [each for each in started if not each.done]:
         logits, value = actor.forward(running)
         actions, first = actor.choose(running, logits), running[0]
         obs, bars = first.env.obs[0], _bars(first.env.spaces, logits[0], actions[0])
         for each, action in zip(running, actions[:, None], strict=True):
-            shots[each] = fitted(each.env.render(), _SIDE)
+            shots[each] = fitted(each.game.render(), _SIDE)
             each.step(action)
         if config.grid:
             yield _grid(shots, running, config)

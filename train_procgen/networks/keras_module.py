@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,12 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from train_procgen.arrays import Array
+from train_procgen.config.user_code import takes_arguments
 from train_procgen.errors import UsageError
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import Compute
 
 TrunkFunction = Callable[[], Any]
+_TRUNK_ADVICE = (
+    "--network must be a function without arguments that returns a Keras layer. baselines' "
+    "`lambda x: build_impala_cnn(x, depths=D)` is network='impala', depths=D here"
+)
 
 
 class KerasTrunk:
@@ -25,6 +32,8 @@ class KerasTrunk:
         self, make: TrunkFunction, spec: NetworkSpec, compute: Compute, rng: np.random.Generator
     ) -> None:
         with _keras_defaults(compute.precision, seed=int(rng.integers(2**31))):
+            if isinstance(make, tf.keras.layers.Layer) or not takes_arguments(make, 0):
+                raise UsageError(_TRUNK_ADVICE)
             self._layer = make()
             if not isinstance(self._layer, tf.keras.layers.Layer):
                 raise UsageError(
@@ -46,6 +55,21 @@ class KerasTrunk:
                 "so Keras dropout is off and batch normalisation's statistics stay as they are.",
                 stacklevel=1,
             )
+
+    def renamed(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Give baselines' `layer_N/kernel` and `layer_N/bias` the names of this trunk's weights.
+
+        They are matched by name if the Keras layers have those names, and otherwise by order.
+        """
+        theirs = [name for name in arrays if name.startswith("layer_")]
+        if len(theirs) != len(self.variables):
+            raise UsageError(
+                f"its trunk has {len(theirs)} weights, and the network's has {len(self.variables)}"
+            )
+        paths = [re.sub(r".*/(?=layer_\d+/)", "", weight.path) for weight in self._layer.weights]
+        order = paths if set(paths) == set(theirs) else theirs
+        names = dict(zip(order, self.variables, strict=True))
+        return {names.get(name, name): array for name, array in arrays.items()}
 
     def __call__(self, frames: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
         return self._layer(tf.cast(frames, tf.float32), training=False)

@@ -12,7 +12,7 @@ from train_procgen.parallel.backend import tf
 
 class Mlp:
     def __init__(self, spec: NetworkSpec, rng: np.random.Generator) -> None:
-        self.latent = spec.latent
+        self.latent, self._has_pixels = spec.latent, spec.dtype == "uint8"
         self.variables = {
             name: tf.Variable(
                 orthogonal(shape, math.sqrt(2), rng) if shape[1:] else tf.zeros(shape)
@@ -22,7 +22,7 @@ class Mlp:
 
     def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
         x = tf.reshape(tf.cast(obs, tf.float32), [-1, self.variables["mlp_fc0/w"].shape[0]])
-        if obs.dtype == tf.uint8:
+        if self._has_pixels:  # also if a regularizer or an add-on has made them floats
             x /= 255
         for layer in ("mlp_fc0", "mlp_fc1"):
             x = tf.tanh(tf.matmul(x, self.variables[f"{layer}/w"]) + self.variables[f"{layer}/b"])

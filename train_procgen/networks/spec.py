@@ -1,7 +1,7 @@
 """The description of a network that a checkpoint stores, and the shapes of its weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +55,8 @@ class NetworkSpec:
 
     @classmethod
     def of(cls, config: NetworkConfig, spaces: Spaces) -> "NetworkSpec":
+        if config.network in CONVOLUTIONAL and spaces.has_channels_first:
+            spaces = spaces.with_channels_last()
         return cls(
             trunk=CUSTOM if code_in(config.network) else config.network,
             depths=config.channels,
@@ -67,8 +69,18 @@ class NetworkSpec:
 
     def require_spaces(self, spaces: Spaces, path: object) -> None:
         """Refuse an environment that the network stored at `path` was not made for."""
-        if self.spaces != spaces:
+        if self.spaces != spaces and not self.needs_transposed(spaces):
             raise UsageError(f"{path} is for {self.spaces}, but the environment has {spaces}")
+
+    def needs_transposed(self, spaces: Spaces) -> bool:
+        """Whether these observations are this network's images with the channels first."""
+        is_transposed = spaces.has_channels_first and self.spaces == spaces.with_channels_last()
+        return is_transposed and self.trunk in CONVOLUTIONAL
+
+    def is_transposed_input(self, shape: Sequence[int]) -> bool:
+        """Whether `shape` is that of the network's input, but with the channels first."""
+        fits = (*shape[1:], *shape[:1]) == self.input_shape != tuple(shape)
+        return fits and self.trunk in CONVOLUTIONAL
 
     @property
     def spaces(self) -> Spaces:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
-from train_procgen.errors import EXIT_FAILED, EXIT_REFUSED
+from train_procgen.errors import EXIT_FAILED, EXIT_REFUSED, UsageError
 from train_procgen.parallel.backend import quietly
 from train_procgen.parallel.launcher import die_with_launcher, refuse_foreign_launcher
 from train_procgen.parallel.ranks import Comm, Notices, Ranks
@@ -23,6 +23,8 @@ def join_job(comm: Comm | None = None) -> Ranks:
     """Return the ranks of `comm`, or all ranks, and make sure that none outlives a failure."""
     if comm is None:
         refuse_foreign_launcher()
+    elif not hasattr(comm, "Get_rank"):
+        raise UsageError(f"comm must be a communicator of mpi4py, or None, not {comm!r}")
     die_with_launcher()
     if Ranks().size > 1 and getattr(sys.excepthook, "func", None) is not _end_job_on_exception:
         sys.excepthook = partial(_end_job_on_exception, sys.excepthook)

@@ -1,7 +1,9 @@
 """Finds the cores, memory and GPUs of this rank's host, and this rank's share of them."""
 
 import glob
+import math
 import os
+import resource
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ from numpy.core._multiarray_umath import __cpu_features__
 
 from train_procgen.errors import UsageError
 from train_procgen.parallel.workers import WorkerGroup
+
+_MAPPED_CODE = 1.5e9  # the least address space that the libraries map without using the memory
 
 
 def has_avx512() -> bool:
@@ -34,6 +38,15 @@ def memory_limit() -> int:
             with suppress(OSError, ValueError):  # no limit here, or "max"
                 limits.append(int(Path(f"/sys/fs/cgroup{folder}/memory.max").read_text()))
     return int(min(limits))
+
+
+def process_memory_limit() -> float:
+    """The bytes that `ulimit -v` and `ulimit -d` leave for this process's data, or infinity."""
+    limits = [math.inf]
+    for kind, code in ((resource.RLIMIT_AS, _MAPPED_CODE), (resource.RLIMIT_DATA, 0)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(max(0, limit - code))
+    return min(limits)
 
 
 def has_gpu_driver() -> bool:

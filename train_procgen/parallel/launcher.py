@@ -1,11 +1,14 @@
 """Deals with the launcher, such as mpiexec or srun, that started this rank."""
 
 import ctypes
+import errno
 import os
+import select
 import signal
 import sys
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -53,14 +56,36 @@ def terminal_width() -> int | None:
 
     Under mpiexec every rank writes to a pipe, so the launcher's own output has to be asked.
     """
+    with suppress(OSError, AttributeError):
+        if pid := _launcher_pid():
+            with open(_open_output(pid, 1), "wb") as output:
+                return os.get_terminal_size(output.fileno()).columns or 80
+        if sys.stdout.isatty():
+            return os.get_terminal_size(sys.stdout.fileno()).columns or 80
+    return None
+
+
+def launcher_output_is_closed(descriptor: int) -> bool:
+    """Whether the launcher's standard output (1) or error (2) is a dead pipe or terminal."""
+    if not (pid := _launcher_pid()):
+        return False
+    try:
+        with open(_open_output(pid, descriptor), "wb") as output:
+            watcher = select.poll()
+            watcher.register(output, 0)  # errors and hang-ups are always reported
+            return bool(watcher.poll(0))
+    except OSError as error:
+        return error.errno == errno.EIO
+
+
+def _open_output(pid: int, descriptor: int) -> int:
+    return os.open(f"/proc/{pid}/fd/{descriptor}", os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
+
+
+@cache
+def _launcher_pid() -> int | None:
     with suppress(OSError, psutil.Error):
         for parent in psutil.Process().parents() if _announcement() else []:
             if parent.name().startswith(("mpiexec", "mpirun", "srun")):
-                target = os.readlink(f"/proc/{parent.pid}/fd/1")
-                if not target.startswith(("/dev/pts/", "/dev/tty")):
-                    return None
-                with open(os.open(target, os.O_WRONLY | os.O_NOCTTY), "wb") as terminal:
-                    return os.get_terminal_size(terminal.fileno()).columns or 80
-        if sys.stdout.isatty():
-            return os.get_terminal_size(sys.stdout.fileno()).columns or 80
+                return parent.pid
     return None

@@ -7,6 +7,7 @@ import mpi4py
 
 __all__ = ["MPI"]
 
+os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # or MPI's transport takes SIGHUP for itself
 _under_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
 if _under_open_mpi:
     mpi4py.rc(initialize=False, finalize=True)

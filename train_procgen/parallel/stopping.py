@@ -19,16 +19,22 @@ def never() -> None:
     """The `poll` of work that cannot be interrupted."""
 
 
+def handle_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    """Handle the signals that ask a job to stop. SIGHUP stays ignored if it is, as under nohup."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
 class StopRequest:
-    """Takes over SIGTERM, SIGINT and SIGUSR1 for the rest of the process."""
+    """Takes over the signals of `handle_signals` for the rest of the process."""
 
     def __init__(self, world: Ranks) -> None:
         self.reason: str | None = None
         self._notices = Notices(world, _STOP_TAG)
         self._deadline = float("inf")
         self._training = False
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-            signal.signal(number, self._on_signal)
+        handle_signals(self._on_signal)
 
     def start_training(self, max_hours: float | None) -> None:
         """From now on there is work to save, so a signal no longer ends the job on the spot."""

@@ -1,5 +1,8 @@
 """The ranks of one run, divided into learners and test workers."""
 
+import math
+from typing import SupportsFloat
+
 import numpy as np
 
 from train_procgen.config.plan import LEARNER, TEST_WORKER
@@ -16,7 +19,9 @@ class WorkerGroup:
 
     def __init__(self, ranks: Ranks, weight: float = 1.0) -> None:
         weights = ranks.exchange(weight)
-        if not all(0 <= each < float("inf") for each in weights) or not any(weights):
+        if not all(
+            isinstance(w, SupportsFloat) and 0 <= float(w) < math.inf for w in weights
+        ) or not any(weights):
             raise UsageError(
                 f"mpi_rank_weight is {weights} over the ranks: each must be finite and at least 0, "
                 "and one must be above 0, or no rank learns"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from train_procgen.config.games import normalised_return
+from train_procgen.config.games import normalised_return, scoring_mode
 from train_procgen.config.plan import experiment_settings, plan_new_run
 from train_procgen.errors import UsageError
 from train_procgen.results.series import Run
@@ -43,7 +43,8 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         games = sorted({run.game for run in members})
         by_game = {game: [run for run in members if run.game == game] for game in games}
         label = _label(setup, setups)
-        groups.append(Group(label, by_game, setup.get("distribution_mode"), members[0].published))
+        mode = scoring_mode(setup)
+        groups.append(Group(label, by_game, mode, members[0].published))
     return groups
 
 

@@ -1,6 +1,7 @@
 """Reads the returns from a CSV log: ours or baselines', finished or not, or from a spreadsheet."""
 
 import csv
+import io
 import math
 import re
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.errors import UsageError
+from train_procgen.errors import TooLargeError, UsageError
 from train_procgen.results.series import Series
+from train_procgen.runs.files import read_at_most
 
 _RETURNS = RETURN, EVALUATED, ON_TRAINING_LEVELS = (
     "eprewmean",
@@ -18,6 +20,7 @@ _RETURNS = RETURN, EVALUATED, ON_TRAINING_LEVELS = (
     "eval_train_eprewmean",
 )
 _GLOBAL, _PER_RANK, _UPDATE = "global_timesteps", "total_timesteps", "nupdates"
+_MEGABYTES = 256
 _NO_VALUE = ("", "nan", "-nan", "#n/a", "#num!")
 
 
@@ -45,8 +48,10 @@ class LogFile:
 
 def read_log(path: Path) -> LogFile:
     try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-        rows = _rows(text)
+        content = io.BytesIO(read_at_most(path, _MEGABYTES))
+        rows = _rows(io.TextIOWrapper(content, "utf-8-sig", errors="replace").read())
+    except TooLargeError as error:
+        raise NotALogError(str(error)) from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
     except NotALogError:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from train_procgen.config.games import scoring_mode
 from train_procgen.config.presets import PRESETS
 from train_procgen.results.series import Run, Series
 
@@ -26,7 +27,7 @@ def paper_levels(mode: str | None, restricted: bool) -> int | None:
 
 def experiment_of(setup: Mapping[str, Any]) -> str | None:
     """The paper's experiment with the same mode and number of levels."""
-    ours = (setup.get("distribution_mode"), setup.get("num_levels"))
+    ours = (scoring_mode(setup), setup.get("num_levels"))
     return next(
         (n for n, p in PRESETS.items() if (p.distribution_mode, p.num_levels) == ours), None
     )

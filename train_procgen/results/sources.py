@@ -11,6 +11,7 @@ from typing import Any
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import GAMES
+from train_procgen.config.kinds import require_utf8
 from train_procgen.config.plan import experiment_settings
 from train_procgen.config.presets import PRESETS
 from train_procgen.config.training import ExperimentConfig, ValidationConfig
@@ -38,6 +39,8 @@ _SEED = re.compile(r"(?<![a-z])(run|seed|s)[-_= ]?\d+|(?<![^/])\d(?![^/])", re.I
 def find_tables(paths: Sequence[str], report: Report) -> list[Path]:
     """List the files that are named, and the CSV files in and below the folders, once each."""
     found = {file.resolve(): file for path in paths for file in _tables(Path(path), report)}
+    for file in found.values():
+        require_utf8(file)
     return list(found.values())
 
 
@@ -96,6 +99,8 @@ def _own(
     idle = ("env_name", *unknown, *ValidationConfig.names())
     setup = {k: v for k, v in experiment_settings(metadata.plan()).items() if k not in idle}
     run = _run(stem, game, setup, logs, 1)
+    if TEST in run.series and (why := metadata.launches[-1].get("test_levels_not_unseen")):
+        report(f"warning: the test levels of {run.name} may not be unseen: {why}")
     if setup["curriculum"] == "plr" and TRAIN in logs:
         if evaluated := logs[TRAIN].series(ON_TRAINING_LEVELS, 1):
             return replace(run, series=run.series | {TRAIN: evaluated})

@@ -25,7 +25,7 @@ def read_baselines_checkpoint(content: bytes) -> Checkpoint:
         if key.startswith("ppo2_model/") and "/Adam" not in key and key not in known:
             raise UsageError(f"it holds {key}, which the IMPALA network has no place for")
     weights = {name: _array(stored, _their_name(name)) for name in names}
-    return Checkpoint(network, weights, _adam(stored, names))
+    return Checkpoint(network, weights, _adam(stored, names), from_baselines=True)
 
 
 def _their_name(name: str) -> str:

@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from train_procgen.arrays import Array, State
+from train_procgen.config.level_history import History
 from train_procgen.errors import DamagedCheckpointError, UsageError
 from train_procgen.networks.spec import CUSTOM, NetworkSpec, check_arrays
 from train_procgen.runs.files import write_whole
@@ -32,6 +33,8 @@ class Checkpoint:
     settings: dict[str, Any] = field(default_factory=dict)  # the options that are known
     update: int | None = None
     progress: State | None = None  # the rest of what resuming needs
+    trained_on: History = field(default_factory=lambda: [None])
+    from_baselines: bool = False  # such a file has the weights' shapes, but not the network
 
     def __post_init__(self) -> None:
         # Checking the arrays first means that a manifest cannot make us build a huge network.

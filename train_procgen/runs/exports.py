@@ -4,37 +4,62 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from train_procgen.errors import UsageError
-from train_procgen.runs.files import RUN_FILES, write_whole
+from train_procgen.runs.files import write_whole
+
+_OWN_PATHS = re.compile(
+    r"config\.json|progress(-test)?\.csv|\.lock|wandb\.log|videos/best-\d+\.mp4"
+    r"|checkpoints(/(\d+|.*\.safetensors))?|(tensorboard|wandb|set-aside-[^/]*)/.*",
+    re.IGNORECASE,  # some file systems ignore case
+)
 
 
 def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[Path, str]) -> None:
     """Refuse the files, by flag, that cannot be written or that would replace one of `inputs`."""
-    taken = {path.resolve(): what for path, what in inputs.items()}
+    taken = {os.path.realpath(path): what for path, what in inputs.items()}
     for flag, output in outputs.items():
         if output:
             if problem := _problem(Path(output), taken):
                 raise UsageError(f"--{flag} {output} is not allowed: {problem}")
-            taken[Path(output).resolve()] = f"the file of --{flag}"
+            taken[os.path.realpath(output)] = f"the file of --{flag}"
 
 
-def _problem(path: Path, taken: Mapping[Path, str]) -> str | None:
-    if not os.path.isdir(path.parent):
-        return f"there is no folder {path.parent}"
-    if os.path.exists(path) and not os.path.isfile(path):
+def _problem(path: Path, taken: Mapping[str, str]) -> str | None:
+    target = Path(os.path.realpath(path))  # writing goes through a link
+    for folder in (path.parent, target.parent):
+        if not os.path.isdir(folder):
+            return f"there is no folder {folder}"
+    if os.path.lexists(target) and not os.path.isfile(target):
         return "it is not a regular file"
-    if not os.access(path.parent, os.W_OK):
-        return f"{path.parent} cannot be written"
-    if path.resolve() in taken:
-        return f"it is {taken[path.resolve()]}"
-    beside = ("checkpoints", "progress.csv")
-    if path.name in RUN_FILES and any(os.path.exists(path.parent / name) for name in beside):
+    if not os.access(target.parent, os.W_OK):
+        return f"{target.parent} cannot be written"
+    if str(target) in taken:
+        return f"it is {taken[str(target)]}"
+    if belongs_to_a_run(path) or re.fullmatch(r"\d+\.safetensors", target.name.lower()):
         return "it belongs to a run"
     return None
+
+
+def belongs_to_a_run(path: Path) -> bool:
+    """Whether a run has written this file or may write it, however the path is spelt.
+
+    A run's own file may be a link, so every step of a chain of links is checked.
+    """
+    spellings = [Path(os.path.abspath(path)), Path(os.path.realpath(path.parent), path.name)]
+    while os.path.islink(link := spellings[-1]) and len(spellings) < 42:
+        linked = link.parent / link.readlink()
+        spellings += [linked, Path(os.path.realpath(linked.parent), linked.name)]
+    return any(
+        _OWN_PATHS.fullmatch(spelling.relative_to(folder).as_posix())
+        and any(os.path.exists(folder / name) for name in ("checkpoints", "progress.csv"))
+        for spelling in spellings
+        for folder in spelling.parents
+    )
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -1,13 +1,15 @@
 """Writes files so that a crash or a full disk never leaves half of one under its real name."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from train_procgen.errors import RunError
+from train_procgen.errors import RunError, TooLargeError
 
 PARTIAL = ".partial"
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EACCES, errno.EBADF)
 RUN_FILES = ("config.json", "progress.csv", "progress-test.csv", "checkpoints")
 
 
@@ -48,8 +50,25 @@ def append(path: Path, content: bytes) -> None:
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Flush a file or folder to disk. Some network file systems cannot, which is no error."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+
+
+def read_at_most(path: Path, megabytes: int) -> bytes:
+    """Read a file, but refuse at once one that is larger than the limit."""
+    limit, chunks = megabytes * 10**6, list[bytes]()
+    if (size := path.stat().st_size) <= limit:
+        with path.open("rb") as file:  # a pipe or a device has no size to ask for
+            while (size := sum(map(len, chunks))) <= limit and (chunk := file.read(2**22)):
+                chunks.append(chunk)
+    if size > limit:
+        raise TooLargeError(f"it is larger than the limit of {megabytes:,} MB")
+    return b"".join(chunks)

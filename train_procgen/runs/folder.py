@@ -1,9 +1,11 @@
 """The run folder: locking it, logging to it and saving in it. Only rank 0 uses it."""
 
 import os
+import re
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -14,10 +16,12 @@ from train_procgen.errors import UsageError
 from train_procgen.runs import files
 from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.runs.lock import take_lock
-from train_procgen.runs.logs import Log, Row, read_rows
+from train_procgen.runs.logs import Log, Row, is_as_written, read_rows
 from train_procgen.runs.lookup import checkpoint_path, numbered_checkpoints
+from train_procgen.runs.metadata import read_metadata
 
 _LOGS = {LEARNER: ("progress.csv", "train"), TEST_WORKER: ("progress-test.csv", "test")}
+_OWN_SCRATCH = re.compile(r"\.(config\.json|progress.*\.csv|.*\.safetensors|best-.*)\.\d+\.partial")
 
 
 class RunFolder:
@@ -25,6 +29,7 @@ class RunFolder:
         self.path = path
         self.metadata_path = path / "config.json"
         self.checkpoints = path / "checkpoints"
+        self.notes: list[str] = []  # for the user, on what was set aside
         self._lock: IO[bytes] | None = None
         self._made_here = False
         self._logs: dict[str, Log] = {}
@@ -48,11 +53,18 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return any(os.path.exists(self.path / name) for name in files.RUN_FILES)
 
-    def refuse_to_overwrite(self) -> None:
-        if self.holds_a_run():
+    def holds_only_settings(self) -> bool:
+        """Whether its run never finished an update, so that replacing it loses no work."""
+        has_logs = any(os.path.exists(self.path / name) for name, _ in _LOGS.values())
+        with suppress(OSError, UsageError):
+            read_metadata(self.metadata_path)
+            return not (has_logs or (self.checkpoints.exists() and os.listdir(self.checkpoints)))  # noqa: PTH208
+        return False
+
+    def refuse_to_overwrite(self, advice: str = ", or continue that run with --resume") -> None:
+        if self.holds_a_run() and not self.holds_only_settings():
             raise UsageError(
-                f"--log_dir {self.path} already holds a run: choose another folder, or continue "
-                "that run with --resume"
+                f"--log_dir {self.path} already holds a run: choose another folder{advice}"
             )
 
     def lock(self) -> None:
@@ -80,28 +92,36 @@ class RunFolder:
     def read_logs(self, last_update: int) -> dict[str, list[Row]]:
         return {role: read_rows(self.path / name, last_update) for role, (name, _) in _LOGS.items()}
 
-    def rewind(self, update: int) -> None:
+    def rewind(self, update: int, *, is_resumed: bool = False, is_exact: bool = False) -> None:
         """Make the folder what it was after `update`, and open its logs.
 
-        Any later checkpoint is damaged, and is set aside. So is a copy of the logs, then and when
-        the run has to start afresh.
+        Any later checkpoint is damaged, and is set aside. So is a copy of the logs, unless all
+        that they lose is rows that a resume that `is_exact` will compute again.
         """
         rows = self.read_logs(update)
         with files.naming(self.path):
             self.checkpoints.mkdir(exist_ok=True)
             for place in (self.path, self.checkpoints, self.path / "videos"):
                 for scratch in place.glob(f".*{files.PARTIAL}"):
-                    scratch.unlink()
+                    if _OWN_SCRATCH.fullmatch(scratch.name):
+                        scratch.unlink()
             later = [p for n, p in numbered_checkpoints(self.checkpoints).items() if n > update]
-            tables = list(self.path.glob("progress*.csv"))
-            if later or (tables and update == 0):
-                aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
-                for table in tables:
-                    shutil.copy(table, aside)
-                for path in later:
-                    path.rename(aside / path.name)
+            tables = [path for name, _ in _LOGS.values() if (path := self.path / name).exists()]
+            end = float("inf") if is_exact else update
+            if later or not all(is_as_written(table, end) for table in tables):
+                self.set_aside(copied=tables, moved=later)
         for role, (name, events) in _LOGS.items():
-            self._logs[role] = Log(self.path / name, self.path / "tensorboard" / events, rows[role])
+            table, events_folder = self.path / name, self.path / "tensorboard" / events
+            self._logs[role] = Log(table, events_folder, rows[role], is_resumed=is_resumed)
+
+    def set_aside(self, *, copied: Sequence[Path] = (), moved: Sequence[Path] = ()) -> None:
+        with files.naming(self.path):
+            aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
+            for path in copied:
+                files.sync(Path(shutil.copy(path, aside)))
+            for path in moved:
+                shutil.move(path, aside)  # checkpoints/ may be a link to another disk
+        self.notes.append(f"kept {', '.join(path.name for path in (*copied, *moved))} in {aside}")
 
     def log(self, role: str, row: Row) -> None:
         self._logs[role].write(row)
@@ -114,7 +134,7 @@ class RunFolder:
         for update, path in list(numbered_checkpoints(self.checkpoints).items())[:-keep]:
             if update != best_update:
                 with files.naming(path):
-                    path.unlink()
+                    path.unlink(missing_ok=True)
 
     def video_path(self, update: int) -> Path:
         with files.naming(self.path / "videos"):

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from train_procgen.config.kinds import nearest
-from train_procgen.config.plan import BUDGETS, Plan
-from train_procgen.config.training import TrainConfig
+from train_procgen.config.plan import BUDGETS, LEARNER, Plan
+from train_procgen.config.training import TrainConfig, ValidationConfig
 from train_procgen.errors import UsageError
 from train_procgen.parallel.ranks import library_version
-from train_procgen.runs.checkpoint import FORMAT_VERSION, check_format_version
+from train_procgen.runs.checkpoint import FORMAT_VERSION, Checkpoint, check_format_version
 from train_procgen.runs.exports import write_json
+from train_procgen.runs.files import read_at_most
 
 PER_LAUNCH = ("num_envs", *BUDGETS)  # settings that each launch records as they then were
+_MEGABYTES = 100
 _PACKAGES = (
     "train-procgen",
     "tensorflow",
@@ -35,6 +37,7 @@ class RunMetadata:
     settings: dict[str, Any]
     roles: list[str]
     launches: list[dict[str, Any]] = field(default_factory=list)
+    run_id: str | None = None  # its checkpoints have the same one; older formats have none
 
     def plan(self) -> Plan:
         return Plan(TrainConfig(**self.settings), tuple(self.roles))
@@ -44,6 +47,32 @@ class RunMetadata:
         settings = self.settings | {name: first[name] for name in PER_LAUNCH}
         return Plan(TrainConfig(**settings), tuple(first["roles"]))
 
+    def disagreements(self, checkpoint: Checkpoint) -> list[str]:
+        """The ways in which a checkpoint does not belong to the run that this describes."""
+        plan, progress = self.plan(), checkpoint.progress or {}
+        ours, theirs = plan.config, TrainConfig.pick(checkpoint.settings)
+        # These may change from launch to launch, and config.json is then ahead of the checkpoint.
+        free = [
+            "num_envs",
+            "precision",
+            *([] if progress.get("best") else ValidationConfig.names()),
+        ]
+        pairs = {
+            name: (getattr(ours, name), getattr(theirs, name))
+            for name in [*TrainConfig.experiment_names(), "seed"]
+            if name not in free
+        }
+        if progress:
+            environments = theirs.num_envs * progress["roles"].count(LEARNER)
+            pairs["num_envs over all learners"] = ours.num_envs * plan.learners, environments
+            pairs["run_id"] = self.run_id, progress.get("run_id")
+        budget, saved_budget = ours.global_timesteps or 0, theirs.global_timesteps or 0
+        if budget < saved_budget:
+            pairs["global_timesteps"] = budget, saved_budget
+        elif ours.timesteps_per_proc != budget // plan.learners:
+            pairs["timesteps_per_proc"] = ours.timesteps_per_proc, theirs.timesteps_per_proc
+        return [f"{name} {a} (the checkpoint has {b})" for name, (a, b) in pairs.items() if a != b]
+
 
 def write_metadata(path: Path, metadata: RunMetadata) -> None:
     write_json(path, {"format_version": FORMAT_VERSION, **asdict(metadata)})
@@ -51,7 +80,7 @@ def write_metadata(path: Path, metadata: RunMetadata) -> None:
 
 def read_metadata(path: Path) -> RunMetadata:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_at_most(path, _MEGABYTES))
         check_format_version(content.pop("format_version"))
         metadata = RunMetadata(**content)
         for name in metadata.settings.keys() - set(TrainConfig.names()):

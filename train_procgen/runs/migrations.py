@@ -1,7 +1,8 @@
 """Brings the manifest of an older checkpoint up to the present format, in memory.
 
 Format 1 lacks some settings and some fields of the network, whose defaults are what it meant.
-Format 2 stored each rank's state under other names.
+Format 2 stored each rank's state under other names. Neither has a history of the levels that the
+weights were trained on.
 """
 
 from typing import Any
@@ -9,12 +10,17 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import State
+from train_procgen.config.level_history import extended
 
 
 def migrate(tree: State, version: int) -> None:
     if version >= 3:
         return
     tree["network"]["obs_shape"] = tree["network"].pop("frame_shape")
+    # What came before `load_path`, or before a `Model.save`, was never recorded.
+    settings = tree["settings"]
+    is_all_known = tree["update"] is not None and not settings.get("load_path")
+    tree["trained_on"] = extended([] if is_all_known else [None], [settings])
     if progress := tree["progress"]:
         first_learner = progress["ranks"][progress["roles"].index("learner")]
         tables = (first_learner.get("levels") or {}).get("tables")

@@ -19,7 +19,8 @@ from train_procgen.runs.logs import STEPS
 from train_procgen.runs.lookup import Report
 from train_procgen.runs.metadata import RunMetadata
 
-_RELAY = "train_procgen.runs.wandb_relay"
+_RELAY = "from train_procgen.runs.wandb_relay import main; main()"
+_PACKAGE_HOME = Path(__file__).parents[2]  # in a fork's folder, Python would import the fork
 _PATIENCE_SECONDS = 30
 
 
@@ -32,6 +33,10 @@ def require_wandb() -> None:
         )
 
 
+def _digest(text: object) -> str:
+    return hashlib.sha256(str(text).encode(errors="replace")).hexdigest()[:16]
+
+
 class WandbLink:
     def __init__(self, folder: Path, metadata: RunMetadata, report: Report) -> None:
         self._output, self._report = folder / "wandb.log", report
@@ -39,7 +44,7 @@ class WandbLink:
         first = f"{metadata.launches[0]['time']} {metadata.settings['seed']} {folder.resolve()}"
         start = {
             "project": metadata.settings["wandb_project"],
-            "id": hashlib.sha256(first.encode(errors="replace")).hexdigest()[:16],  # kept on resume
+            "id": _digest(first),  # a resume keeps it
             "name": folder.resolve().name,
             "dir": str(folder.resolve()),
             "config": metadata.settings,
@@ -47,7 +52,12 @@ class WandbLink:
         try:
             with self._output.open("ab") as output:
                 self._relay = subprocess.Popen(
-                    [sys.executable, "-m", _RELAY],
+                    [
+                        sys.executable,
+                        "-c",
+                        f"import sys; sys.path[0] = sys.argv[1]; {_RELAY}",
+                        _PACKAGE_HOME,
+                    ],
                     bufsize=0,
                     stdin=subprocess.PIPE,
                     stdout=output,
@@ -56,7 +66,8 @@ class WandbLink:
                 )
         except OSError as error:
             report(f"warning: wandb did not start, and the run goes on without it: {error}")
-        self._send({"start": start, "clock": STEPS})
+        marker = folder.resolve() / "wandb" / f"logged-{start['id']}-{_digest(start['project'])}"
+        self._send({"start": start, "clock": STEPS, "marker": str(marker)})
 
     def log(self, rows: Mapping[str, Mapping[str, float]], video: Path | None) -> None:
         row = {

@@ -1,34 +1,56 @@
 """Runs a command on every rank, and turns the way it ends into one message and an exit code."""
 
+import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import redirect_stderr, redirect_stdout
+from typing import IO, Any, NoReturn, cast
 
 from train_procgen.errors import EXIT_FAILED, EXIT_RESUME_ME, Interrupted, RunError, UsageError
 from train_procgen.parallel.failure import end_job, join_job, leave_together, refuse
 from train_procgen.parallel.ranks import Ranks
+from train_procgen.parallel.stopping import handle_signals
 from train_procgen.terminal.flags import Flags
+from train_procgen.terminal.screen import SafeStream
 
-_EXIT_CTRL_C = 130
+Work = Callable[[dict[str, Any], Ranks], object]
 
 
-def run_command(
-    flags: Flags, work: Callable[[dict[str, Any], Ranks], object], argv: Sequence[str] | None
-) -> None:
-    arguments = sys.argv[1:] if argv is None else argv
+def run_command(flags: Flags, work: Work, argv: Sequence[str] | None) -> None:
+    """Call `work` with the flags that were typed and with all ranks."""
+    out, err = cast(list[IO[str]], [SafeStream(sys.stdout), SafeStream(sys.stderr, 2)])
+    with redirect_stdout(out), redirect_stderr(err):  # a user's own prints are then safe too
+        try:
+            _run(flags, work, sys.argv[1:] if argv is None else argv)
+        finally:
+            out.flush()
+
+
+def _run(flags: Flags, work: Work, arguments: Sequence[str]) -> None:
+    where = f" on rank {Ranks().rank}" if Ranks().size > 1 else ""
     try:
+        handle_signals(_unwind)
         world = join_job()
-        if "--help" in arguments or "-h" in arguments:
-            if world.is_root:
-                flags.print_help()
-            return
-        work(flags.read(arguments), world)
+        if "--help" not in arguments and "-h" not in arguments:
+            work(flags.read(arguments), world)
+        elif world.is_root:
+            flags.print_help()
     except UsageError as error:
         refuse(f"error: {error}" if error.args else "")
     except RunError as error:
-        where = f" on rank {Ranks().rank}" if Ranks().size > 1 else ""
         end_job(f"error{where}: {error}", EXIT_FAILED)
     except Interrupted:
         leave_together(EXIT_RESUME_ME)
-    except KeyboardInterrupt:
-        end_job("interrupted", _EXIT_CTRL_C)
+    except KeyboardInterrupt as interrupt:
+        number = interrupt.args[0] if interrupt.args else signal.SIGINT
+        end_job(f"stopped by {signal.Signals(number).name}", 128 + number)
+    except Exception as error:
+        if not isinstance(error, MemoryError) and type(error).__name__ != "ResourceExhaustedError":
+            raise
+        advice = "Use fewer environments, a smaller network or a smaller --microbatch_size"
+        end_job(f"error{where}: there is not enough memory. {advice}", EXIT_FAILED)
+
+
+def _unwind(number: int, _frame: object) -> NoReturn:
+    """End by an exception, so that unfinished files are removed on the way out."""
+    raise KeyboardInterrupt(number)

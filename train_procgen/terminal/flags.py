@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.evaluation import AgentConfig
-from train_procgen.config.kinds import Listed, Several, Switch, Truth, nearest
+from train_procgen.config.kinds import Listed, Several, Switch, Truth, nearest, require_utf8
 from train_procgen.config.options import Options, convert
 from train_procgen.config.training import ComputeConfig
 from train_procgen.errors import UsageError
@@ -66,7 +66,8 @@ class Flags(argparse.ArgumentParser):
         for word in extra:
             if word.startswith("-"):
                 flag = word.partition("=")[0]
-                hint = nearest(flag, self._option_string_actions) or " (see --help)"
+                names = [name.lstrip("-") for name in self._option_string_actions]
+                hint = nearest(flag.lstrip("-"), names, prefix="--") or " (see --help)"
                 raise UsageError(f"unknown flag {flag}{hint}")
             if "paths" not in given:
                 raise UsageError(f"{word} belongs to no flag (see --help)")
@@ -74,6 +75,8 @@ class Flags(argparse.ArgumentParser):
         for name in given:  # first, as a flag may have taken the path
             if name != "paths":
                 given[name] = convert(self._fields[name], given[name])
+        for path in given.get("paths", ()):
+            require_utf8(path)
         if self._needs_path and not given["paths"]:
             raise UsageError("give the path of a run folder or a checkpoint (see --help)")
         return given

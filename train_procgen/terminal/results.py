@@ -17,11 +17,12 @@ def describe_levels(env: EnvConfig) -> str:
     return f"{levels.start} to {levels.stop - 1}" if len(levels) > 1 else str(levels.start)
 
 
-def show_evaluation(report: Mapping[str, Any]) -> None:
+def show_evaluation(report: Mapping[str, Any], ranges: Sequence[int]) -> None:
+    """`ranges` has the number of results that belong to each checkpoint."""
     header = ["levels", "episodes", "return", "95% interval", "std", "length", "won", "normalised"]
     results, gaps = iter(report["results"]), report["gaps"]
-    for gap in gaps:
-        entries = [next(results) for _ in range(1 if gap["gap"] is None else 2)]
+    for gap, count in zip(gaps, ranges, strict=True):
+        entries = [next(results) for _ in range(count)]
         say(_heading(entries[0]))
         rows = []
         for entry in entries:
@@ -31,6 +32,7 @@ def show_evaluation(report: Mapping[str, Any]) -> None:
         if gap["gap"] is not None:
             rows.append(["gap", "", _number(gap["gap"]), _interval(gap)])
         show_table(header, rows, text_columns=1)
+        _warn_of_capped(entries)
         say("" if gap["gap"] is not None else f"no gap: {gap['reason']}\n")
     for (runs, update), group in groupby(report["summaries"], lambda s: (s["runs"], s["update"])):
         say(f"over {len(runs)} seeds{_at(update)}: {', '.join(runs)}")
@@ -50,6 +52,7 @@ def show_dropout(results: Sequence[Entry]) -> None:
         rows.append(row)
     header = ["dropout", "rate", "return", "95% interval", "minus off", "95%, paired"]
     show_table(header, rows, text_columns=1)
+    _warn_of_capped(results)
     say("\nhow much the masks disagree, per frame")
     rows = [
         [f"{e['rate']:g}", f"{e['action_disagreement']:.1%}"]
@@ -76,6 +79,14 @@ def show_final_scores(rows: Sequence[Entry]) -> None:
     show_table(["group", "game", "runs", "steps", "train", "test", "gap"], lines, text_columns=2)
     if any(row["runs"] > 1 and row["measure"] == "return" for row in rows):
         say("In brackets: the range of a game's runs, or a 95% stratified bootstrap interval.")
+
+
+def _warn_of_capped(entries: Sequence[Entry]) -> None:
+    if capped := sum(entry["capped_episodes"] for entry in entries):
+        say(
+            f"warning: {capped} of {sum(entry['episodes'] for entry in entries)} episodes were "
+            "cut off at the cap on steps, and count with their return so far (--max_steps)"
+        )
 
 
 def _heading(entry: Entry) -> str:

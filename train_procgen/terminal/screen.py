@@ -1,27 +1,67 @@
-"""Text and progress bars that work on a terminal, under mpiexec and in a pipe."""
+"""Text and progress bars that work on a terminal, under mpiexec and in a pipe.
 
+Printing never fails: a run must outlive a closed terminal or pipe.
+"""
+
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from train_procgen.parallel.launcher import terminal_width
+from train_procgen.parallel.launcher import launcher_output_is_closed, terminal_width
+
+
+class SafeStream:
+    """A text stream that discards what cannot be written, and escapes what cannot be encoded."""
+
+    def __init__(self, stream: Any, descriptor: int = 1) -> None:
+        self._stream, self._descriptor = stream, descriptor
+
+    def write(self, text: str) -> int:
+        # mpiexec ends the whole job if it cannot pass a rank's output on.
+        if not launcher_output_is_closed(self._descriptor):
+            encoding = getattr(self._stream, "encoding", None) or "utf-8"
+            self._attempt("write", text.encode(encoding, "backslashreplace").decode(encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt("flush")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _attempt(self, method: str, *arguments: str) -> None:
+        try:
+            if self._stream is not None:  # it is None if the process began without this output
+                getattr(self._stream, method)(*arguments)
+        except OSError:
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())  # Python flushes again at exit
 
 
 def console() -> Console:
-    """Markup is off, so that a path with brackets in it stays as it is."""
-    width = terminal_width()
+    """Make a console for rich. Markup is off, so that a path with brackets stays as it is."""
+    width, file = terminal_width(), cast(IO[str], SafeStream(sys.stdout))
     return Console(
-        force_terminal=bool(width), width=width or 1000, markup=False, highlight=False, emoji=False
+        file=file,
+        force_terminal=bool(width),
+        width=width or 1000,
+        markup=False,
+        highlight=False,
+        emoji=False,
     )
 
 
 def say(message: str) -> None:
-    """Warnings go to standard error. Under mpiexec nothing is line-buffered, hence the flush."""
-    print(message, file=sys.stderr if message.startswith("warning") else sys.stdout, flush=True)
+    """Print a message. One that begins with "warning" goes to standard error."""
+    stream = SafeStream(sys.stderr, 2) if message.startswith("warning") else SafeStream(sys.stdout)
+    stream.write(f"{message}\n")
+    stream.flush()  # under mpiexec, nothing is line-buffered
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ def show_summary(plan: Plan, settings: Mapping[str, Any], device: str, folder: P
         env = EnvConfig.pick(settings)
         lines["game"] = env.title
         lines["levels"] = describe_levels(env)
+    lines["network"] = config.network
     testers = len(plan.roles) - plan.learners
     lines["ranks"] = f"{plan.learners} learner(s), {testers} test worker(s)"
     lines["global batch"] = (
@@ -52,7 +52,7 @@ def showing_updates(plan: Plan, done: int) -> Iterator[Callable[[Rows], None]]:
             }
             parts = [f"{name} {value:.2f}" for name, value in returns.items() if value is not None]
             parts.append(f"{plan.global_batch / pace:,.0f} steps/s")
-            parts.append(f"{timedelta(seconds=round(pace * (plan.updates - update)))} left")
+            parts.append(f"{_duration(pace * (plan.updates - update))} left")
             if on_terminal:
                 advance(update, "  ".join(parts))
             else:
@@ -60,3 +60,8 @@ def showing_updates(plan: Plan, done: int) -> Iterator[Callable[[Rows], None]]:
                 say("  ".join([f"update {update}/{plan.updates}", steps, *parts]))
 
         yield show
+
+
+def _duration(seconds: float) -> str:
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60:,}:{minutes % 60:02}:{whole_seconds:02}"

@@ -1,12 +1,14 @@
 """Takes a run from the user's settings to its last update. Starting and resuming are one path."""
 
 import re
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from train_procgen.arrays import State
 from train_procgen.build import build, restore
+from train_procgen.config.level_history import extended
 from train_procgen.config.plan import LEARNER, Plan
 from train_procgen.config.user_code import UserCode
 from train_procgen.envs.vec_env import VecEnv
@@ -85,8 +87,11 @@ def make_loop(
     )
     trainer = Trainer(agent, plan, env, schedules, start.done, progress)
     progress.pop("ranks", None)  # frees the stored environments of all ranks
-    made_by = "train" if env is None else "learn"
-    metadata = RunMetadata(made_by, plan.config.as_dict(), list(plan.roles), launches)
+    made_by, settings = "train" if env is None else "learn", plan.config.as_dict()
+    if env is None:
+        agent.trained_on = extended(agent.trained_on, [settings])
+    run_id = start.stored.run_id if start.stored else uuid.uuid4().hex
+    metadata = RunMetadata(made_by, settings, list(plan.roles), launches, run_id)
     return TrainingLoop(trainer, metadata, folder, progress)
 
 

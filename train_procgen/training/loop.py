@@ -3,12 +3,13 @@
 import shlex
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
 from train_procgen.arrays import Metrics, State
+from train_procgen.config.level_history import why_none_is_unseen
 from train_procgen.errors import Interrupted
 from train_procgen.parallel.stopping import StopRequest
 from train_procgen.runs.folder import RunFolder
@@ -35,7 +36,7 @@ class TrainingLoop:
     def run(self, stop: StopRequest | None = None) -> None:
         """Train to the end of the budget, or save the last whole update and raise Interrupted."""
         trainer = self.trainer
-        saver = Saver(trainer, self.folder, self.metadata.settings)
+        saver = Saver(trainer, self.folder, self.metadata)
         if stop:
             stop.start_training(trainer.plan.config.max_hours)
             trainer.agent.poll = stop.poll
@@ -46,12 +47,11 @@ class TrainingLoop:
         except Interrupted:
             saver.save()
             if self.folder and stop:
-                with suppress(OSError):  # Ctrl-C may have ended the reader of a pipe
-                    say(
-                        f"stopped by {stop.reason or 'a request to another rank'} with "
-                        f"{saver.update} of {trainer.plan.updates} updates saved. To go on, use: "
-                        f"--resume --log_dir {shlex.quote(str(self.folder.path))}"
-                    )
+                say(
+                    f"stopped by {stop.reason or 'a request to another rank'} with "
+                    f"{saver.update} of {trainer.plan.updates} updates saved. To go on, use: "
+                    f"--resume --log_dir {shlex.quote(str(self.folder.path))}"
+                )
             raise
         finally:
             if self._wandb:
@@ -60,6 +60,8 @@ class TrainingLoop:
     def _announce(self) -> None:
         """Record this launch in the run folder, and print the summary."""
         plan, compute = self.trainer.plan, self.trainer.agent.compute
+        if why := self._why_test_levels_are_seen():
+            plan = plan.changed(f"warning: this run's test levels may not be unseen: {why}")
         if self.folder:
             launch = {
                 "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -68,15 +70,29 @@ class TrainingLoop:
                 **{name: getattr(plan.config, name) for name in PER_LAUNCH},
                 **vars(compute),
                 "notes": plan.notes,
+                "test_levels_not_unseen": why,
                 "versions": package_versions(),
             }
             metadata = replace(self.metadata, launches=[*self.metadata.launches, launch])
+            is_resumed = bool(self.metadata.launches)
+            if not is_resumed and self.folder.holds_only_settings():
+                self.folder.set_aside(copied=[self.folder.metadata_path])
             write_metadata(self.folder.metadata_path, metadata)
-            self.folder.rewind(self.trainer.update)
+            is_exact = bool(self.progress) and not any("not exact" in n for n in plan.notes)
+            self.folder.rewind(self.trainer.update, is_resumed=is_resumed, is_exact=is_exact)
+            plan = plan.changed(*self.folder.notes)
             if plan.config.wandb_project:
                 self._wandb = WandbLink(self.folder.path, metadata, say)
         path = self.folder.path if self.folder else None
         show_summary(plan, self.metadata.settings, compute.describe(), path)
+
+    def _why_test_levels_are_seen(self) -> str | None:
+        """Say why, if the run measures a gap that its weights' earlier training undermines."""
+        config, agent = self.trainer.plan.config, self.trainer.agent
+        measures_a_gap = config.eval_interval or agent.workers.has_test_workers
+        if not (measures_a_gap and config.num_levels and "env_name" in self.metadata.settings):
+            return None
+        return why_none_is_unseen(agent.trained_on, config)
 
     def _run_updates(self, saver: Saver, stop: StopRequest | None) -> None:
         trainer, plan = self.trainer, self.trainer.plan

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from train_procgen.config.network import CONVOLUTIONAL, DEPTHS
 from train_procgen.config.training import TrainConfig
 from train_procgen.errors import UsageError
 from train_procgen.networks.spec import NetworkSpec
@@ -13,9 +14,10 @@ from train_procgen.parallel.workers import WorkerGroup
 # Lower bounds in bytes, so that no run is refused that would have fitted.
 _LIBRARIES = 600e6
 _GAME = 100e3
-_WEIGHT = 12  # with its gradient and one moment
+_WEIGHT = 24  # with one moment, the gradient, its flat copy, the step and the moment's update
 _STEP_BESIDES_FRAME = 50
-_ACTIVATIONS_PER_FRAME = 500e3
+_ACTIVATIONS_PER_FRAME = 500e3  # at the default depths
+_LEAST_MICROBATCH = 32
 
 
 def check_hosts(config: TrainConfig, workers: WorkerGroup, network: NetworkSpec) -> None:
@@ -36,23 +38,25 @@ def _check_memory(config: TrainConfig, ranks: int, network: NetworkSpec) -> None
     rollout = config.batch * (frame + _STEP_BESIDES_FRAME)
     weights = sum(map(math.prod, network.shapes().values()))
     game = _GAME if config.is_procgen and network.spaces.has_images else 0
-    need, limit = (
-        _LIBRARIES + rollout + config.num_envs * game + weights * _WEIGHT,
-        host.memory_limit(),
-    )
+    need = _LIBRARIES + rollout + config.num_envs * game + weights * _WEIGHT
     flags = f"--num_envs {config.num_envs} x --nsteps {config.nsteps}"
     if network.frame_stack > 1:
         flags += f" x --frame_stack {network.frame_stack}"
     if weights * _WEIGHT > rollout:
         flags += f" with {weights:,} weights"
     on_cpu = config.device == "cpu" or not host.has_gpu_driver()
-    if config.microbatch_size and on_cpu and network.spaces.has_images:
-        frames = min(config.microbatch_size, config.batch // config.nminibatches)
-        need += frames * _ACTIVATIONS_PER_FRAME
-        flags += f" with --microbatch_size {config.microbatch_size}"
-    if need * ranks > limit:
-        raise UsageError(
-            f"{flags} cannot fit in memory: {ranks} rank(s) would need at least "
-            f"{need * ranks / 1e9:,.1f} GB ({rollout / 1e9:,.1f} GB of rollout each), and the "
-            f"host has {limit / 1e9:,.1f} GB"
-        )
+    if on_cpu and network.trunk in CONVOLUTIONAL:
+        size = config.microbatch_size or _LEAST_MICROBATCH
+        scale = math.prod(network.obs_shape[:2]) * network.depths[0] / (64 * 64 * DEPTHS[0])
+        need += min(size, config.batch // config.nminibatches) * _ACTIVATIONS_PER_FRAME * scale
+        flags += f" with --microbatch_size {size}" if config.microbatch_size else ""
+    for count, limit, whose in (
+        (ranks, host.memory_limit(), "the host has"),
+        (1, host.process_memory_limit(), "ulimit leaves a rank"),
+    ):
+        if need * count > limit:
+            raise UsageError(
+                f"{flags} cannot fit in memory: {count} rank(s) would need at least "
+                f"{need * count / 1e9:,.1f} GB ({rollout / 1e9:,.1f} GB of rollout each), and "
+                f"{whose} {limit / 1e9:,.1f} GB"
+            )

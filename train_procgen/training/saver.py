@@ -2,12 +2,12 @@
 
 import time
 from dataclasses import replace
-from typing import Any
 
 from train_procgen.arrays import State
 from train_procgen.build import checkpoint_of
 from train_procgen.runs.checkpoint import Checkpoint
 from train_procgen.runs.folder import RunFolder
+from train_procgen.runs.metadata import RunMetadata
 from train_procgen.training.trainer import Trainer
 
 _SAVE_EVERY_SECONDS = 300
@@ -17,10 +17,8 @@ _TIMED_CHECKPOINTS_KEPT = 5
 class Saver:
     """All ranks call its methods together. Only rank 0 has a `folder`, and only it writes."""
 
-    def __init__(
-        self, trainer: Trainer, folder: RunFolder | None, settings: dict[str, Any]
-    ) -> None:
-        self._trainer, self._folder, self._settings = trainer, folder, settings
+    def __init__(self, trainer: Trainer, folder: RunFolder | None, metadata: RunMetadata) -> None:
+        self._trainer, self._folder, self._metadata = trainer, folder, metadata
         self._world = trainer.agent.workers.world
         self._unsaved: State | None = None  # this rank's part of the last whole update
         self._common: tuple[Checkpoint, State] | None = None
@@ -33,7 +31,8 @@ class Saver:
         self.update, self._unsaved = trainer.update, trainer.export_state()
         if self._folder:
             progress = {"roles": trainer.plan.roles, "elapsed": elapsed, "best": best}
-            self._common = checkpoint_of(trainer.agent, self._settings), progress
+            progress["run_id"] = self._metadata.run_id
+            self._common = checkpoint_of(trainer.agent, self._metadata.settings), progress
         is_best = best is not None and best["update"] == self.update
         if self._world.broadcast(self._folder is not None and (is_best or self._is_due())):
             self.save()

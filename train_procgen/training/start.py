@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from train_procgen.addons.regularizers import require_croppable
-from train_procgen.build import require_trunk
+from train_procgen.build import ASSUMED_NETWORK, with_trunk
 from train_procgen.config.algorithm import OPTIMIZER_SLOTS
 from train_procgen.config.network import MLP, NetworkConfig, Spaces
 from train_procgen.config.plan import LEARNER, Plan, plan_new_run
 from train_procgen.config.resume import plan_resumed_run
+from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import CODE_FLAGS, UserCode
 from train_procgen.envs.factory import spaces_of
 from train_procgen.errors import UsageError
@@ -41,12 +42,18 @@ def start_or_resume(code: UserCode, ranks: int, folder: RunFolder | None) -> Sta
     if given.get("resume"):
         if folder is None:
             raise UsageError("--resume needs --log_dir, the folder of the run")
-        if folder.holds_a_run():
+        if folder.holds_a_run() and not (_describes_a_run(code) and folder.holds_only_settings()):
             return _resume(code, ranks, folder)
     plan = plan_new_run(given, ranks)
     if folder:
         folder.refuse_to_overwrite()
     return start_new(plan, code, given)
+
+
+def _describes_a_run(code: UserCode) -> bool:
+    """Whether the user gave an experiment's settings, and not only what any resume may need."""
+    names = {*TrainConfig.experiment_names(), "preset"} - {"precision"}
+    return any(name in names and not code.names(name) for name in code.settings)
 
 
 def start_new(
@@ -63,6 +70,9 @@ def start_new(
         if "network" not in named and not spaces.has_images:
             plan = plan.changed(network=MLP)
         start = StartState(plan, NetworkSpec.of(plan.config, spaces))
+    if start.network.spaces != spaces:
+        note = f"observations of {spaces.obs_shape} are read as [channel, height, width]"
+        start = replace(start, plan=start.plan.changed(note))
     require_croppable(plan.config, start.network)
     return start
 
@@ -74,10 +84,14 @@ def _resume(code: UserCode, ranks: int, folder: RunFolder) -> StartState:
             f"--resume is not allowed for {folder.path}, which {stored.made_by}() wrote: its "
             "environment is not stored. Start from its weights with load_path"
         )
-    plan = plan_resumed_run(code.settings, stored.plan(), stored.first_plan(), ranks)
-    code.require_named_again("the run", stored.settings, *CODE_FLAGS)
     folder.lock()
     path, checkpoint = next(whole_checkpoints(folder.checkpoints, say), (None, None))
+    if path and checkpoint:
+        _require_own_checkpoint(path, checkpoint, stored, folder)
+    has_best = bool(checkpoint and (checkpoint.progress or {}).get("best"))
+    first = stored.first_plan()
+    plan = plan_resumed_run(code.settings, stored.plan(), first, ranks, has_best=has_best)
+    code.require_named_again("the run", stored.settings, *CODE_FLAGS)
     if checkpoint is None:
         afresh = plan.changed("the run has no whole checkpoint, so it starts afresh")
         return replace(start_new(afresh, code, code.settings), stored=stored)
@@ -87,9 +101,29 @@ def _resume(code: UserCode, ranks: int, folder: RunFolder) -> StartState:
             raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
         checkpoint.network.require_spaces(_check_needs(plan, code), path)
         plan = plan.changed(f"resuming after update {done}")
+        is_extended = plan.config.global_timesteps != checkpoint.settings["global_timesteps"]
+        if is_extended and plan.config.has_linear_schedule:
+            plan = plan.changed(
+                "warning: this resume is not exact: the linear schedule now ends at the new "
+                "budget, and so jumps back up"
+            )
         if len(folder.read_logs(done)[LEARNER]) < done:
             plan = plan.changed("warning: rows are missing from the log, and stay missing")
     return StartState(plan, checkpoint.network, stored, checkpoint, done)
+
+
+def _require_own_checkpoint(
+    path: Path, checkpoint: Checkpoint, stored: RunMetadata, folder: RunFolder
+) -> None:
+    found = stored.disagreements(checkpoint)
+    if checkpoint.update != int(path.stem):
+        found.append(f"the file's name (it holds update {checkpoint.update})")
+    if found:
+        raise UsageError(
+            f"--resume cannot go on from {path}, which disagrees with {folder.metadata_path} on "
+            f"{', '.join(found)}. Undo the edit, or move away a checkpoint from another run. To "
+            "change the experiment, start a new run with --load_path"
+        )
 
 
 def _from_stored_weights(
@@ -97,12 +131,20 @@ def _from_stored_weights(
 ) -> StartState:
     path, checkpoint = next(find_checkpoints(Path(plan.config.load_path or ""), "latest", say))
     checkpoint.network.require_spaces(spaces, path)
-    require_trunk(path, checkpoint.network, code)
+    checkpoint = with_trunk(path, checkpoint, code)
     settings = _inherited_settings(path, checkpoint.network, plan.config, named)
     fits = OPTIMIZER_SLOTS[plan.config.optimizer].keys() <= (checkpoint.optimizer or {}).keys()
     note = f"starting from {path}, with {'its' if fits else 'a fresh'} optimizer"
-    weights = replace(checkpoint, progress=None)
-    return StartState(plan.changed(note, **settings), checkpoint.network, checkpoint=weights)
+    weights, notes = replace(checkpoint, progress=None), [note]
+    if checkpoint.from_baselines and checkpoint.network.trunk != CUSTOM:
+        notes.append(ASSUMED_NETWORK)
+    former_game = checkpoint.settings.get("env_name")
+    if "env_name" not in named and former_game != plan.config.env_name:
+        known = f"was trained on {former_game}" if former_game else "does not record its game"
+        notes.append(
+            f"warning: {path} {known}, and without --env_name this run plays {plan.config.env_name}"
+        )
+    return StartState(plan.changed(*notes, **settings), checkpoint.network, checkpoint=weights)
 
 
 def _inherited_settings(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from train_procgen.arrays import Metrics, State
-from train_procgen.config.evaluation import RenderConfig
+from train_procgen.config.evaluation import AgentConfig, RenderConfig
 from train_procgen.core.agent import Agent
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import Episode, play_on_ranks
@@ -35,7 +35,7 @@ class Validator:
             return {}
         metrics: Metrics = {}
         with workers.world.together():
-            sets = level_sets(self._config) if workers.is_learner else []
+            sets = level_sets(self._config, self._agent.trained_on) if workers.is_learner else []
             played = [self._play(levels) for levels in sets]
             if workers.world.is_root:
                 for levels, episodes in zip(sets, played, strict=True):
@@ -44,6 +44,8 @@ class Validator:
                     metrics[f"{prefix}_eprewmean"] = result.mean_return
                     metrics[f"{prefix}_eprewstd"] = result.std_return or 0.0
                     metrics[f"{prefix}_eplenmean"] = result.mean_length
+                    if result.capped_episodes:
+                        metrics[f"{prefix}_capped_episodes"] = result.capped_episodes
                     if result.win_rate is not None:
                         metrics[f"{prefix}_win_rate"] = result.win_rate
                 # The last set is the unseen levels, where there are any.
@@ -63,7 +65,7 @@ class Validator:
             from train_procgen.evaluation.video import record_video  # FFmpeg takes memory
 
             tasks = plan_episodes(levels, 1, self._seed)
-            config = RenderConfig(output="best.mp4", max_steps=_VIDEO_STEPS)
+            actor = Actor(self._agent, AgentConfig(max_steps=_VIDEO_STEPS))
             self.video = self._folder.video_path(update)
             with replacing(self.video) as scratch:
-                record_video(Actor(self._agent), tasks, config, scratch, self._agent.poll)
+                record_video(actor, tasks, RenderConfig(), scratch, self._agent.poll)

@@ -1,0 +1,75 @@
+"""A gap is reported only on levels that the weights are known never to have trained on."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import PROGRAMS, call, latest, needs_procgen, python, run, train
+
+from train_procgen import load_model
+from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.level_history import largest_range_outside
+from train_procgen.evaluation.targets import open_targets
+
+pytestmark = needs_procgen
+
+
+def target_of(path, **flags):
+    [target] = open_targets({"paths": [str(path)], **flags}, {})
+    return target
+
+
+@given(st.lists(st.tuples(st.integers(0, LEVEL_LIMIT), st.integers(1, LEVEL_LIMIT)), max_size=4))
+def test_the_range_outside_touches_none_and_cannot_grow(pairs):
+    seen = [range(start, min(start + count, LEVEL_LIMIT)) for start, count in pairs]
+    free = largest_range_outside(seen)
+    assert not any(max(r.start, free.start) < min(r.stop, free.stop) for r in seen)
+    if free:
+        assert free.start in [0, *(r.stop for r in seen)]
+        assert free.stop in [LEVEL_LIMIT, *(r.start for r in seen)]
+
+
+def test_test_levels_avoid_the_levels_of_every_earlier_run(tmp_path):
+    train(tmp_path / "a", 1, "--start_level", 200, "--num_levels", 10**9)
+    train(tmp_path / "b", 1, "--load_path", tmp_path / "a", "--env_name", "maze", "--num_levels", 0)
+    train(tmp_path / "c", 1, "--load_path", tmp_path / "b")
+    target = target_of(tmp_path / "c")
+    assert target.no_gap is None  # unlimited levels of another game do not count
+    assert [each.env.levels for each in target.level_sets] == [
+        range(200),
+        range(10**9 + 200, LEVEL_LIMIT),
+    ]
+
+    flags = ("--load_path", tmp_path / "c", "--env_name", "maze", "--nsteps", 16)
+    shown = train(tmp_path / "d", 1, *flags, "--eval_interval", 1, "--eval_episodes", 1)
+    assert "may not be unseen" in shown.stderr
+    outputs = ("--episodes", 2, "--max_steps", 2, "--json", tmp_path / "out.json")
+    assert "no gap: it started from" in call("evaluate", tmp_path / "d", *outputs).stdout
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert [result["levels"] for result in report["results"]] == ["train", "other"]
+    assert report["gaps"][0]["gap"] is None
+
+
+def test_a_model_that_is_trained_by_hand_no_longer_knows_its_levels(tmp_path):
+    train(tmp_path / "run", 1)
+    model, zeros = load_model(tmp_path / "run"), np.zeros(2)
+    model.save(tmp_path / "same")
+    assert target_of(tmp_path / "same").no_gap is None
+    model.train(1e-3, 0.2, np.zeros((2, 64, 64, 3)), zeros, None, zeros, zeros, zeros)
+    model.save(tmp_path / "changed")
+    with pytest.raises(ValueError, match="give --env_name"):
+        target_of(tmp_path / "changed")
+    assert "not recorded" in target_of(tmp_path / "changed", env_name="starpilot").no_gap
+    model.load(tmp_path / "run")
+    model.save(tmp_path / "again")
+    assert target_of(tmp_path / "again").no_gap is None
+
+
+@pytest.mark.process
+def test_learners_with_different_games_are_all_recorded(tmp_path):
+    run(python(PROGRAMS / "two_games.py", tmp_path, ranks=2))
+    assert "env_name" not in latest(tmp_path).settings
+    for game, levels in (("maze", range(5)), ("heist", range(100, 105))):
+        assert target_of(tmp_path, env_name=game).level_sets[0].env.levels == levels
