@@ -4,10 +4,17 @@ from pathlib import Path
 
 import numpy as np
 
+from train_procgen.build import build
+from train_procgen.config.training import TrainConfig
+from train_procgen.config.user_code import UserCode
+from train_procgen.methods import with_method
 from train_procgen.networks.spec import NetworkSpec
+from train_procgen.parallel.workers import WorkerGroup
 
 DATA = Path(__file__).parent / "data" / "reference"
 ONE_RANK = dict(np.load(DATA / "update_one_rank.npz"))
+
+SCALARS = {"cliprange": 0.2, "ent_coef": 0.01}
 
 # Absolute for outputs and stats; relative to the norm for the gradient and the weights' change.
 TOLERANCES = {
@@ -47,4 +54,31 @@ def as_batch():
     """The same minibatch as a learner takes it."""
     obs, returns, _, actions, values, neglogps = minibatch()
     old = {"returns": returns, "values": values, "neglogps": neglogps}
-    return old | {"obs": obs, "actions": actions, "advantages": returns - values, "cliprange": 0.2}
+    return old | {"obs": obs, "actions": actions, "advantages": returns - values} | SCALARS
+
+
+def ppg_rollout_errors(ranks, case):
+    """The largest difference from the authors' scaled rewards, returns and advantages."""
+    code = UserCode(
+        {"algorithm": "ppg", "num_envs": 3, "nminibatches": 1, "ppg_architecture": "detach"}
+    )
+    spec = NetworkSpec("mlp", (1,), 2, latent=1, value_network="detached")
+    config, theirs = (
+        TrainConfig(**with_method(code.settings, code)),
+        np.load(DATA / "ppg_rollout.npz"),
+    )
+    scaler, ppg = (build(config, spec, WorkerGroup(ranks), code).algorithm for _ in range(2))
+    raw, dones, values = (theirs[name][ranks.rank].T for name in ("raw_rewards", "dones", "values"))
+    errors = []
+    for steps in (slice(0, 48), slice(48, 96)):
+        rollout = {
+            "rewards": raw[:, steps],
+            "dones": dones[:, steps].astype(bool),
+            "final_values": 0,
+        }
+        rollout |= {"values": values[:, steps], "next_values": values[:, 1:][:, steps]}
+        ours = ppg.standardize(ppg.advantages(rollout)) | {
+            "scaled_rewards": scaler.scale_rewards(rollout)
+        }
+        errors += [np.abs(ours[n] - theirs[f"{case}/{n}"][ranks.rank, steps].T).max() for n in ours]
+    return max(errors)

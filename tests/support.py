@@ -77,7 +77,8 @@ def call_here(name, flags, cwd):
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-    for name in sys.modules.keys() - modules if cwd else ():  # forget the user's own modules
+    is_scratch = cwd and ROOT not in Path(cwd).parents
+    for name in sys.modules.keys() - modules if is_scratch else ():  # forget a test's own modules
         if Path(getattr(sys.modules[name], "__file__", None) or "/").parent == Path(cwd):
             del sys.modules[name]
     return found, out.getvalue(), err.getvalue()
@@ -92,7 +93,7 @@ def train(folder, updates, *flags, **options):
 def cut_back(folder, update, copy):
     """Copy a run as a kill would have left it: without the checkpoints after `update`."""
     for path in (shutil.copytree(folder, copy) / "checkpoints").iterdir():
-        if int(path.stem) > update:
+        if not path.stem.isdecimal() or int(path.stem) > update:
             path.unlink()
     return copy
 
@@ -198,8 +199,11 @@ def assert_same_run(first, second):
         assert timeless(first / log) == timeless(second / log)
     a, b = latest(first), latest(second)
     assert_same_arrays(a.weights, b.weights)
-    for slot in a.optimizer.keys() - {"step"}:
-        assert_same_arrays(a.optimizer[slot], b.optimizer[slot])
+    for ours, theirs in zip(
+        *([c.optimizer, *c.other_optimizers.values()] for c in (a, b)), strict=True
+    ):
+        for slot in ours.keys() - {"step"}:
+            assert_same_arrays(ours[slot], theirs[slot])
     assert (a.update, a.progress["best"]) == (b.update, b.progress["best"])
 
 

@@ -1,13 +1,15 @@
 """Small agents and toy games for tests that run in this process."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 
 from train_procgen.build import build
-from train_procgen.config.plan import plan_new_run
+from train_procgen.config.plan import plan_for_roles
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import UserCode
+from train_procgen.methods import make_parts, with_method
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel.compute import CPU, Compute
 from train_procgen.parallel.ranks import Ranks
@@ -29,16 +31,17 @@ def make_agent(path="direct", *, weights=None, spec=None, config=None, **compute
     base = {"precision": "float32", "threads": 1, "microbatch_size": 16}
     hardware = Compute(CPU, **base | {"xla": False, "winograd": False} | PATHS[path] | compute)
     code, workers = UserCode({"seed": 0} | (config or {})), WorkerGroup(Ranks.alone())
-    agent = build(
-        TrainConfig(**code.settings), spec or NetworkSpec(), workers, code, compute=hardware
-    )
+    settings = TrainConfig(**with_method(code.settings, code))
+    spec = replace(spec or NetworkSpec(), value_network=make_parts(settings, code)[0].value_network)
+    agent = build(settings, spec, workers, code, compute=hardware)
     if weights:
         agent.network.set_weights(weights)
     return agent
 
 
 def make_trainer(path, config, env=None, **options):
-    return Trainer(make_agent(path, config=config, **options), plan_new_run(config, 1), env)
+    agent = make_agent(path, config=config, **options)
+    return Trainer(agent, plan_for_roles(agent.config.as_dict(), ["learner"]), env)
 
 
 def outputs_of(agent, obs, dropout_keys=None):
@@ -46,9 +49,9 @@ def outputs_of(agent, obs, dropout_keys=None):
     return np.column_stack(agent.forward({"obs": obs, "dropout_keys": dropout_keys})[:2])
 
 
-def gradient_of(agent, minibatch):
+def gradient_of(agent, minibatch, learner="policy"):
     """The gradient by variable, and the logged terms in order."""
-    learner = agent.algorithm.learner
+    learner = agent.learners[learner]
     sizes = [np.prod(variable.shape) for variable in learner.variables.values()]
     *parts, terms = np.split(np.asarray(learner.gradient(minibatch)), np.cumsum(sizes))
     return dict(zip(learner.variables, parts, strict=True)), terms

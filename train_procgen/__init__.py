@@ -1,4 +1,4 @@
-"""PPO2 with an IMPALA network on the Procgen games, in TensorFlow 2, across MPI ranks.
+"""PPO2, PPG and DAAC with an IMPALA network on Procgen, in TensorFlow 2, across MPI ranks.
 
 The names below and `train_procgen.train.train_fn` are the public interface; the rest may change.
 They are imported on first use, so that importing the package starts neither MPI nor TensorFlow.
@@ -8,17 +8,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from train_procgen.algorithms.ppo2 import PPO2, gae
+    from train_procgen.api.experiment import evaluate_policy, run_experiment
     from train_procgen.api.learn import learn
     from train_procgen.api.model import Model, load_model
     from train_procgen.api.runner import Runner
+    from train_procgen.config.options import part_option as option
+    from train_procgen.core.parts import Addon, Algorithm
+    from train_procgen.envs.vec_env import EnvWrapper
 
-__all__ = ["Model", "Runner", "learn", "load_model"]
+__all__ = [
+    "PPO2",
+    "Addon",
+    "Algorithm",
+    "EnvWrapper",
+    "Model",
+    "Runner",
+    "evaluate_policy",
+    "gae",
+    "learn",
+    "load_model",
+    "option",
+    "run_experiment",
+]
 
-_MODULES = {"Model": "model", "load_model": "model", "Runner": "runner", "learn": "learn"}
+_HOMES = {
+    "PPO2": "algorithms.ppo2.PPO2",
+    "Addon": "core.parts.Addon",
+    "Algorithm": "core.parts.Algorithm",
+    "EnvWrapper": "envs.vec_env.EnvWrapper",
+    "Model": "api.model.Model",
+    "Runner": "api.runner.Runner",
+    "evaluate_policy": "api.experiment.evaluate_policy",
+    "gae": "algorithms.ppo2.gae",
+    "learn": "api.learn.learn",
+    "load_model": "api.model.load_model",
+    "option": "config.options.part_option",
+    "run_experiment": "api.experiment.run_experiment",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import_module(f"{__name__}.parallel.backend").load_tensorflow()  # before the caller's Keras
-    return getattr(import_module(f"{__name__}.api.{_MODULES[name]}"), name)
+    backend = import_module(f"{__name__}.parallel.backend")  # this switches oneDNN on
+    module, _, attribute = _HOMES[name].rpartition(".")
+    if module.startswith("api."):
+        backend.load_tensorflow()  # quietly, before the caller's own import of it
+    return getattr(import_module(f"{__name__}.{module}"), attribute)

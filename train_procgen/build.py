@@ -1,19 +1,19 @@
 """Builds an agent from settings. Training, evaluation and the Python interface all come here."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
-from train_procgen.addons.level_replay import LevelReplay
-from train_procgen.addons.regularizers import Regularizers, require_croppable
-from train_procgen.algorithms.ppo2 import PPO2
+from train_procgen.addons.regularizers import require_croppable
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.core.agent import Agent
-from train_procgen.core.parts import Addon
+from train_procgen.core.parts import MAIN_LEARNER
 from train_procgen.errors import UsageError
+from train_procgen.methods import make_parts
 from train_procgen.networks.keras_module import KerasTrunk
 from train_procgen.networks.network import Network
-from train_procgen.networks.spec import CUSTOM, NetworkSpec
+from train_procgen.networks.spec import CUSTOM, PARTS_PREFIX, NetworkSpec
 from train_procgen.parallel.compute import Compute, choose_compute
 from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.runs.checkpoint import Checkpoint
@@ -41,14 +41,18 @@ def build(
     compute = compute or choose_compute(config, workers, images=spec.spaces.has_images)
     config = replace(config, precision=compute.precision)
     make_trunk = code.load_named("network")[0] if spec.trunk == CUSTOM else None
-    network = Network(spec, compute, random_stream(config.seed, "weights"), make_trunk)
+    rng = random_stream(config.seed, "weights")
+    network = Network(spec, compute, rng, make_trunk, config.training_mode)
     agent = Agent(config, network, compute, workers)
     if learning:
         require_croppable(config, spec)
-        addons: list[Addon] = [LevelReplay(config)] if config.curriculum == "plr" else []
-        if config.regularizer:
-            addons.append(Regularizers(config, code))
-        agent.attach(PPO2(config), addons)
+        if isinstance(network.trunk, KerasTrunk) and network.trunk.ignores_training_mode():
+            warnings.warn(
+                "the network is called with training=False, so its dropout, batch statistics and "
+                "regularizers have no effect. To let them act, set the option training_mode",
+                stacklevel=1,
+            )
+        agent.attach(*make_parts(config, code))
     agent.share_weights()
     return agent
 
@@ -69,23 +73,44 @@ def with_trunk(path: object, checkpoint: Checkpoint, code: UserCode) -> Checkpoi
     return checkpoint
 
 
-def restore(agent: Agent, checkpoint: Checkpoint, path: object) -> None:
-    """Give the agent a checkpoint's weights, and its optimizer's state if that is stored."""
-    weights, optimizer, trunk = checkpoint.weights, checkpoint.optimizer, agent.network.trunk
+def restore(agent: Agent, checkpoint: Checkpoint, path: object, *, whole: bool = False) -> None:
+    """Give the agent a checkpoint's weights, and those optimizers' states that fit.
+
+    The network must match. The layers that parts have added need not, unless the checkpoint is to
+    be restored `whole`.
+    """
+    network, weights = agent.network, checkpoint.weights
+    optimizers = {MAIN_LEARNER: checkpoint.optimizer, **checkpoint.other_optimizers}
     try:
-        if checkpoint.from_baselines and isinstance(trunk, KerasTrunk):
+        if checkpoint.from_baselines and isinstance(trunk := network.trunk, KerasTrunk):
             weights = trunk.renamed(weights)
-            optimizer = optimizer and optimizer | {k: trunk.renamed(optimizer[k]) for k in "mv"}
-        agent.network.set_weights(weights)
-        for learner in agent.learners.values():
-            learner.optimizer.restore_state(optimizer)
+            if adam := checkpoint.optimizer:
+                optimizers[MAIN_LEARNER] = adam | {k: trunk.renamed(adam[k]) for k in "mv"}
+        if not whole:
+            added = {n: w for n, w in network.get_weights().items() if n.startswith(PARTS_PREFIX)}
+            weights = added | {
+                name: weight
+                for name, weight in weights.items()
+                if not name.startswith(PARTS_PREFIX) or name in added
+            }
+        network.set_weights(weights)
+        for name, learner in agent.learners.items():
+            if whole and not learner.optimizer.fits(optimizers.get(name)):
+                raise UsageError(f"it has no state for the learner {name} as that is now")
+            learner.optimizer.restore_state(optimizers.get(name))
     except UsageError as error:
         raise UsageError(f"{path} does not fit this model: {error}") from None
     agent.trained_on = checkpoint.trained_on
 
 
 def checkpoint_of(agent: Agent, settings: dict[str, Any]) -> Checkpoint:
-    learner = agent.learners.get("policy") if agent.workers.is_learner else None
-    optimizer = learner.optimizer.export_state() if learner else None
-    spec, weights = agent.network.spec, agent.network.get_weights()
-    return Checkpoint(spec, weights, optimizer, settings, trained_on=agent.trained_on)
+    learners = agent.learners if agent.workers.is_learner else {}
+    optimizers = {name: learner.optimizer.export_state() for name, learner in learners.items()}
+    return Checkpoint(
+        agent.network.spec,
+        agent.network.get_weights(),
+        optimizers.pop(MAIN_LEARNER, None),
+        settings,
+        trained_on=agent.trained_on,
+        other_optimizers=optimizers,
+    )

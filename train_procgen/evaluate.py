@@ -7,6 +7,7 @@ from train_procgen.config.evaluation import EvaluateConfig
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.report import evaluate
 from train_procgen.evaluation.targets import open_targets
+from train_procgen.evaluation.trajectories import require_empty
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.terminal.command import run_command
 from train_procgen.terminal.flags import evaluation_flags
@@ -17,6 +18,8 @@ __all__ = ["main"]
 def _evaluate(given: dict[str, Any], world: Ranks) -> None:
     config = EvaluateConfig.pick(given)
     outputs = {"json": config.json, "csv": config.csv}
+    if folder := config.trajectories:
+        world.from_root(lambda: require_empty(folder))
     targets = world.from_root(lambda: open_targets(given, outputs))
     evaluate(Evaluator(given, world), targets, config)
 

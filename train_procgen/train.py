@@ -4,14 +4,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
+
 from train_procgen.api.arguments import public
 from train_procgen.api.model import Model, model_around
 from train_procgen.config import training
-from train_procgen.config.algorithm import LossConfig, UpdateConfig
+from train_procgen.config.algorithm import LossConfig, MethodConfig, UpdateConfig
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.network import NetworkConfig
 from train_procgen.config.plan import plan_for_roles
 from train_procgen.config.user_code import UserCode
+from train_procgen.methods import built_in_options
 from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm, Ranks
 from train_procgen.parallel.stopping import StopRequest
@@ -61,26 +64,26 @@ def train_fn(
 
     trainer = launch(code, workers.world, settle)
     assert trainer is not None  # only a resumed run can be complete already
-    return model_around(trainer.agent, trainer.plan.config.as_dict())
+    return model_around(trainer.agent, trainer.plan.config.as_dict(), code)
 
 
 def _train(given: dict[str, Any], world: Ranks) -> None:
     code = UserCode(given)
-    launch(
-        code, world, lambda folder: start_or_resume(code, world.size, folder), StopRequest(world)
-    )
+    stop = StopRequest(world, since=psutil.Process().create_time())
+    launch(code, world, lambda folder: start_or_resume(code, world.size, folder), stop)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Flags(
         "train",
-        "Train PPO2 on Procgen, alone or under mpiexec. Exit codes: 0 done, 1 failed, 2 bad input, "
+        "Train on Procgen, alone or under mpiexec. Exit codes: 0 done, 1 failed, 2 bad input, "
         "75 stopped and saved (go on with --resume).",
     )
     for group in (
         EnvConfig,
         training.ExperimentConfig,
         training.FolderConfig,
+        MethodConfig,
         UpdateConfig,
         LossConfig,
         NetworkConfig,
@@ -89,6 +92,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         training.ComputeConfig,
     ):
         flags.add_group(group)
+    for title, fields in built_in_options().items():
+        flags.add_options(title, fields.values())
     run_command(flags, _train, argv)
 
 

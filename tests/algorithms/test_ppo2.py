@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from reference import minibatch
+from reference import SCALARS, minibatch
 from support import ROOT, latest, rows
 from toys import SMALL, ColourGame, joined, make_agent
 
@@ -27,7 +27,7 @@ def terms_of(settings, value, **old):
     """The loss terms of one sample, for a uniform policy over two actions."""
     outputs = SimpleNamespace(policy=Categorical(tf.zeros([1, 2])), values=tf.constant([value]))
     batch = {name: tf.constant([number]) for name, number in (old | {"actions": 0}).items()}
-    terms = PPO2(TrainConfig(**settings)).loss(outputs, batch | {"cliprange": 0.2})
+    terms = PPO2(TrainConfig(**settings)).loss(outputs, batch | SCALARS)
     return {name: float(term[0]) for name, term in terms.items()}
 
 
@@ -93,6 +93,17 @@ def test_a2c_learns(tmp_path):
     assert {row["misc/cliprange"] for row in log} == {"0.2"}
     assert float(log[0]["loss/policy_loss"]) > 0.3  # standardised advantages would make it 0
     assert latest(tmp_path).optimizer.keys() == {"step", "mean_square"}
+
+
+def test_ent_coef_follows_a_function_or_a_linear_schedule(tmp_path):
+    def weights(**options):
+        return joined(quickly(env=ColourGame(side=1), total_timesteps=512, **options).get_weights())
+
+    linear = weights(ent_coef=0.5, ent_coef_schedule="linear", log_dir=tmp_path)
+    logged = [float(row["misc/ent_coef"]) for row in rows(tmp_path / "progress.csv")]
+    assert logged == [0.5, 0.375, 0.25, 0.125]
+    np.testing.assert_array_equal(weights(ent_coef=lambda left: 0.5 * left), linear)
+    assert not np.array_equal(weights(ent_coef=0.5), linear)
 
 
 @pytest.mark.parametrize(("target", "steps"), [(1e-12, 1), (1e3, 16)])

@@ -55,6 +55,7 @@ def test_microbatches_keep_sequences_whole_on_every_path():
     frames, returns, masks, actions, values, neglogps, states, _ = runner.run()
     batch = {"obs": frames, "returns": returns, "masks": masks, "actions": actions}
     batch |= {"values": values, "neglogps": neglogps, "states": states, "cliprange": 1e-5}
+    batch["ent_coef"] = 0.01
 
     def gradient(path, size):
         learner = make_agent(path, spec=RECURRENT, microbatch_size=size).algorithm.learner

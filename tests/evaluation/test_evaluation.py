@@ -39,13 +39,12 @@ def tasks_for(count, **env):
 
 def uniform(batch_size, make_env=make_episode_env):
     def start(task):
-        env = make_env(task)
-        return RunningEpisode(task, env, env, ActorMemory(env.obs, 1, None), None)
+        return RunningEpisode(task, make_env(task), lambda obs: ActorMemory(obs, 1, None))
 
     def act(running):
         return np.array([int(15 * each.action_rng.random()) for each in running])
 
-    return SimpleNamespace(batch_size=batch_size, start=start, act=act)
+    return SimpleNamespace(batch_size=batch_size, start=start, act=act, step=RunningEpisode.step)
 
 
 def variant(path, **settings):

@@ -9,10 +9,10 @@ from train_procgen.training.trainer import Trainer
 run_update = Trainer.run_update
 
 
-def update_or_raise(self):
+def update_or_raise(self, on_phase):
     if self.update == 1 and str(Ranks().rank) in sys.argv[1]:
         raise ZeroDivisionError("a planted" + " fault")
-    return run_update(self)
+    return run_update(self, on_phase)
 
 
 sys.excepthook = lambda *error: sys.__excepthook__(*error)  # as error trackers install

@@ -173,7 +173,7 @@ def test_a_file_system_that_cannot_sync_is_no_failure(tmp_path, monkeypatch):
 @pytest.mark.parametrize("flags", [(), ("--resume",)])
 def test_a_run_that_did_no_update_blocks_nothing(tmp_path, monkeypatch, flags):
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "run_update", lambda self: bytearray(2**60))
+        patch.setattr(Trainer, "run_update", lambda *_: bytearray(2**60))
         [message] = train(tmp_path, 4, "--num_envs", 8, *flags, code=1).stderr.splitlines()
         assert "not enough memory" in message
         resume(tmp_path, code=1)

@@ -44,6 +44,7 @@ METHODS = {
     "a2c": "--preset a2c --lr_schedule linear",
     "regularizers": "--regularizer l2 drac",
     "xla": "--xla",
+    "daac": "--algorithm daac --daac_value_epochs 2 --daac_value_interval 3",
     "cartpole": "--env_name CartPole-v1 --distribution_mode hard --depths 16 32 32 --normalize_obs",
 }
 
@@ -156,6 +157,18 @@ def test_a_stored_run_of_format_2_opens_and_resumes_with_all_its_state(tmp_path)
     table, expected = (c.progress["ranks"][0]["parts"]["levels"]["state"] for c in (ours, theirs))
     assert np.isfinite(expected["scores"]).any()
     np.testing.assert_allclose(table["scores"], expected["scores"], atol=1e-4)
+
+
+def test_a_stored_run_of_format_3_resumes_from_inside_an_auxiliary_phase(tmp_path):
+    stored = STORED_RUN.with_name("run-format-3")
+    folder = shutil.copytree(stored, tmp_path / "run")
+    (folder / "checkpoints" / "000003.safetensors").unlink()
+    shown = resume(folder, "--addon", "sticky_actions:StickyActions")
+    assert "auxiliary phase 1/4" in shown.stdout and "restart" not in shown.stderr
+    ours, theirs = latest(folder), latest(stored)
+    assert ours.other_optimizers["aux"]["step"] == 4 and ours.trained_on == theirs.trained_on
+    for name, weight in theirs.weights.items():  # another CPU may round differently
+        np.testing.assert_allclose(ours.weights[name], weight, atol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def running(tmp_path, small_checkpoint):
     ("number", "rank"), [(signal.SIGINT, None), (signal.SIGUSR1, None), (signal.SIGTERM, 2)]
 )
 def test_a_signal_in_mid_update_saves_the_last_whole_one(tmp_path, running, number, rank):
-    with running("--noptepochs", 100) as job:
+    with running("--noptepochs", 50) as job:
         (job if rank is None else ranks_of(job)[rank]).send_signal(number)
         out, err = job.communicate(timeout=10)
     assert (job.returncode, err) == (75, "")

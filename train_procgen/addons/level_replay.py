@@ -25,7 +25,7 @@ class LevelReplay(Addon):
     learners' episodes are applied in one order, so that all hold the same tables again.
     """
 
-    name = "levels"
+    _key = "levels"
     needs = ("level_seeds",)
 
     def setup(self) -> None:
@@ -44,7 +44,7 @@ class LevelReplay(Addon):
 
     def after_update(self, rollout: Batch) -> Metrics:
         own = self._env.state
-        everyone = self._agent.gather_from_learners((own["starts"], self._score_episodes(rollout)))
+        everyone = self.gather((own["starts"], self._score_episodes(rollout)))
         starts, scored = zip(*everyone, strict=True)
         scores, started = own["scores"].copy(), own["started"].copy()
         for game, level in filter(None, chain(*zip_longest(*starts))):

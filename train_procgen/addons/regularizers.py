@@ -13,7 +13,7 @@ from train_procgen.core.learner import Terms, per_sample_term
 from train_procgen.core.parts import Addon
 from train_procgen.errors import UsageError
 from train_procgen.networks.network import Outputs
-from train_procgen.networks.spec import NetworkSpec
+from train_procgen.networks.spec import PARTS_PREFIX, NetworkSpec
 from train_procgen.parallel.backend import tf
 
 _CROP_PADDING = 12
@@ -45,14 +45,16 @@ class RegularizerBatch:
 class Regularizers(Addon):
     """Adds each regularizer's term to the loss, and logs it unweighted."""
 
-    name = "regularizers"
+    _key = "regularizers"
     needs = ("seeds",)
 
     def __init__(self, config: TrainConfig, code: UserCode) -> None:
         super().__init__(config)
         self._code = code
-        for name in code.names("regularizer"):
-            if not takes_arguments(code.get("regularizer", name), 1):
+
+    def setup(self) -> None:
+        for name in self._code.names("regularizer"):
+            if not takes_arguments(self._code.get("regularizer", name), 1):
                 raise UsageError(f"--regularizer {name} must take one argument, the batch")
 
     def loss(self, outputs: Outputs, batch: Batch) -> Terms:
@@ -63,7 +65,9 @@ class Regularizers(Addon):
             frames=batch["obs"],
             **{name: batch[name] for name in ("actions", "advantages", "returns", "seeds")},
             **by_position(outputs)._asdict(),
-            weights=self.network.trainable,
+            weights={
+                n: v for n, v in self.network.trainable.items() if not n.startswith(PARTS_PREFIX)
+            },
             forward=lambda frames: by_position(outputs.forward(frames)),
             kl=lambda logits, other: self.network.distribution(logits).kl(other),
         )

@@ -14,8 +14,10 @@ from train_procgen.parallel.backend import tf
 
 
 class PPO2(Algorithm):
+    """The run calls `advantages` and then `update` once for each rollout."""
+
     def setup(self) -> None:
-        self.learner = self.add_learner("policy", self.loss, prepare=self.standardize)
+        self.learner = self.add_learner("policy", self.loss, addons=True, prepare=self.standardize)
 
     def advantages(self, rollout: Batch) -> Batch:
         """Scale the rewards, and estimate advantages and returns from them."""
@@ -27,7 +29,7 @@ class PPO2(Algorithm):
         """Take a step on each of `nminibatches` shuffled minibatches, `noptepochs` times over."""
         config, target_kl = self.config, self.config.target_kl
         return self.learner.fit(
-            rollout | {"cliprange": self.current("cliprange")},
+            rollout | {name: self.current(name) for name in ("cliprange", "ent_coef")},
             epochs=config.noptepochs,
             minibatches=config.nminibatches,
             lr=self.current("lr"),
@@ -61,7 +63,7 @@ class PPO2(Algorithm):
         value_loss = error / 2
 
         return {
-            "loss": policy_loss - config.ent_coef * entropy + config.vf_coef * value_loss,
+            "loss": policy_loss - batch["ent_coef"] * entropy + config.vf_coef * value_loss,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "policy_entropy": entropy,

@@ -13,10 +13,12 @@ from train_procgen.config.network import IMPALA
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.errors import ArgumentError, UsageError
+from train_procgen.methods import built_in_options, user_options
 
 PathLike = str | os.PathLike[str]
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(TrainConfig)}
 # Arguments of baselines that scripts still pass.
 _ADVICE = {
     "policy": "pass network='impala', or a function that returns a Keras layer, in its place",
@@ -46,10 +48,9 @@ def public(
 
         @functools.wraps(function)
         def checked(*arguments: Any, **keywords: Any) -> Any:
-            _check_call(
-                function.__qualname__.removesuffix(".__init__"), signature, arguments, keywords
-            )
             try:
+                name = function.__qualname__.removesuffix(".__init__")
+                _check_call(name, signature, arguments, keywords)
                 return function(*arguments, **keywords)
             except UsageError as error:
                 message = re.sub(
@@ -75,9 +76,9 @@ def _signature_with(
     signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
     own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
     added = [
-        inspect.Parameter(field.name, keyword, default=defaults.get(field.name, field.default))
-        for field in dataclasses.fields(TrainConfig)
-        if field.name in options and field.name not in signature.parameters
+        inspect.Parameter(name, keyword, default=defaults.get(name, _DEFAULTS.get(name)))
+        for name in dict.fromkeys(options)
+        if name not in signature.parameters
     ]
     return signature.replace(parameters=own + added)
 
@@ -85,11 +86,17 @@ def _signature_with(
 def _check_call(
     name: str, signature: inspect.Signature, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> None:
-    for unknown in keywords.keys() - signature.parameters.keys():
+    known = set(signature.parameters)
+    if "addon" in known:  # the parts that are in use bring options of their own
+        groups = (built_in_options() if "algorithm" in known else {}) | user_options(keywords)
+        known |= {option for fields in groups.values() for option in fields}
+    for unknown in keywords.keys() - known:
         advice = f": {_ADVICE[unknown]}" if unknown in _ADVICE else ""
-        hint = advice or nearest(unknown, signature.parameters) or f": see help({name})"
+        hint = advice or nearest(unknown, known) or f": see help({name})"
         raise ArgumentError(f"{name} has no argument {unknown}{hint}")
     try:
-        signature.bind(*arguments, **keywords)
+        signature.bind(
+            *arguments, **{k: v for k, v in keywords.items() if k in signature.parameters}
+        )
     except TypeError as error:
         raise ArgumentError(f"{name}: {error}. See help({name})") from None

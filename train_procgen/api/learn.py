@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,12 @@ from train_procgen.api.arguments import public, read_options
 from train_procgen.api.model import Model, model_around, settings_after_loading
 from train_procgen.arrays import Metrics
 from train_procgen.build import build, restore
-from train_procgen.config.algorithm import LossConfig, UpdateConfig
+from train_procgen.config.algorithm import SCHEDULED, LossConfig, MethodConfig, UpdateConfig
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import LEVEL_LIMIT
 from train_procgen.config.kinds import Whole
 from train_procgen.config.level_history import extended
-from train_procgen.config.network import NetworkConfig, Spaces
+from train_procgen.config.network import NetworkConfig
 from train_procgen.config.plan import Plan, plan_for_roles
 from train_procgen.config.training import ComputeConfig, CurriculumConfig, TrainConfig
 from train_procgen.config.user_code import UserCode, takes_arguments
@@ -25,6 +26,7 @@ from train_procgen.envs.factory import adapt
 from train_procgen.envs.procgen import settings_of
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
+from train_procgen.methods import with_method, wrappers_of
 from train_procgen.networks.keras_module import TrunkFunction
 from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm
@@ -33,9 +35,9 @@ from train_procgen.runs.folder import RunFolder
 from train_procgen.training.launch import make_loop
 from train_procgen.training.memory_check import check_hosts
 from train_procgen.training.start import StartState, start_new
-from train_procgen.training.trainer import SCHEDULED, Schedule
+from train_procgen.training.trainer import Schedule
 
-_GROUPS = (UpdateConfig, LossConfig, NetworkConfig, CurriculumConfig, ComputeConfig)
+_GROUPS = (MethodConfig, UpdateConfig, LossConfig, NetworkConfig, CurriculumConfig, ComputeConfig)
 _OPTIONS = [
     *(name for group in _GROUPS for name in group.names()),
     *("seed", "load_path", "log_dir", "save_interval", "wandb_project"),
@@ -64,10 +66,12 @@ def learn(
     """Train as baselines' `ppo2.learn` does, with its defaults, which are not the command line's.
 
     `env` is a bare ProcgenEnv, ProcgenGym3Env or Gymnasium vector environment. `total_timesteps` is
-    per rank. The options mean what the train command's flags do, and `lr` and `cliprange` may also
-    be functions of the fraction of the run that is left. All ranks of `comm` (default: all ranks)
-    call this together. Nothing is written without `log_dir`. With `total_timesteps=0`, it only
-    returns the model, which is baselines' way to open a `load_path`.
+    per rank. The options mean what the train command's flags do, and `lr`, `cliprange` and
+    `ent_coef` may also be functions of the fraction of the run that is left. All ranks of `comm`
+    (default: all ranks) call this together.
+
+    Nothing is written without `log_dir`. With `total_timesteps=0`, it only returns the model,
+    which is baselines' way to open a `load_path`.
     """
     functions = {"init_fn": (init_fn, 0), "update_fn": (update_fn, 1)}
     functions |= {name: (options[name], 1) for name in SCHEDULED if callable(options.get(name))}
@@ -77,17 +81,18 @@ def learn(
     workers = WorkerGroup(join_job(comm), mpi_rank_weight)
     schedules = {n: _checked(n, options[n]) for n in SCHEDULED if callable(options.get(n))}
     first_values = {name: schedule(1.0) for name, schedule in schedules.items()}
-    code = read_options(_DEFAULTS | options | first_values | {"network": network})
+    code = read_options(options | first_values | {"network": network})
     game = settings_of(env)
     num_envs = int(env.num_envs) if hasattr(env, "num_envs") else adapt(env).num_envs
-    settings = code.settings | game | {"num_envs": num_envs, "timesteps_per_proc": total_timesteps}
+    settings = _DEFAULTS | with_method(code.settings, code) | game
+    settings |= {"num_envs": num_envs, "timesteps_per_proc": total_timesteps}
     if only_loads := total_timesteps == 0:  # no batch is ever made, so any will do
         settings |= {"timesteps_per_proc": num_envs, "nsteps": 1, "nminibatches": 1}
     plan = _plan(settings, log_interval, workers).changed(
         *(f"{name} follows a schedule; its first value is recorded" for name in schedules)
     )
     vec_env = _adapt(env, "games", plan, workers)
-    start = _start(plan, code, vec_env.spaces, workers)
+    start = _start(plan, code, vec_env, workers)
     if only_loads:
         return _untrained(start, code, workers)
     second_env = None if eval_env is None else _adapt(eval_env, "eval_games", plan, workers)
@@ -95,7 +100,7 @@ def learn(
         raise UsageError(
             f"eval_env has {second_env.spaces}, and env has {vec_env.spaces}: they must be the same"
         )
-    check_hosts(start.plan.config, workers, start.network)
+    check_hosts(start.plan.config, workers, start.network, code)
     log_dir = plan.config.log_dir
     folder = RunFolder(Path(log_dir)) if log_dir and workers.world.is_root else None
 
@@ -109,7 +114,7 @@ def learn(
         if init_fn:
             init_fn()
         loop.run()
-    return model_around(loop.trainer.agent, loop.metadata.settings)
+    return model_around(loop.trainer.agent, loop.metadata.settings, code)
 
 
 def _untrained(start: StartState, code: UserCode, workers: WorkerGroup) -> Model:
@@ -117,7 +122,7 @@ def _untrained(start: StartState, code: UserCode, workers: WorkerGroup) -> Model
     agent = build(config, start.network, workers, code)
     if start.checkpoint:
         restore(agent, start.checkpoint, config.load_path)
-    return model_around(agent, settings_after_loading(agent, start.checkpoint))
+    return model_around(agent, settings_after_loading(agent, start.checkpoint), code)
 
 
 def _record_levels(agent: Agent, settings: dict[str, Any], game: dict[str, Any]) -> None:
@@ -148,6 +153,9 @@ def _plan(settings: dict[str, Any], log_interval: int, workers: WorkerGroup) -> 
             "all ranks must have the same updates, nminibatches, noptepochs and log_interval, "
             f"not {sorted(found)}"
         )
+    parts = (config.algorithm, config.addon, str(config.part_options))
+    if len(named := set(world.exchange(parts))) > 1:
+        raise UsageError(f"all ranks must have the same algorithm, addon and options, not {named}")
     methods = (config.target_kl, config.curriculum, config.regularizer, config.normalize_obs)
     if len(kinds := set(world.exchange(workers.is_learner and methods)) - {False}) > 1:
         raise UsageError(
@@ -163,12 +171,12 @@ def _adapt(env: Any, purpose: str, plan: Plan, workers: WorkerGroup) -> VecEnv:
     return adapt(env, seed, "env" if purpose == "games" else "eval_env")
 
 
-def _start(plan: Plan, code: UserCode, spaces: Spaces, workers: WorkerGroup) -> StartState:
+def _start(plan: Plan, code: UserCode, env: VecEnv, workers: WorkerGroup) -> StartState:
     """Rank 0 chooses the network, or reads it from `load_path`. Other settings stay per rank."""
     config, shaping = plan.config, NetworkConfig.names()
     chosen = [name for name in shaping if getattr(config, name) != getattr(NetworkConfig, name)]
     start = workers.world.from_root(
-        lambda: start_new(plan, code, ["network", "env_name", *chosen], spaces)
+        lambda: start_new(plan, code, ["network", "env_name", *chosen], env)
     )
     shared = {name: getattr(start.plan.config, name) for name in shaping}
     return replace(start, plan=plan.changed(**shared))
@@ -191,8 +199,9 @@ def _checked(name: str, schedule: Schedule) -> Schedule:
 
 def _evaluating(agent: Agent, env: VecEnv) -> Callable[[], Metrics]:
     """Play one rollout per update, without dropout, and from a random stream of its own."""
-    rng = agent.workers.random_stream(agent.config.seed, "eval_env")
-    runner = Runner(env, Sampler(agent, rng), agent.config.nsteps)
+    stream = partial(agent.workers.random_stream, agent.config.seed)
+    wrappers = wrappers_of(agent.addons, lambda name: stream(f"eval_{name}"), evaluating=True)
+    runner = Runner(env, Sampler(agent, stream("eval_env")), agent.config.nsteps, wrappers=wrappers)
 
     def evaluate() -> Metrics:
         runner.run()

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from train_procgen.algorithms.ppo2 import PPO2
 from train_procgen.api.arguments import PathLike, public, read_options, require_path
 from train_procgen.api.dropout_masks import MaskMemory
+from train_procgen.api.export import export_saved_model
 from train_procgen.arrays import Array, Batch
 from train_procgen.build import ASSUMED_NETWORK, build, checkpoint_of, restore, with_trunk
 from train_procgen.config.algorithm import STAT_NAMES, LossConfig, UpdateConfig
@@ -21,12 +22,15 @@ from train_procgen.config.kinds import require_utf8
 from train_procgen.config.level_history import extended
 from train_procgen.config.network import CONVOLUTIONAL, NetworkConfig
 from train_procgen.config.training import ComputeConfig, TrainConfig
+from train_procgen.config.user_code import UserCode
 from train_procgen.core.agent import Agent
+from train_procgen.core.memory import forget
 from train_procgen.core.runner import Sampler
 from train_procgen.envs.factory import adapt_spaces
 from train_procgen.errors import UsageError
 from train_procgen.networks.keras_module import TrunkFunction
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
+from train_procgen.parallel.backend import tf
 from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm, Ranks
 from train_procgen.parallel.workers import WorkerGroup
@@ -36,7 +40,15 @@ from train_procgen.runs.lookup import find_checkpoints, open_checkpoint
 from train_procgen.terminal.screen import say
 
 _LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer"]
-_OPTIONS = {*_LOAD_OPTIONS, *LossConfig.names(), *NetworkConfig.names()} - {"normalize_obs"}
+_OPTIONS = [*LossConfig.names(), *NetworkConfig.names(), *_LOAD_OPTIONS]
+_OPTIONS.remove("normalize_obs")  # only a run updates those statistics
+_METHOD = ("algorithm", "addon", "part_options", "evaluation_addons")
+
+
+class ForwardOutputs(NamedTuple):
+    logits: Any
+    values: Any
+    features: Any
 
 
 class Model:
@@ -72,11 +84,11 @@ class Model:
             spaces = spaces._replace(dtype="uint8")  # whatever type the space declares
         workers = WorkerGroup(join_job(comm), mpi_rank_weight)
         agent = build(config, NetworkSpec.of(config, spaces), workers, code)
-        self._adopt(agent, settings_after_loading(agent, None))
+        self._adopt(agent, settings_after_loading(agent, None), code)
         self.initial_state = agent.network.initial_states(nbatch_act) if nbatch_act else None
 
-    def _adopt(self, agent: Agent, settings: dict[str, Any]) -> None:
-        self._agent, self._settings, self._masks = agent, settings, MaskMemory()
+    def _adopt(self, agent: Agent, settings: dict[str, Any], code: UserCode) -> None:
+        self._agent, self._settings, self._code, self._masks = agent, settings, code, MaskMemory()
 
     @property
     def frame_stack(self) -> int:
@@ -95,12 +107,15 @@ class Model:
         M: Any = None,  # noqa: N803
         *,
         training: bool = False,
+        deterministic: bool = False,
     ) -> tuple[Array, Array, Array | None, Array]:
         """Sample actions, and return `actions, values, states, neglogpacs`.
 
         With `training`, dropout is on, and `train` gives each sample the same mask again.
+        With `deterministic`, the actions are the likeliest ones.
         """
-        step, states = self._sampler(training).step(*self._inputs(obs, S, M))
+        sampler = replace(self._sampler(training), deterministic=deterministic)
+        step, states = sampler.step(*self._inputs(obs, S, M))
         if "dropout_keys" in step:
             self._masks.remember(step)
         return step["actions"], step["values"], states, step["neglogps"]
@@ -114,6 +129,32 @@ class Model:
         training: bool = False,
     ) -> Array:
         return self._sampler(training).value(*self._inputs(obs, S, M))
+
+    def forward(self, obs: Any, S: Any = None, M: Any = None) -> ForwardOutputs:  # noqa: N803
+        """Return the `logits`, `values` and trunk's `features` as tensors, with dropout off.
+
+        `obs` may be a float tensor, with frames from 0 to 255. Under a `tf.GradientTape` that
+        watches it, the outputs can be differentiated with respect to it.
+        """
+        network, obs = self._agent.network, tf.cast(obs, tf.float32)
+        if network.spec.is_transposed_input(obs.shape[1:]):
+            obs = tf.transpose(obs, [0, 2, 3, 1])
+        if obs.shape[1:] != network.obs_shape:
+            raise UsageError(
+                f"obs must be a batch of {network.obs_shape} arrays, not of shape {obs.shape}"
+            )
+        batch = {"obs": network.normalizer.on_tensor(obs)}
+        if network.spec.lstm:
+            masks = np.zeros(len(obs)) if M is None else M
+            batch["states"] = forget(self._checked_states(len(obs), S, masks), masks)
+        outputs = network(batch)
+        return ForwardOutputs(outputs.logits, outputs.values, outputs.latent)
+
+    @public()
+    def export(self, path: PathLike) -> None:
+        """Write a TensorFlow SavedModel of the policy, which runs without this package."""
+        require_path("path", path)
+        export_saved_model(self._agent.network, self._code, Path(os.path.expanduser(path)))
 
     @public()
     def train(
@@ -137,7 +178,11 @@ class Model:
             self._agent.algorithm,
             UpdateConfig(lr=lr, cliprange=cliprange),
         )
-        assert isinstance(ppo, PPO2)
+        if type(ppo) is not PPO2 or agent.config.addon:
+            raise UsageError(
+                "train is a step of plain PPO2, and this model has another algorithm or add-ons: "
+                "train on with run_experiment or learn, from load_path"
+            )
         columns = {"returns": returns, "actions": actions, "values": values}
         minibatch = self._minibatch(obs, columns | {"neglogpacs": neglogpacs}, masks, states)
         self._forget_levels()
@@ -146,7 +191,8 @@ class Model:
         else:
             if agent.dropout and agent.config.dropout_masks == "rollout":
                 minibatch["dropout_keys"] = self._masks.recall(minibatch)
-            metrics = ppo.learner.step(minibatch | {"cliprange": rates.cliprange}, lr=rates.lr)
+            minibatch |= {"cliprange": rates.cliprange, "ent_coef": agent.config.ent_coef}
+            metrics = ppo.learner.step(minibatch, lr=rates.lr)
         if agent.workers.has_test_workers:
             agent.share_weights()
         return [metrics[f"loss/{name}"] for name in STAT_NAMES]
@@ -184,7 +230,7 @@ class Model:
     def _forget_levels(self) -> None:
         """The caller has changed the weights, with data from a game that we cannot know."""
         self._agent.trained_on = extended(self._agent.trained_on, [{}])
-        self._settings = settings_after_loading(self._agent, None)
+        self._settings = {k: v for k, v in self._settings.items() if k not in EnvConfig.names()}
 
     def _sampler(self, training: bool) -> Sampler:
         return Sampler(self._agent, self._agent.rng, self.dropout if training else 0.0, pad=True)
@@ -264,22 +310,25 @@ def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> M
             f"{path} was trained with {stored.regularizer or 'no regularizer'}, not {name}"
         )
     own = {name: value for name, value in code.settings.items() if name != "network"}
-    agent = build(TrainConfig(**own | stored.as_dict()), spec, workers, code)
+    is_plain = checkpoint.settings.get(
+        "algorithm", "ppo2"
+    ) == "ppo2" and not checkpoint.settings.get("addon")
+    agent = build(TrainConfig(**own | stored.as_dict()), spec, workers, code, learning=is_plain)
     restore(agent, checkpoint, path)
-    return model_around(agent, checkpoint.settings)
+    return model_around(agent, checkpoint.settings, code)
 
 
-def model_around(agent: Agent, settings: dict[str, Any]) -> Model:
+def model_around(agent: Agent, settings: dict[str, Any], code: UserCode | None = None) -> Model:
     """Wrap an agent that has been built. `settings` are what its checkpoints will record."""
     model = Model.__new__(Model)
-    model._adopt(agent, settings)
+    model._adopt(agent, settings, code or UserCode({}))
     return model
 
 
 def settings_after_loading(agent: Agent, checkpoint: Checkpoint | None) -> dict[str, Any]:
-    """What a model's checkpoints record: its own loss, and the game of the weights it holds."""
+    """What a model's checkpoints record: its own loss, and its weights' game and method."""
     stored = checkpoint.settings if checkpoint else {}
-    game = {name: stored[name] for name in EnvConfig.names() if name in stored}
+    game = {name: stored[name] for name in (*EnvConfig.names(), *_METHOD) if name in stored}
     return LossConfig.pick(vars(agent.config)).as_dict() | game
 
 

@@ -8,11 +8,27 @@ from train_procgen.config.user_code import ChoiceOrFunction
 from train_procgen.errors import UsageError
 
 STAT_NAMES = ("policy_loss", "value_loss", "policy_entropy", "approxkl", "clipfrac")
-# What each optimizer keeps for each weight, with its initial value.
-OPTIMIZER_SLOTS = {"adam": {"m": 0.0, "v": 0.0}, "rmsprop": {"mean_square": 1.0}}
+SCHEDULED = ("lr", "cliprange", "ent_coef")
+ADDON = ChoiceOrFunction((), "Class")
 DROP_RATE = Real(0, 1, "[)")
 _SCHEDULE = Choice(("constant", "linear"))
 _REGULARIZER_COEFS = {"l2": 1e-4, "drac": 0.1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodConfig(Options):
+    """The method."""
+
+    algorithm: str = option(
+        "ppo2",
+        ChoiceOrFunction(("ppo2", "ppg", "daac"), "Class"),
+        "ppg and daac replace some defaults below with their authors'",
+    )
+    addon: tuple[str, ...] | None = option(
+        None,
+        Listed(ADDON, repeatable=True),
+        "your own changes to the algorithm; --help then lists their options too",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +45,14 @@ class UpdateConfig(Options):
     reward_gamma: float = option(0.99, Real(0, 1), "the discount of the reward scaler")
     lr_schedule: str = option("constant", _SCHEDULE, "linear falls to zero at the budget's end")
     cliprange_schedule: str = option("constant", _SCHEDULE, "the same, for --cliprange")
+    ent_coef_schedule: str = option("constant", _SCHEDULE, "the same, for --ent_coef")
     target_kl: float | None = option(
         None, Real(ends="(]"), "end an update's epochs once a minibatch's approxkl exceeds this"
     )
 
     @property
     def has_linear_schedule(self) -> bool:
-        return "linear" in (self.lr_schedule, self.cliprange_schedule)
+        return "linear" in (getattr(self, f"{name}_schedule") for name in SCHEDULED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +76,14 @@ class LossConfig(Options):
         Choice(("rollout", "fresh")),
         "rollout: a sample keeps its mask through the update; fresh: new masks in every pass",
     )
-    optimizer: str = option("adam", Choice(tuple(OPTIMIZER_SLOTS)), "in TensorFlow 1's form")
+    optimizer: str = option("adam", Choice(("adam", "rmsprop")), "in TensorFlow 1's form")
     policy_loss: str = option(
         "clipped", Choice(("clipped", "plain")), "PPO's objective, or the plain policy gradient's"
     )
     standardize_advantages: bool = option(True, Truth(), "standardise them in each minibatch")
+    training_mode: bool = option(
+        False, Truth(), "let your own Keras network's dropout, batch statistics and losses act"
+    )
     regularizer: tuple[str, ...] | None = option(
         None,
         Listed(ChoiceOrFunction(tuple(_REGULARIZER_COEFS)), repeatable=True),

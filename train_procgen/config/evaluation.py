@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from train_procgen.config.algorithm import DROP_RATE
+from train_procgen.config.algorithm import ADDON, DROP_RATE
 from train_procgen.config.environment import LEVEL
-from train_procgen.config.kinds import Choice, Location, Pattern, Several, Switch, Whole
+from train_procgen.config.kinds import Choice, Listed, Location, Pattern, Several, Switch, Whole
 from train_procgen.config.options import Options, option
 from train_procgen.config.training import EPISODES, SEED
 from train_procgen.config.user_code import ChoiceOrFunction
@@ -33,6 +33,11 @@ class AgentConfig(Options):
     network: str | None = option(
         None, ChoiceOrFunction(()), "your own network's function, if the agent was trained with one"
     )
+    addon: tuple[str, ...] | None = option(
+        None,
+        Listed(ADDON, repeatable=True),
+        "add-ons whose wrappers to play in; their options are the run's",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,9 @@ class EvaluateConfig(Options):
     episodes: int = option(1000, EPISODES, "episodes per range of levels")
     json: str | None = option(None, Location(), "write the results to this file")
     csv: str | None = option(None, Location(), "write a row per episode to this file")
+    trajectories: str | None = option(
+        None, Location(), "write each episode's steps to a file in this new or empty folder"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,10 +69,12 @@ class Real:
         below = number < self.high if self.ends[1] == ")" else number <= self.high
         if math.isfinite(number) and above and below:
             return number
-        bounds = f"{'above' if self.ends[0] == '(' else 'at least'} {self.low:g}"
-        if math.isfinite(self.high):
-            bounds += f" and {'below' if self.ends[1] == ')' else 'at most'} {self.high:g}"
-        raise ValueError(f"use a finite number that is {bounds}")
+        lower = f"{'above' if self.ends[0] == '(' else 'at least'} {self.low:g}"
+        upper = f"{'below' if self.ends[1] == ')' else 'at most'} {self.high:g}"
+        bounds = [
+            text for text, end in ((lower, self.low), (upper, self.high)) if math.isfinite(end)
+        ]
+        raise ValueError(f"use a finite number{' that is ' * bool(bounds)}{' and '.join(bounds)}")
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,17 @@ class Truth:
 
 class Switch(Truth):
     """False by default. Its flag takes no value, and makes it true."""
+
+
+class Table:
+    """Values by name. It has no flag."""
+
+    metavar = ""
+
+    def convert(self, value: Any) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            raise ValueError("use a table of names and values")
+        return dict(value)
 
 
 @dataclass(frozen=True)

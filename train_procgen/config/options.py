@@ -1,11 +1,12 @@
 """How an option is declared: one dataclass field holds its default, kind and help."""
 
 import dataclasses
+import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from train_procgen.config.kinds import Kind
+from train_procgen.config.kinds import Choice, Kind, Pattern, Real, Truth, Whole
 from train_procgen.errors import UsageError
 
 Group = TypeVar("Group", bound="Options")
@@ -30,6 +31,33 @@ def option(
         "may_change": may_change,
     }
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def part_option(
+    default: bool | int | float | str,
+    help: str,
+    *,
+    choices: Sequence[str] | None = None,
+    low: float | None = None,
+    high: float | None = None,
+) -> Any:
+    """Declare an option of an algorithm or an add-on, as an attribute of its class.
+
+    Its type is that of `default`. It becomes a flag and a keyword of the same name, and is stored
+    with the run. A number may be bounded by `low` and `high`, and a text limited to `choices`.
+    """
+    kind: Kind
+    if isinstance(default, bool):
+        kind = Truth()
+    elif isinstance(default, int):
+        kind = Whole(int(-1e18 if low is None else low), int(1e18 if high is None else high))
+    elif isinstance(default, float):
+        kind = Real(-math.inf if low is None else low, math.inf if high is None else high)
+    elif isinstance(default, str):
+        kind = Choice(tuple(choices)) if choices else Pattern(r"(?s).*", "TEXT", "any text")
+    else:
+        raise UsageError(f"an option's default must be a bool, int, float or str, not {default!r}")
+    return option(default, kind, help)
 
 
 def convert(field: dataclasses.Field[Any], value: Any) -> Any:

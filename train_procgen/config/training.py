@@ -1,10 +1,22 @@
 """The options of a training run. The first line of a group's docstring heads it in `--help`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
-from train_procgen.config.algorithm import LossConfig, UpdateConfig
+from train_procgen.config.algorithm import ADDON, LossConfig, MethodConfig, UpdateConfig
 from train_procgen.config.environment import EnvConfig
-from train_procgen.config.kinds import Choice, Location, Pattern, Real, Switch, Truth, Whole
+from train_procgen.config.kinds import (
+    Choice,
+    Listed,
+    Location,
+    Pattern,
+    Real,
+    Switch,
+    Table,
+    Truth,
+    Whole,
+)
 from train_procgen.config.network import CONVOLUTIONAL, NetworkConfig
 from train_procgen.config.options import Options, option
 from train_procgen.config.presets import PresetNames
@@ -131,6 +143,7 @@ class CurriculumConfig(Options):
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(
     CurriculumConfig,
+    MethodConfig,
     NetworkConfig,
     ValidationConfig,
     FolderConfig,
@@ -140,7 +153,12 @@ class TrainConfig(
     ExperimentConfig,
     EnvConfig,
 ):
-    """All of a run's settings."""
+    """All of a run's settings. The two below have no flags: they follow from the method."""
+
+    part_options: Mapping[str, Any] | None = option(None, Table(), "the options of its parts")
+    evaluation_addons: tuple[str, ...] | None = option(
+        None, Listed(ADDON), "the add-ons whose wrappers the agent needs", may_change=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -165,6 +183,8 @@ class TrainConfig(
             raise UsageError(
                 f"--dropout acts in IMPALA's residual blocks, which --network {self.network} lacks"
             )
+        if self.addon and len(set(self.addon)) < len(self.addon):
+            raise UsageError(f"--addon {' '.join(self.addon)} names one add-on twice")
         if self.curriculum == "plr":
             self._check_replay()
 

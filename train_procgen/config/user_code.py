@@ -14,25 +14,26 @@ from train_procgen.config.games import GAMES
 from train_procgen.config.kinds import Choice, nearest
 from train_procgen.errors import UsageError
 
-_OBJECT_FLAGS = ("network", "regularizer")
+_OBJECT_FLAGS = ("network", "regularizer", "algorithm", "addon")
 CODE_FLAGS = (*_OBJECT_FLAGS, "env_name")
 Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class ChoiceOrFunction:
-    """One of the built-in `names`, or a user's function as `module:function`."""
+    """One of the built-in `names`, or a user's function or class as `module:name`."""
 
     names: tuple[str, ...]
+    noun: str = "function"
 
     @property
     def metavar(self) -> str:
-        return "|".join([*self.names, "MODULE:FUNCTION"])
+        return "|".join([*self.names, f"MODULE:{self.noun.upper()}"])
 
     def convert(self, value: Any) -> str:
         if value in self.names or re.fullmatch(r"\w[\w.]*:[\w.]+", str(value)):
             return str(value)
-        choices = ", ".join([*self.names, "a function as package.module:function"])
+        choices = ", ".join([*self.names, f"a {self.noun} as package.module:{self.noun}"])
         raise ValueError(f"use {choices}{nearest(str(value), self.names)}")
 
 
@@ -59,7 +60,7 @@ class UserCode:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._objects: dict[str, Function] = {}
         named = {flag: self._name(given[flag]) for flag in _OBJECT_FLAGS if flag in given}
-        self.settings = {**given, **named}
+        self.settings, self._passed = {**given, **named}, dict(self._objects)
 
     def _name(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -68,6 +69,10 @@ class UserCode:
             return value
         self._objects[name_of(value)] = value
         return name_of(value)
+
+    def objects(self, flag: str) -> list[Function | str]:
+        """What was given for `flag`, in a form that another `UserCode` can take."""
+        return [self._passed.get(name, name) for name in self.names(flag)]
 
     def names(self, flag: str) -> list[str]:
         return code_in(self.settings.get(flag))

@@ -13,15 +13,17 @@ from train_procgen.config.training import TrainConfig
 from train_procgen.core.batch import leading_shape
 from train_procgen.core.engines import StreamEngine, XlaEngine
 from train_procgen.core.learner import Learner
-from train_procgen.core.parts import Addon, Algorithm
+from train_procgen.core.parts import MAIN_LEARNER, Addon, Algorithm, key_of
 from train_procgen.core.stopwatch import Stopwatch
-from train_procgen.errors import RunError
+from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.dropout import draw_keys
+from train_procgen.networks.keras_module import seeded_keras
 from train_procgen.networks.network import Network
 from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import Compute
 from train_procgen.parallel.stopping import Poll, never
 from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.seeds import random_stream
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ class Agent:
         self.poll: Poll = never  # the training loop sets it
         self.scheduled: Metrics = {}  # this update's values of the options that have schedules
         self.trained_on: History = []
+        self.optimizer_steps = 0  # over all learners, since this process built the agent
         self.algorithm: Algorithm | None = None
         self.addons: list[Addon] = []
         self.learners: dict[str, Learner] = {}
@@ -50,7 +53,30 @@ class Agent:
         """Set the parts up. The add-ons come first, as the algorithm's learners include them."""
         self.algorithm, self.addons = algorithm, addons
         for part in self.parts:
-            part._attach(self)
+            with seeded_keras(random_stream(self.config.seed, "weights", key_of(part))):
+                part._attach(self)
+            self.network.require_added(vars(part), type(part).__name__)
+        if MAIN_LEARNER not in self.learners:
+            raise UsageError(f"the algorithm's setup must add a learner named {MAIN_LEARNER}")
+        self.require_all_trained()
+
+    def unclaimed_variables(self) -> dict[str, tf.Variable]:
+        """The trainable variables that no learner has yet."""
+        claimed = {name for learner in self.learners.values() for name in learner.variables}
+        return {name: v for name, v in self.network.trainable.items() if name not in claimed}
+
+    def require_all_trained(self) -> None:
+        """Refuse a trainable variable that no learner has, or that no loss is seen to reach."""
+        reached = {
+            n for each in self.learners.values() for n in each.variables.keys() - each.unreached
+        }
+        modules = [module for module in self.network.modules if module.has_training_mode]
+        users = {name for module in modules for name in module.trainable}
+        for name in sorted((users - reached) | self.unclaimed_variables().keys()):
+            raise UsageError(
+                f"nothing would train the variable {name}: use it in the loss of a learner that "
+                "has it, or set its layer's trainable to False"
+            )
 
     @property
     def parts(self) -> list[Addon | Algorithm]:
@@ -60,10 +86,6 @@ class Agent:
     def needs(self) -> set[str]:
         """The optional entries of a batch that any part has asked for."""
         return {entry for part in self.parts for entry in part.needs}
-
-    @property
-    def transforms_minibatches(self) -> bool:
-        return any(type(addon).transform is not Addon.transform for addon in self.addons)
 
     def random_stream(self, name: str) -> np.random.Generator:
         """This rank's stream of that name, which is saved with the run."""
@@ -96,14 +118,14 @@ class Agent:
         count, noise = leading_shape(minibatch)[0], {}
         if self.dropout and "dropout_keys" not in minibatch:
             noise["dropout_keys"] = draw_keys(self.rng, count, self.dropout)
-        if "seeds" in self.needs:
+        if "seeds" in self.needs or any(module.is_random for module in self.network.modules):
             noise["seeds"] = self.random_stream("seeds").integers(
                 2**31, size=(count, 2), dtype="i4"
             )
         return noise
 
-    def gather_from_learners(self, value: T) -> list[T]:
-        """Return every learner's value. All learners call this together."""
+    def gather(self, value: T) -> list[T]:
+        """Return the values of all ranks that have this one's role. They call this together."""
         with self.workers.peers.together():  # none must be left waiting for one that has stopped
             pass
         return self.workers.peers.exchange(value)
@@ -118,7 +140,9 @@ class Agent:
 
     def export_state(self) -> State:
         """A copy of what is this rank's own. Weights and optimizers are alike on all learners."""
-        parts = {p.name: {"state": p.state, "env_state": p.env_state} for p in self.parts}
+        parts = {key_of(p): {"state": p.state, "env_state": p.env_state} for p in self.parts}
+        for part in self.parts:
+            _require_storable([part.state, part.env_state], f"{type(part).__name__}.state")
         streams = {name: rng.bit_generator.state for name, rng in self._streams.items()}
         return {"streams": streams, "parts": deepcopy(parts)}
 
@@ -126,7 +150,7 @@ class Agent:
         for name, stream in state["streams"].items():
             self.random_stream(name).bit_generator.state = stream
         for part in self.parts:
-            stored = state["parts"].get(part.name, {})
+            stored = state["parts"].get(key_of(part), {})
             part.state.update(stored.get("state", {}))
             if mid_episode:
                 part.env_state.update(stored.get("env_state", {}))
@@ -136,3 +160,20 @@ class Agent:
         for name, rng in self._streams.items():
             fresh = self.workers.random_stream(self.config.seed, name, update)
             rng.bit_generator.state = fresh.bit_generator.state
+
+
+def _require_storable(value: object, owner: str) -> None:
+    """Refuse now what a checkpoint, hours later, could not hold or would give back changed."""
+    if isinstance(value, dict):
+        for key in (key for key in value if not isinstance(key, str)):
+            raise UsageError(f"{owner} has the key {key!r}, and a checkpoint takes only text keys")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_storable(item, owner)
+        return
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "buif"
+    if not (is_array or value is None or isinstance(value, str | int | float)):
+        raise UsageError(
+            f"{owner} holds a {type(value).__name__}, and a checkpoint takes only arrays of "
+            "numbers, numbers, text, lists and dicts"
+        )

@@ -6,15 +6,17 @@ algorithm names none of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics
-from train_procgen.core.batch import flatten, leading_shape, take
+from train_procgen.core.batch import flatten, leading_shape, per_sample, take
 from train_procgen.core.optimizers import Optimizer
 from train_procgen.errors import RunError, UsageError
+from train_procgen.networks.keras_module import TrainingPass
 from train_procgen.networks.network import Outputs
 from train_procgen.parallel.backend import tf
 
@@ -30,21 +32,23 @@ class Learner:
 
     Each of `losses` returns named terms, with one number per sample or one for all. The sum of
     the terms named "loss" is minimised, and the others are logged. Each minibatch passes through
-    `transforms`, in order, before it is cut into micro-batches. All learner ranks call the
-    methods together.
+    `transforms` and then `prepare` before it is cut into micro-batches. All learner ranks call
+    the methods together.
     """
 
     def __init__(
         self,
         agent: Agent,
         losses: Sequence[Loss],
-        variables: Mapping[str, tf.Variable],
         optimizer: Optimizer,
         transforms: Sequence[Callable[[Batch], Batch]],
+        prepare: Callable[[Batch], Batch] | None,
         rng: np.random.Generator,
     ) -> None:
-        self.variables, self.optimizer = variables, optimizer
-        self._agent, self._losses, self._transforms, self._rng = agent, losses, transforms, rng
+        self.variables, self.optimizer = optimizer.variables, optimizer
+        self.unreached: set[str] = set()  # the variables that the traced loss does not depend on
+        self._agent, self._losses, self._rng = agent, losses, rng
+        self._transforms, self._prepare = transforms, prepare
         self._microbatch_gradient = agent.engine.compile(self._trace_gradient)
         self._term_names: list[str] = []  # known once the loss has been traced
 
@@ -55,17 +59,22 @@ class Learner:
         epochs: int,
         minibatches: int,
         lr: float,
+        whole_envs: bool = False,
         stop: Callable[[Metrics], bool] | None = None,
     ) -> Metrics:
         """Train on a batch of [env, step, ...] arrays. Return the mean of each logged term.
 
-        Each epoch shuffles the samples, or with an LSTM the environments, and cuts them into
-        `minibatches`. `stop` gets each later minibatch's terms, averaged over all learners. If it
-        returns True, the training ends without that minibatch's step.
+        Each epoch shuffles the samples and cuts them into `minibatches`. With `whole_envs` or an
+        LSTM, it shuffles environments instead. `stop` gets each later minibatch's terms, averaged
+        over all learners. If it returns True, the training ends without that minibatch's step.
         """
         envs, steps = leading_shape(rollout)[:2]
-        length, batch = steps if "states" in rollout else 1, flatten(rollout)
-        if "obs" in batch and not self._agent.transforms_minibatches:
+        length, batch = steps if whole_envs or "states" in rollout else 1, flatten(rollout)
+        if (envs * steps // length) % minibatches:
+            raise UsageError(
+                f"{minibatches} minibatches do not divide {envs * steps // length} rows"
+            )
+        if "obs" in batch and not self._transforms:  # these work on the host
             batch["obs"] = self._agent.engine.upload(batch["obs"])
 
         def shuffled() -> Iterator[Batch]:
@@ -81,10 +90,11 @@ class Learner:
         return self._train([minibatch], lr)
 
     def gradient(self, minibatch: Batch) -> Any:
-        """This rank's flat buffer for a minibatch: the gradient, then the terms' means."""
+        """This rank's flat buffer for a minibatch: what its optimizer takes, then the terms."""
         minibatch = minibatch | self._agent.draw_noise(minibatch)
-        for transform in self._transforms:
-            minibatch = transform(minibatch)
+        for transform in filter(None, [*self._transforms, self._prepare]):
+            if not isinstance(minibatch := transform(minibatch), dict):
+                raise UsageError(f"transform must return the minibatch, not {minibatch!r}")
         size = {"minibatch_size": float(leading_shape(minibatch)[0])}
         return self._microbatch_gradient.sum(minibatch | size, self._agent.poll)
 
@@ -106,6 +116,7 @@ class Learner:
                     break
             with timing("optimizer"):
                 was_finite.append(self.optimizer.apply(flat, lr))
+                self._agent.optimizer_steps += 1
         with timing("gradient"):  # on a GPU, this is the first wait for the device
             if not all(was_finite):
                 raise RunError(
@@ -124,19 +135,33 @@ class Learner:
 
     def _trace_gradient(self, batch: Batch) -> tf.Tensor:
         """One micro-batch's share of the flat buffer. The shares sum to the minibatch's buffer."""
-        with tf.GradientTape() as tape:
-            losses, terms = self._evaluate_losses(batch)
-            loss = tf.reduce_sum(losses) / batch["minibatch_size"]
-        gradients = tape.gradient(loss, list(self.variables.values()), unconnected_gradients="zero")
-        self._term_names = list(terms)
-        means = [tf.reduce_sum(list(terms.values()), 1) / batch["minibatch_size"]] if terms else []
-        return tf.concat([*(tf.reshape(gradient, [-1]) for gradient in gradients), *means], 0)
+        network, size = self._agent.network, batch["minibatch_size"]
+        with tf.GradientTape() as tape, TrainingPass(batch.get("seeds")) as training:
+            losses, terms = self._evaluate_losses(batch, training)
+            loss = tf.reduce_sum(losses) / size
+        known = {variable.ref() for variable in network.variables.values()}
+        strangers = [v for v in tape.watched_variables() if v.ref() not in known]
+        own, theirs = tape.gradient(loss, [list(self.variables.values()), strangers])
+        self._check_trace(dict(zip(self.variables, own, strict=True)), strangers, theirs)
 
-    def _evaluate_losses(self, batch: Batch) -> tuple[tf.Tensor, Terms]:
+        parts = [
+            tf.zeros_like(variable) if gradient is None else gradient
+            for variable, gradient in zip(self.variables.values(), own, strict=True)
+        ]
+        share = tf.cast(tf.size(losses), tf.float32) / size
+        parts += [share * training.change_of(v) for v in self.optimizer.statistics.values()]
+        self._term_names = list(terms)
+        means = [tf.reduce_sum(list(terms.values()), 1) / size] if terms else []
+        return tf.concat([*(tf.reshape(part, [-1]) for part in parts), *means], 0)
+
+    def _evaluate_losses(self, batch: Batch, training: TrainingPass) -> tuple[tf.Tensor, Terms]:
         """The loss to minimise and the terms to log, each with one number per sample."""
         outputs, losses, logged = self._agent.network(batch), [], {}
-        for function in self._losses:
-            for name, term in function(outputs, batch).items():
+        returned = [function(outputs, batch) for function in self._losses]
+        for terms in [*returned, *training.layer_losses(self.variables)]:
+            if not isinstance(terms, dict):
+                raise UsageError(f"a loss must return a dict of terms, not {type(terms).__name__}")
+            for name, term in terms.items():
                 if name in logged:
                     raise UsageError(f"two losses log a term named {name}: rename one of them")
                 term = per_sample_term(term, batch, f"the loss term {name}")
@@ -144,7 +169,30 @@ class Learner:
                     losses.append(term)
                 else:
                     logged[name] = term
+        if "loss" not in returned[0]:
+            raise UsageError('a learner\'s loss must return the term to minimise, named "loss"')
         return sum(losses[1:], start=losses[0]), logged
+
+    def _check_trace(
+        self, gradients: dict[str, Any], strangers: list[tf.Variable], theirs: list[Any]
+    ) -> None:
+        """Refuse variables that nothing would train, and warn of randomness that is not saved."""
+        for variable, gradient in zip(strangers, theirs, strict=True):
+            if gradient is not None:
+                raise UsageError(
+                    f"the loss depends on the trainable variable {variable.name}, which nothing "
+                    "would train or save. Make it a weight of a Keras layer that is in the trunk "
+                    "or goes through an add-on's add_layer, or give it trainable=False"
+                )
+        self.unreached = {name for name, gradient in gradients.items() if gradient is None}
+        self._agent.require_all_trained()
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        if any(operation.type.startswith(("Random", "Multinomial")) for operation in operations):
+            warnings.warn(
+                "the loss uses TensorFlow's global random numbers, so the run will neither repeat "
+                "nor resume exactly: use tf.random.stateless_* with the batch's seeds",
+                stacklevel=1,
+            )
 
 
 def per_sample_term(term: Any, batch: Batch, description: str) -> tf.Tensor:
@@ -155,4 +203,5 @@ def per_sample_term(term: Any, batch: Batch, description: str) -> tf.Tensor:
             f"{description} must be a tensor of one number, or of one for each sample, not {found}"
         )
     term = tf.cast(term, tf.float32)
-    return term if term.shape.rank else term + tf.zeros(tf.shape(batch["obs"])[:1])
+    samples = tf.shape(next(iter(per_sample(batch).values())))[:1]
+    return term if term.shape.rank else term + tf.zeros(samples)

@@ -1,72 +1,99 @@
-"""Gradient clipping, then Adam or RMSprop in TensorFlow 1's form, on one flat gradient."""
+"""Gradient clipping, then Adam or RMSprop, on one flat gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from train_procgen.arrays import Array, State
-from train_procgen.config.algorithm import OPTIMIZER_SLOTS
+from train_procgen.errors import UsageError
 from train_procgen.networks.spec import check_arrays
 from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import Compute
 
-BETA1, BETA2, DECAY, EPSILON = 0.9, 0.999, 0.99, 1e-5
+BETA1, BETA2, DECAY = 0.9, 0.999, 0.99
 Step = tuple["tf.Tensor", list["tf.Tensor"]]  # what to subtract from the weights, and new slots
 
 
-def adam(gradient: tf.Tensor, lr: tf.Tensor, t: tf.Tensor, slots: list[tf.Variable]) -> Step:
+def adam(
+    gradient: tf.Tensor, lr: tf.Tensor, t: tf.Tensor, slots: list[tf.Variable], epsilon: Any
+) -> Step:
     """Adam's step: lr * sqrt(1 - b2^t) / (1 - b1^t) * m / (sqrt(v) + epsilon).
 
-    Epsilon is added before the bias correction, not after it as in PyTorch. At 1e-5 that changes
-    the first steps by more than half.
+    This is TensorFlow's form, which adds epsilon before the bias correction.
     """
     m, v = slots
     rate = lr * tf.cast(tf.sqrt(1 - BETA2**t) / (1 - BETA1**t), tf.float32)
     m, v = m + (1 - BETA1) * (gradient - m), v + (1 - BETA2) * (tf.square(gradient) - v)
-    return rate * m / (tf.sqrt(v) + EPSILON), [m, v]
+    return rate * m / (tf.sqrt(v) + epsilon), [m, v]
 
 
-def rmsprop(gradient: tf.Tensor, lr: tf.Tensor, t: tf.Tensor, slots: list[tf.Variable]) -> Step:
+def torch_adam(
+    gradient: tf.Tensor, lr: tf.Tensor, t: tf.Tensor, slots: list[tf.Variable], epsilon: Any
+) -> Step:
+    """PyTorch adds epsilon after the bias correction. At 1e-5, the first steps differ by half."""
+    return adam(gradient, lr, t, slots, epsilon * tf.cast(tf.sqrt(1 - BETA2**t), tf.float32))
+
+
+def rmsprop(
+    gradient: tf.Tensor, lr: tf.Tensor, t: tf.Tensor, slots: list[tf.Variable], epsilon: Any
+) -> Step:
     """RMSprop's step, without momentum: lr * gradient / sqrt(mean square + epsilon)."""
     mean_square = slots[0] + (1 - DECAY) * (tf.square(gradient) - slots[0])
-    return lr * gradient / tf.sqrt(mean_square + EPSILON), [mean_square]
+    return lr * gradient / tf.sqrt(mean_square + epsilon), [mean_square]
+
+
+_RULES = {"adam": adam, "torch_adam": torch_adam, "rmsprop": rmsprop}
+# What each keeps for each weight, with its initial value.
+_SLOTS = {"m": 0.0, "v": 0.0}, {"mean_square": 1.0}
 
 
 class Optimizer:
-    """Applies flat gradients to `variables`. `kind` is a key of OPTIMIZER_SLOTS."""
+    """Applies flat buffers: the gradient of `variables`, then the changes of `statistics`.
+
+    `statistics` are weights that a forward pass updates, such as batch normalisation's.
+    """
 
     def __init__(
         self,
         variables: Mapping[str, tf.Variable],
+        statistics: Mapping[str, tf.Variable],
         compute: Compute,
         kind: str,
         max_norm: float | None,
+        epsilon: float,
     ) -> None:
-        self._device, self._starts = compute.device, OPTIMIZER_SLOTS[kind]
+        if kind not in _RULES:
+            raise UsageError(f"optimizer must be one of {', '.join(_RULES)}, not {kind}")
+        self.variables, self.statistics = variables, statistics
+        self._device, self._starts = compute.device, _SLOTS[kind == "rmsprop"]
         self._shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
         self._sizes = sizes = [int(np.prod(shape)) for shape in self._shapes.values()]
-        rule = {"adam": adam, "rmsprop": rmsprop}[kind]
         with tf.device(self._device):
             self._slots = {
                 k: tf.Variable(tf.fill([sum(sizes)], x)) for k, x in self._starts.items()
             }
             self._step = step = tf.Variable(0, dtype=tf.float64)
-        slots = list(self._slots.values())
+        slots, changed = list(self._slots.values()), [*variables.values(), *statistics.values()]
+        all_sizes = [int(np.prod(variable.shape)) for variable in changed]
 
         def apply(flat: tf.Tensor, lr: tf.Tensor) -> tf.Tensor:
-            gradient, stats = flat[: sum(sizes)], flat[sum(sizes) :]
+            gradient, rest = flat[: sum(sizes)], flat[sum(sizes) :]
             norm = tf.norm(gradient)
             if max_norm is not None:
-                gradient *= max_norm / tf.maximum(norm, max_norm)
+                padding = 1e-6 if kind == "torch_adam" else 0.0  # as PyTorch clips
+                gradient *= max_norm / tf.maximum(norm + padding, max_norm)
             t = step + 1
-            change, new_slots = rule(gradient, lr, t, slots)
-            finite = tf.math.is_finite(norm + tf.reduce_sum(stats) + tf.reduce_sum(change))
+            change, new_slots = _RULES[kind](gradient, lr, t, slots, epsilon)
+            finite = tf.math.is_finite(norm + tf.reduce_sum(rest) + tf.reduce_sum(change))
             for state, new in zip([*slots, step], [*new_slots, t], strict=True):
                 state.assign(tf.where(finite, new, state))
-            parts = tf.split(tf.where(finite, change, 0.0), sizes)
-            for variable, part in zip(variables.values(), parts, strict=True):
+            if statistics:
+                change = tf.concat([change, -flat[sum(sizes) : sum(all_sizes)]], 0)
+            parts = tf.split(tf.where(finite, change, 0.0), all_sizes)
+            for variable, part in zip(changed, parts, strict=True):
                 variable.assign_sub(tf.reshape(part, variable.shape))
             return finite
 
@@ -89,9 +116,13 @@ class Optimizer:
         slots = {key: by_name(slot) for key, slot in self._slots.items()}
         return {"step": int(self._step.numpy()), **slots}
 
+    def fits(self, state: State | None) -> bool:
+        """Whether a stored state is of this kind of optimizer, and of the same variables."""
+        return all((state or {}).get(key, {}).keys() == self._shapes.keys() for key in self._slots)
+
     def restore_state(self, state: State | None) -> None:
-        """Given None, or the state of another kind of optimizer, it starts afresh."""
-        if state is None or not self._slots.keys() <= state.keys():
+        """Start afresh unless the state `fits`."""
+        if state is None or not self.fits(state):
             self._step.assign(0)
             for key, slot in self._slots.items():
                 slot.assign(tf.fill(slot.shape, self._starts[key]))

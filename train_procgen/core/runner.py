@@ -10,7 +10,8 @@ from train_procgen.arrays import Array, Batch, State
 from train_procgen.core.agent import Agent
 from train_procgen.core.memory import ActorMemory, forget
 from train_procgen.core.stopwatch import Stopwatch
-from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv
+from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv, wrapped
+from train_procgen.errors import UsageError
 from train_procgen.networks.dropout import draw_keys
 from train_procgen.parallel.stopping import Poll, never
 
@@ -39,6 +40,7 @@ class Sampler:
     rng: np.random.Generator
     dropout: float = 0.0
     updates_normalizer: bool = False
+    deterministic: bool = False  # take the likeliest actions
     pad: bool = False  # as in `CompiledFunction.concatenate`
 
     def __post_init__(self) -> None:
@@ -56,7 +58,9 @@ class Sampler:
             network.normalizer.update(obs)
         inputs = self._inputs(obs, states, masks)
         logits, values, states = self.agent.forward(inputs, pad=self.pad)
-        actions, neglogps = network.distribution.sample(logits, self.rng)
+        kind = network.distribution
+        actions = kind.mode(logits) if self.deterministic else kind.sample(logits, self.rng)
+        neglogps = kind.neglogp(logits, actions)
         step = {"obs": inputs["obs"], "actions": actions, "values": values, "neglogps": neglogps}
         if self.dropout and self.agent.config.dropout_masks == "rollout":
             step["dropout_keys"] = inputs["dropout_keys"]
@@ -93,7 +97,7 @@ class Runner:
         self.monitor = EpisodeMonitor(env, policy.needs_transposed(env))
         self.env: VecEnv = self.monitor
         for wrap in wrappers:
-            self.env = wrap(self.env)
+            self.env = wrapped(self.env, wrap)
         self._policy, self._nsteps, self._needs = policy, nsteps, needs
         self._stopwatch = stopwatch or Stopwatch()
         states = policy.initial_states(env.num_envs)
@@ -107,6 +111,7 @@ class Runner:
         rewards, dones what the action led to; the rewards are not scaled
         next_values    the value of the next step's `obs`
         final_values   where a time limit ended the episode, the value of its last observation
+        level_seeds    the seed of the level that `obs` is from, if `needs` has it
         dropout_keys   the masks that the policy acted with, if it trains with the same ones
         states         with an LSTM, its state before the first step, as [env, ...]
         """
@@ -132,7 +137,7 @@ class Runner:
         with self._stopwatch.timing("games"):
             if "level_seeds" in self._needs:
                 step["level_seeds"] = env.level_seeds()
-            rewards, step["dones"] = env.step(step["actions"])
+            rewards, step["dones"] = env.step(step["actions"].copy())  # a wrapper may change them
             step["rewards"] = np.asarray(rewards, np.float64)
         if env.truncated.any():
             final_obs, no_masks = memory.stacked_with(env.final_obs), np.zeros(env.num_envs, bool)
@@ -140,6 +145,22 @@ class Runner:
             step["final_values"][env.truncated] = np.asarray(values)[env.truncated]
         memory.observe(env.obs, step["dones"])
         return step
+
+    def replay(self, start: State, actions: Array) -> Array:
+        """Take a rollout's actions again, and return its "obs".
+
+        `start` is the state before it, or only the "wrappers" if it follows the last replay.
+        """
+        if "env" in start:
+            self.restore_state(start)
+        self._restore_wrappers(start)
+        memory = self.memory
+        obs = np.empty((*actions.shape[:2], *memory.obs.shape[1:]), memory.obs.dtype)
+        for t in range(actions.shape[1]):
+            obs[:, t] = memory.obs
+            _, dones = self.env.step(actions[:, t].copy())
+            memory.observe(self.env.obs, dones)
+        return obs
 
     def export_state(self) -> State:
         """The "env" is None if the environment cannot be saved."""
@@ -152,13 +173,23 @@ class Runner:
 
     def restore_state(self, state: State) -> None:
         """If the "env" is None, new episodes start and only the recent scores carry over."""
+        self.monitor.recent.clear()
         self.monitor.recent.extend(map(tuple, state["episodes"]["recent"]))
         if state["env"] is not None:
             self.monitor.env.restore_state(state["env"])
             self.monitor.restore_state(state["episodes"])
-            for wrapper, stored in zip(self._wrappers(), state["wrappers"], strict=True):
-                wrapper.restore_state(stored)
+            self._restore_wrappers(state)
             self.memory.restore_state(state["memory"], self.env.obs)
+
+    def _restore_wrappers(self, state: State) -> None:
+        wrappers = self._wrappers()
+        if len(wrappers) != len(state["wrappers"]):
+            raise UsageError(
+                f"the run had {len(state['wrappers'])} wrapper(s) around its environment, and its "
+                f"add-ons now make {len(wrappers)}: restore their code"
+            )
+        for wrapper, stored in zip(wrappers, state["wrappers"], strict=True):
+            wrapper.restore_state(stored)
 
     def _wrappers(self) -> list[EnvWrapper]:
         """The wrappers around the monitor, outermost first."""

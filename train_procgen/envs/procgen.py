@@ -1,6 +1,7 @@
 """Procgen as a `VecEnv`: made from checked settings, or adapted from what a user made."""
 
-from contextlib import closing
+import io
+from contextlib import closing, redirect_stderr
 from functools import cached_property
 from typing import Any
 
@@ -109,7 +110,7 @@ def make_procgen(
     if config.distribution_mode == "exploration":  # Procgen refuses them even when they are 0
         del options["num_levels"], options["start_level"]
     try:
-        with quietly():
+        with quietly(), redirect_stderr(io.StringIO()):  # gym prints a notice as it loads
             import procgen
     except ModuleNotFoundError as error:
         raise RunError(

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, TypedDict
 
@@ -129,6 +130,14 @@ class EnvWrapper(VecEnv):
 
     def restore_state(self, state: State) -> None:
         self.rng.bit_generator.state, self.state = state["rng"], deepcopy(state["state"])
+
+
+def wrapped(env: VecEnv, wrap: Callable[[VecEnv], VecEnv]) -> VecEnv:
+    """Apply an add-on's `wrap_env`, and check what it returns."""
+    result = wrap(env)
+    if not isinstance(result, EnvWrapper):
+        raise UsageError(f"wrap_env must return an EnvWrapper, not {type(result).__name__}")
+    return result
 
 
 class EpisodeInfo(TypedDict):

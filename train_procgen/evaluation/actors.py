@@ -9,7 +9,7 @@ from train_procgen.arrays import Array
 from train_procgen.config.evaluation import AgentConfig
 from train_procgen.core.agent import Agent
 from train_procgen.core.memory import ActorMemory
-from train_procgen.envs.vec_env import EpisodeMonitor
+from train_procgen.core.parts import Addon
 from train_procgen.evaluation.episodes import RunningEpisode, make_episode_env
 from train_procgen.evaluation.levels import Task
 from train_procgen.networks.distributions import log_softmax
@@ -21,17 +21,29 @@ DISAGREEMENTS = ("action_disagreement", "mutual_information", "value_std")
 class Actor:
     """Samples actions from the policy with dropout off, or takes the likeliest ones."""
 
-    def __init__(self, agent: Agent, config: AgentConfig | None = None) -> None:
+    def __init__(
+        self, agent: Agent, config: AgentConfig | None = None, addons: Sequence[Addon] = ()
+    ) -> None:
+        """It plays inside the wrappers of those `addons` that wrap evaluation."""
+        self._addons = addons
         self.batch_size = 256 if agent.compute.xla else 64 * agent.compute.threads
         self._agent, self._config = agent, config or AgentConfig()
         self._passes = 1  # through the network, for each observation
 
     def start(self, task: Task, *, render: bool = False) -> RunningEpisode:
         game, spec = make_episode_env(task, render=render), self._agent.network.spec
-        env = EpisodeMonitor(game, transposes=True) if spec.needs_transposed(game.spaces) else game
         states = self._agent.network.initial_states(self._passes)
-        memory = ActorMemory(env.obs, spec.frame_stack, states)
-        return RunningEpisode(task, game, env, memory, self._config.max_steps)
+        return RunningEpisode(
+            task,
+            game,
+            lambda obs: ActorMemory(obs, spec.frame_stack, states),
+            addons=self._addons,
+            max_steps=self._config.max_steps,
+            transposes=spec.needs_transposed(game.spaces),
+        )
+
+    def step(self, running: RunningEpisode, action: Array) -> None:
+        running.step(action)
 
     def act(self, running: Sequence[RunningEpisode]) -> Array:
         return self.choose(running, self.forward(running)[0])
@@ -46,7 +58,7 @@ class Actor:
         if self._config.deterministic:
             return distribution.mode(logits)
         rows = zip(logits[:, None], running, strict=True)
-        return np.concatenate([distribution.sample(row, each.action_rng)[0] for row, each in rows])
+        return np.concatenate([distribution.sample(row, each.action_rng) for row, each in rows])
 
     def _run_network(
         self, running: Sequence[RunningEpisode], dropout_keys: Array | None
@@ -73,8 +85,10 @@ class MCDropoutActor(Actor):
     mean entropy, and the standard deviation of the value.
     """
 
-    def __init__(self, agent: Agent, config: AgentConfig, rate: float, samples: int) -> None:
-        super().__init__(agent, config)
+    def __init__(
+        self, agent: Agent, config: AgentConfig, addons: Sequence[Addon], rate: float, samples: int
+    ) -> None:
+        super().__init__(agent, config, addons)
         if samples > 4:
             self.batch_size = max(1, 4 * self.batch_size // samples)
         self._rate, self._passes = rate, samples

@@ -6,15 +6,20 @@ each episode has an environment of its own, and is played to its end.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from train_procgen.arrays import Array
 from train_procgen.config.evaluation import STEP_CAP
 from train_procgen.core.memory import ActorMemory
+from train_procgen.core.parts import Addon
 from train_procgen.envs.factory import make_env
-from train_procgen.envs.vec_env import VecEnv
+from train_procgen.envs.vec_env import EnvWrapper, VecEnv, wrapped
 from train_procgen.evaluation.levels import Task
+from train_procgen.methods import wrappers_of
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.stopping import Poll, never
 from train_procgen.seeds import random_stream
@@ -28,33 +33,66 @@ class Episode:
     length: int = 0
     won: bool | None = False  # None if the game does not say
     capped: bool = False  # whether it was cut off before its end
+    trajectory: Any = None  # if it was recorded: its arrays, or the name of their file
+
+
+class Scorekeeper(EnvWrapper):
+    """Keeps one episode's score from inside any wrappers, so that it is the game's own.
+
+    The episode is cut off after `max_steps`, or by default only if the game has no time limit.
+    """
+
+    def __init__(self, game: VecEnv, episode: Episode, max_steps: int | None, transposes: bool):
+        self.env, self._episode, self._transposes = game, episode, transposes
+        self._max_steps = max_steps or (None if game.has_time_limit else STEP_CAP)
+        self.done = False
+
+    def observation(self, obs: Array) -> Array:
+        return np.moveaxis(obs, 1, -1) if self._transposes else obs
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        rewards, dones = self.env.step(actions)
+        if not self.done:  # a wrapper that repeats actions may step past the end
+            episode = self._episode
+            episode.total, episode.length = episode.total + float(rewards[0]), episode.length + 1
+            if dones[0] or episode.length == self._max_steps:
+                won, self.done, episode.capped = self.env.won(), True, not dones[0]
+                episode.won = won if dones[0] or won is None else False
+        return rewards, dones
 
 
 class RunningEpisode:
     """An episode in progress, with random streams that no other episode shares.
 
-    It is cut off after `max_steps`, or by default only if the environment has no time limit.
+    `env` is `game` inside the wrappers of `addons`. `make_memory` gets its first observation.
     """
 
     def __init__(
-        self, task: Task, game: VecEnv, env: VecEnv, memory: ActorMemory, max_steps: int | None
+        self,
+        task: Task,
+        game: VecEnv,
+        make_memory: Callable[[Array], ActorMemory],
+        *,
+        addons: Sequence[Addon] = (),
+        max_steps: int | None = None,
+        transposes: bool = False,
     ) -> None:
-        """`env` is `game` inside its wrappers."""
-        self.episode, self.done = Episode(task.game, task.level), False
-        self.game, self.env, self.memory = game, env, memory
-        self.action_rng = random_stream(task.seed, "actions")
-        self.mask_rng = random_stream(task.seed, "masks")
-        self._max_steps = max_steps or (None if game.has_time_limit else STEP_CAP)
+        self.task, self.game, self.episode = task, game, Episode(task.game, task.level)
+        self._score = Scorekeeper(game, self.episode, max_steps, transposes)
+        self.env: VecEnv = self._score
+        stream = partial(random_stream, task.seed)
+        for wrap in wrappers_of(addons, stream, evaluating=True):
+            self.env = wrapped(self.env, wrap)
+        self.memory = make_memory(self.env.obs)
+        self.action_rng, self.mask_rng = stream("actions"), stream("masks")
+
+    @property
+    def done(self) -> bool:
+        return self._score.done
 
     def step(self, action: Array) -> None:
-        rewards, dones = self.env.step(action)
+        _, dones = self.env.step(action.copy())
         self.memory.observe(self.env.obs, dones)
-        self.episode.total += float(rewards[0])
-        self.episode.length += 1
-        if dones[0] or self.episode.length == self._max_steps:
-            won = self.game.won()
-            self.done, self.episode.capped = True, not dones[0]
-            self.episode.won = won if dones[0] or won is None else False
 
 
 class EpisodeActor(Protocol):
@@ -64,6 +102,8 @@ class EpisodeActor(Protocol):
 
     def act(self, running: Sequence[RunningEpisode]) -> Array:
         """Return each episode's next action."""
+
+    def step(self, running: RunningEpisode, action: Array) -> None: ...
 
 
 def make_episode_env(task: Task, *, render: bool = False) -> VecEnv:
@@ -89,7 +129,7 @@ def play_episodes(
             return episodes
         poll()
         for each, action in zip(running, actor.act(running)[:, None], strict=True):
-            each.step(action)
+            actor.step(each, action)
             if each.done:
                 each.game.close()
         running = [each for each in running if not each.done]

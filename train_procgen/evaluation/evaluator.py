@@ -11,10 +11,12 @@ from train_procgen.config.evaluation import AgentConfig
 from train_procgen.config.training import ComputeConfig, TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.core.agent import Agent
+from train_procgen.core.parts import Addon
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
 from train_procgen.evaluation.levels import Task
 from train_procgen.evaluation.targets import EvalTarget
+from train_procgen.methods import evaluation_addons, user_options
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.runs.checkpoint import Checkpoint
@@ -27,7 +29,7 @@ class Evaluator:
     """All ranks call its methods together."""
 
     def __init__(self, given: Mapping[str, Any], world: Ranks) -> None:
-        self._code, self._workers = UserCode(given), WorkerGroup(world)
+        self._given, self._code, self._workers = given, UserCode(given), WorkerGroup(world)
         self.config, self.world = AgentConfig.pick(self._code.settings), world
         self._hardware = TrainConfig(**ComputeConfig.pick(given).as_dict())
         self._agent: Agent | None = None
@@ -55,6 +57,9 @@ class Evaluator:
             say(f"warning: {error}; passing over it")
             return None
 
+    def addons(self, target: EvalTarget) -> list[Addon]:
+        return evaluation_addons(target.settings, self._code)
+
     def play(self, title: str, tasks: Sequence[Task], actor: EpisodeActor) -> list[Episode]:
         """Return the episodes on rank 0, and an empty list elsewhere."""
         silent = nullcontext(lambda done, remark: None)
@@ -66,6 +71,12 @@ class Evaluator:
         return {
             "seed": self.config.seed,
             "deterministic": self.config.deterministic,
+            "addons": list(self.config.addon or ()),
+            "addon_options": {
+                name: self._code.settings[name]
+                for fields in user_options(self._given).values()
+                for name in fields.keys() & self._code.settings.keys()
+            },
             "max_steps": self.config.max_steps,
             "precision": self._agent and self._agent.compute.precision,
             "versions": package_versions(),

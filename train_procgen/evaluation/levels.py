@@ -31,6 +31,7 @@ class Task:
     game: str
     level: int
     seed: int
+    index: int  # among the set's episodes
 
     def single_level(self) -> EnvConfig:
         return replace(self.env.on_levels(self.level, 1), env_name=self.game)
@@ -66,6 +67,6 @@ def plan_episodes(levels: LevelSet, count: int, seed: int) -> list[Task]:
         orders.append(iter([*np.arange(rounds * len(seeds)) % len(seeds), *extra]))
     turns = np.arange(count) % len(env.games)
     return [
-        Task(env, env.games[turn], seeds[next(orders[turn])], int(rng.integers(2**63)))
-        for turn in turns
+        Task(env, env.games[turn], seeds[next(orders[turn])], int(rng.integers(2**63)), index)
+        for index, turn in enumerate(turns)
     ]

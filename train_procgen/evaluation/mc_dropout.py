@@ -59,12 +59,11 @@ def _compare(
     if any(len(each) < LEVEL_LIMIT for each in overlaps) and evaluator.world.is_root:
         say(f"warning: {target.run} was trained on some of these levels")
     tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
-    rows: list[tuple[str, float, int, Actor]] = [("off", 0.0, 0, Actor(agent, evaluator.config))]
+    how = agent, evaluator.config, evaluator.addons(target)
+    rows: list[tuple[str, float, int, Actor]] = [("off", 0.0, 0, Actor(*how))]
     for rate in dict.fromkeys(config.rates or [target.settings.get("dropout") or _RATE]):
         for name, samples in (("on", 1), ("averaged", config.samples)):
-            rows.append(
-                (name, rate, samples, MCDropoutActor(agent, evaluator.config, rate, samples))
-            )
+            rows.append((name, rate, samples, MCDropoutActor(*how, rate, samples)))
 
     results: list[dict[str, Any]] = []
     off: list[float] = []

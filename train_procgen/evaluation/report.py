@@ -15,6 +15,7 @@ from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import plan_episodes
 from train_procgen.evaluation.scores import difference, estimate, returns_of, score
 from train_procgen.evaluation.targets import EvalTarget
+from train_procgen.evaluation.trajectories import TrajectoryRecorder
 from train_procgen.runs.exports import write_csv, write_json
 from train_procgen.terminal.results import show_evaluation
 
@@ -24,29 +25,43 @@ Entry = dict[str, Any]
 _EXPERIMENT = [*TrainConfig.experiment_names(), *BUDGETS]
 
 
-def evaluate(evaluator: Evaluator, targets: Sequence[EvalTarget], config: EvaluateConfig) -> None:
-    pairs = []
-    for target, agent in evaluator.each(targets):
-        actor, sets = Actor(agent, evaluator.config), []
+def evaluate(
+    evaluator: Evaluator,
+    targets: Sequence[EvalTarget],
+    config: EvaluateConfig,
+    *,
+    keep_trajectories: bool = False,
+    show: bool = True,
+) -> Entry:
+    """Play and write what `config` asks for. Rank 0 gets the report, with a row per episode."""
+    pairs, folder = [], Path(config.trajectories) if config.trajectories else None
+    for number, (target, agent) in enumerate(evaluator.each(targets)):
+        actor, sets = Actor(agent, evaluator.config, evaluator.addons(target)), []
         for levels in target.level_sets:
             tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
-            sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, actor))
+            recorder = TrajectoryRecorder(actor, folder, f"{number}-{levels.name}")
+            player = recorder if folder or keep_trajectories else actor
+            sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, player))
         pairs.append((target, sets))
     if not evaluator.world.is_root:
-        return
+        return {}
     report = {
         "results": [entry for pair in pairs for entry in _results(*pair)],
         "gaps": [_gap(*pair) for pair in pairs],
         "summaries": _summaries(pairs, same_update=evaluator.config.checkpoint != "best"),
         "method": evaluator.method(),
     }
+    rows = [row for pair in pairs for row in _episode_rows(*pair)] if config.csv or not show else []
     try:  # the files come first, and the table is shown even if one cannot be written
         if config.json:
             write_json(Path(config.json), report)
         if config.csv:
-            write_csv(Path(config.csv), [row for pair in pairs for row in _episode_rows(*pair)])
+            flat = [{k: v for k, v in row.items() if not isinstance(v, dict)} for row in rows]
+            write_csv(Path(config.csv), flat)
     finally:
-        show_evaluation(report, [len(sets) for _, sets in pairs])
+        if show:
+            show_evaluation(report, [len(sets) for _, sets in pairs])
+    return report | {"episodes": rows}
 
 
 def _results(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
@@ -113,7 +128,7 @@ def _summaries(
 def _episode_rows(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
     return [
         {
-            "run": Path(target.run),
+            "run": target.run,
             "update": target.update,
             "levels": levels.name,
             "game": episode.game,
@@ -122,6 +137,7 @@ def _episode_rows(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
             "length": episode.length,
             "won": None if episode.won is None else int(episode.won),
             "capped": int(episode.capped),
+            **({} if episode.trajectory is None else {"trajectory": episode.trajectory}),
         }
         for levels, episodes in zip(target.level_sets, sets, strict=True)
         for episode in episodes

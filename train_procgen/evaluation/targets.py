@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,9 @@ from train_procgen.config.games import LEVEL_LIMIT
 from train_procgen.config.level_history import History, why_none_is_unseen
 from train_procgen.config.training import ComputeConfig
 from train_procgen.config.user_code import UserCode, code_in
-from train_procgen.envs.factory import spaces_of
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import LevelSet, level_sets
+from train_procgen.methods import evaluation_addons, wrapped_spaces
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.parallel.host import refuse_absent_gpu
 from train_procgen.runs.checkpoint import Checkpoint
@@ -63,7 +62,7 @@ def open_targets(
 
     `levels` is the range to play in place of the run's, as far as the flags leave it open.
     """
-    code, spaces = UserCode(given), cache(spaces_of)
+    code = UserCode(given)
     targets, notes = list[EvalTarget](), list[str]()
     which = AgentConfig.pick(code.settings).checkpoint
     refuse_absent_gpu(ComputeConfig.pick(given).device)
@@ -73,7 +72,6 @@ def open_targets(
         for path, stored in find_checkpoints(Path(run), which, say):
             checkpoint = with_trunk(path, stored, code)
             target = make_target(str(run), path, checkpoint, code, levels or {})
-            target.network.require_spaces(spaces(target.env), path)
             is_kept = len(newest_first) < _KEPT_IN_MEMORY
             newest_first.append(target if is_kept else replace(target, checkpoint=None))
             notes += _assumptions(target, checkpoint, code.settings)
@@ -100,6 +98,13 @@ def make_target(
             f"it is {EnvConfig.distribution_mode}"
         )
     env, trained = _played_env(stored, given, levels), EnvConfig.pick(stored)
+    for name in set(checkpoint.settings.get("evaluation_addons") or ()) - {*code.names("addon")}:
+        raise UsageError(
+            f"{path} was trained inside a wrapper that its scores need, and loading a checkpoint "
+            f"never imports code: pass --addon {name} again"
+        )
+    addons = evaluation_addons(checkpoint.settings, code)
+    checkpoint.network.require_spaces(wrapped_spaces(env, addons), path)
     sets, no_gap = [LevelSet("chosen", env)], None
     if levels or any(flag in given for flag in _LEVEL_FLAGS):
         no_gap = "one range of levels was chosen"

@@ -32,7 +32,7 @@ def render(evaluator: Evaluator, target: EvalTarget, config: RenderConfig) -> No
     env = target.env if config.level is None else target.env.on_levels(config.level, 1)
     episode_count = config.episodes * math.prod(config.cells)
     tasks = plan_episodes(LevelSet("chosen", env), episode_count, evaluator.config.seed)
-    actor = Actor(evaluator.load(target), evaluator.config)
+    actor = Actor(evaluator.load(target), evaluator.config, evaluator.addons(target))
     counter = count(1)
     with replacing(Path(config.output)) as scratch, progress_bar("frames", None) as advance:
         episodes = record_video(actor, tasks, config, scratch, lambda: advance(next(counter), ""))

@@ -32,11 +32,13 @@ class Categorical:
         return tf.reduce_sum(tf.exp(self._logps) * (self._logps - other), axis=1)
 
     @staticmethod
-    def sample(logits: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Return actions, and their negative log-probabilities."""
-        logps = log_softmax(logits)
-        actions = invert_cdf(np.exp(logps), rng.random(len(logits)))
-        return actions, -logps[np.arange(len(logits)), actions].astype(np.float32)
+    def sample(logits: Array, rng: np.random.Generator) -> Array:
+        return invert_cdf(np.exp(log_softmax(logits)), rng.random(len(logits)))
+
+    @staticmethod
+    def neglogp(logits: Array, actions: Array) -> Array:
+        neglogps: Array = -log_softmax(logits)[np.arange(len(logits)), actions]
+        return neglogps.astype(np.float32)
 
     @staticmethod
     def mode(logits: Array) -> Array:
@@ -64,12 +66,17 @@ class Gaussian:
         return tf.reduce_sum(log_stds - self._log_stds + (spread / tf.exp(2 * log_stds) - 1) / 2, 1)
 
     @staticmethod
-    def sample(logits: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Return actions, and their negative log-probabilities."""
+    def sample(logits: Array, rng: np.random.Generator) -> Array:
         means, log_stds = np.split(logits, 2, axis=-1)
-        actions = (means + np.exp(log_stds) * rng.normal(size=means.shape)).astype(np.float32)
+        actions: Array = means + np.exp(log_stds) * rng.normal(size=means.shape)
+        return actions.astype(np.float32)
+
+    @staticmethod
+    def neglogp(logits: Array, actions: Array) -> Array:
+        means, log_stds = np.split(logits, 2, axis=-1)
         squares = np.square((actions - means) / np.exp(log_stds))
-        return actions, (squares / 2 + log_stds + np.float32(_HALF_LOG_TWO_PI)).sum(axis=-1)
+        neglogps: Array = (squares / 2 + log_stds + np.float32(_HALF_LOG_TWO_PI)).sum(axis=-1)
+        return neglogps
 
     @staticmethod
     def mode(logits: Array) -> Array:

@@ -19,7 +19,12 @@ _WINOGRAD_DEPTH = 32  # with fewer channels, its transforms cost about what it s
 
 
 class Impala:
-    def __init__(self, spec: NetworkSpec, compute: Compute, rng: np.random.Generator) -> None:
+    """Two trunks with different values of `first_place` get different dropout masks."""
+
+    def __init__(
+        self, spec: NetworkSpec, compute: Compute, rng: np.random.Generator, first_place: int = 0
+    ) -> None:
+        self._first_place = first_place
         self.latent = spec.latent
         self.variables = {
             name: tf.Variable(glorot_uniform(shape, rng) if len(shape) > 1 else tf.zeros(shape))
@@ -41,7 +46,7 @@ class Impala:
             for block in (first + 1, first + 3):
                 hidden = tf.nn.relu(layout.convolve(tf.nn.relu(x), *self._layer(block)))
                 if dropout_keys is not None:
-                    hidden = drop(hidden, dropout_keys, block, layout)
+                    hidden = drop(hidden, dropout_keys, self._first_place + block, layout)
                 x = layout.convolve(hidden, *self._layer(block + 1)) + x
         # The dense layer has most of the weights and 2% of the work, so it stays in float32.
         flat = tf.cast(tf.nn.relu(layout.leave(x)), tf.float32)

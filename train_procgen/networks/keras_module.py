@@ -1,12 +1,13 @@
-"""A trunk that a user supplies, as a function that returns a Keras layer."""
+"""Keras layers that users supply: a trunk, or the layers that a part adds."""
 
 from __future__ import annotations
 
 import random
 import re
-import warnings
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,45 +17,79 @@ from train_procgen.config.user_code import takes_arguments
 from train_procgen.errors import UsageError
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel.backend import tf
-from train_procgen.parallel.compute import Compute
 
 TrunkFunction = Callable[[], Any]
-_TRUNK_ADVICE = (
-    "--network must be a function without arguments that returns a Keras layer. baselines' "
-    "`lambda x: build_impala_cnn(x, depths=D)` is network='impala', depths=D here"
-)
+_SEED_STATE = "seed_generator_state"  # the name of the variable behind each random layer
+_TRAINING: ContextVar[TrainingPass | None] = ContextVar("training", default=None)
+
+
+class KerasModule:
+    """A built layer, whose weights are named `NAME_INDEX/WEIGHT`. It is called on one tensor.
+
+    With `has_training_mode`, it is called with `training=True` inside a learner's loss.
+    """
+
+    def __init__(self, name: str, layer: Any, example: tf.Tensor, has_training_mode: bool) -> None:
+        self.name, self.layer, self.has_training_mode = name, layer, has_training_mode
+        self.example_output = self(example)
+        weights = {f"{name}_{i}/{weight.name}": weight for i, weight in enumerate(layer.weights)}
+        self.variables = {key: weight.value for key, weight in weights.items()}
+        frozen = {id(weight) for weight in layer.non_trainable_weights}
+        self.trainable = {k: w.value for k, w in weights.items() if id(w) not in frozen}
+        self.statistics = {
+            key: weight.value
+            for key, weight in weights.items()
+            if has_training_mode
+            and self.trainable
+            and id(weight) in frozen
+            and weight.dtype == "float32"
+        }
+        seeds = [v for v in layer.non_trainable_variables if v.name == _SEED_STATE]
+        self.is_random = has_training_mode and bool(seeds)
+
+    def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
+        inputs, training = tf.cast(inputs, tf.float32), _TRAINING.get()
+        if training and self.has_training_mode and self.layer.trainable:
+            return training.call(self, inputs)
+        return self.layer(inputs, training=False)
 
 
 class KerasTrunk:
-    """The layer maps float frames, still from 0 to 255 as in baselines, to [batch, latent]."""
+    """A user's trunk. It maps float frames, from 0 to 255 as in baselines, to [batch, latent]."""
 
     def __init__(
-        self, make: TrunkFunction, spec: NetworkSpec, compute: Compute, rng: np.random.Generator
+        self,
+        make: TrunkFunction,
+        name: str,
+        spec: NetworkSpec,
+        precision: str,
+        training_mode: bool,
+        rng: np.random.Generator,
     ) -> None:
-        with _keras_defaults(compute.precision, seed=int(rng.integers(2**31))):
-            if isinstance(make, tf.keras.layers.Layer) or not takes_arguments(make, 0):
-                raise UsageError(_TRUNK_ADVICE)
-            self._layer = make()
-            if not isinstance(self._layer, tf.keras.layers.Layer):
-                raise UsageError(
-                    f"network must return a Keras layer, not {type(self._layer).__name__}"
-                )
-            latent = self(tf.zeros([2, *spec.input_shape], spec.dtype), None)
-        if len(latent.shape) != 2:
-            raise UsageError(f"network must map frames to [batch, latent], not {latent.shape}")
-        self.latent = int(latent.shape[1])
-        self.variables = {
-            f"trunk_{index}/{weight.name}": weight.value
-            for index, weight in enumerate(self._layer.weights)
-        }
-        frozen = {id(weight.value) for weight in self._layer.non_trainable_weights}
-        self.frozen = {name for name, value in self.variables.items() if id(value) in frozen}
-        if len(self._layer.non_trainable_variables) > 0:
-            warnings.warn(
-                "network has state that is not trained. It is always called with training=False, "
-                "so Keras dropout is off and batch normalisation's statistics stay as they are.",
-                stacklevel=1,
+        if isinstance(make, tf.keras.layers.Layer) or not takes_arguments(make, 0):
+            raise UsageError(
+                "--network must be a function without arguments that returns a Keras layer. "
+                "baselines' `lambda x: build_impala_cnn(x, depths=D)` is network='impala', "
+                "depths=D here"
             )
+        with seeded_keras(rng), _keras_precision(precision):
+            if not isinstance(layer := make(), tf.keras.layers.Layer):
+                raise UsageError(f"--network must return a Keras layer, not {type(layer).__name__}")
+            opted_in = training_mode or getattr(make, "training_mode", False)
+            self.module = KerasModule(name, layer, tf.zeros([2, *spec.input_shape]), opted_in)
+        if len(shape := self.module.example_output.shape) != 2:
+            raise UsageError(f"--network must map frames to [batch, latent], not {shape}")
+        self.latent, self.variables = int(shape[1]), self.module.variables
+
+    def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
+        return self.module(obs)
+
+    def ignores_training_mode(self) -> bool:
+        """Whether the layer would act differently in training, but has not opted in."""
+        layer = self.module.layer
+        return not self.module.has_training_mode and bool(
+            layer.non_trainable_variables or layer.losses
+        )
 
     def renamed(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Give baselines' `layer_N/kernel` and `layer_N/bias` the names of this trunk's weights.
@@ -66,24 +101,79 @@ class KerasTrunk:
             raise UsageError(
                 f"its trunk has {len(theirs)} weights, and the network's has {len(self.variables)}"
             )
-        paths = [re.sub(r".*/(?=layer_\d+/)", "", weight.path) for weight in self._layer.weights]
+        paths = [re.sub(r".*/(?=layer_\d+/)", "", w.path) for w in self.module.layer.weights]
         order = paths if set(paths) == set(theirs) else theirs
         names = dict(zip(order, self.variables, strict=True))
         return {names.get(name, name): array for name, array in arrays.items()}
 
-    def __call__(self, frames: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
-        return self._layer(tf.cast(frames, tf.float32), training=False)
+
+class TrainingPass:
+    """The context in which a learner traces its loss, and Keras layers are in training mode.
+
+    They are called without side effects. Their random numbers come from the micro-batch's `seeds`,
+    and their new statistics are collected for the optimizer. So streams cannot race, the learners
+    agree, and a resume is exact. Of several calls of one layer, the first counts.
+    """
+
+    def __init__(self, seeds: tf.Tensor | None) -> None:
+        self._seeds = seeds
+        self._new_values: dict[Any, tf.Tensor] = {}
+        self._losses: dict[KerasModule, list[tf.Tensor]] = {}
+
+    def __enter__(self) -> TrainingPass:
+        self._token = _TRAINING.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _TRAINING.reset(self._token)
+
+    def call(self, module: KerasModule, inputs: tf.Tensor) -> tf.Tensor:
+        layer, state = module.layer, module.layer.non_trainable_variables
+        before = [self._initial(v, f"{module.name}/{index}") for index, v in enumerate(state)]
+        trainable = [variable.value for variable in layer.trainable_variables]
+        outputs, after, losses = layer.stateless_call(
+            trainable, before, inputs, training=True, return_losses=True
+        )
+        self._losses.setdefault(module, losses)
+        for variable, value in zip(state, after, strict=True):
+            self._new_values.setdefault(variable.value.ref(), value)
+        return outputs
+
+    def change_of(self, variable: tf.Variable) -> tf.Tensor:
+        return self._new_values.get(variable.ref(), variable) - variable
+
+    def layer_losses(self, trained: Mapping[str, tf.Variable]) -> Iterator[dict[str, tf.Tensor]]:
+        """The terms of `layer.losses`, for the layers that were called and are being trained."""
+        for module, losses in self._losses.items():
+            if losses and module.trainable.keys() & trained.keys():
+                total = tf.add_n([tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in losses])
+                yield {"loss": total, f"{module.name.removeprefix('parts/')}_losses": total}
+
+    def _initial(self, variable: Any, place: str) -> Any:
+        if variable.name != _SEED_STATE:
+            return variable.value
+        assert self._seeds is not None
+        salt = [zlib.crc32(place.encode()) >> 1, 0]
+        return tf.cast(tf.bitwise.bitwise_xor(self._seeds[0], salt), variable.dtype)
 
 
 @contextmanager
-def _keras_defaults(precision: str, seed: int) -> Iterator[None]:
-    """Keras takes new layers' precision, and their initialisers' seeds, from global state."""
-    settings = tf.keras.mixed_precision
-    policy, random_state = settings.global_policy(), random.getstate()
-    settings.set_global_policy("mixed_bfloat16" if precision == "bfloat16" else "float32")
-    random.seed(seed)
+def seeded_keras(rng: np.random.Generator) -> Iterator[None]:
+    """Keras's initialisers take their seeds from Python's global generator, so seed that."""
+    before = random.getstate()
+    random.seed(int(rng.integers(2**31)))
     try:
         yield
     finally:
-        settings.set_global_policy(policy)
-        random.setstate(random_state)
+        random.setstate(before)
+
+
+@contextmanager
+def _keras_precision(precision: str) -> Iterator[None]:
+    settings = tf.keras.mixed_precision
+    before = settings.global_policy()
+    settings.set_global_policy("mixed_bfloat16" if precision == "bfloat16" else "float32")
+    try:
+        yield
+    finally:
+        settings.set_global_policy(before)

@@ -6,28 +6,39 @@ Everything after the trunk is float32, whatever the precision of the convolution
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
 from train_procgen.config.network import MLP
+from train_procgen.errors import UsageError
 from train_procgen.moments import Moments
 from train_procgen.networks.distributions import Categorical, Distribution, Gaussian
 from train_procgen.networks.impala import Impala
-from train_procgen.networks.keras_module import KerasTrunk, TrunkFunction
+from train_procgen.networks.keras_module import KerasModule, KerasTrunk, TrunkFunction
 from train_procgen.networks.lstm import run_lstm
 from train_procgen.networks.mlp import Mlp
-from train_procgen.networks.spec import NetworkSpec, check_arrays, orthogonal
+from train_procgen.networks.spec import (
+    PARTS_PREFIX,
+    VALUE_PREFIX,
+    NetworkSpec,
+    check_arrays,
+    orthogonal,
+)
 from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import Compute
 
 _GAINS = {"lstm/wx": 1.0, "lstm/wh": 1.0, "pi/w": 0.01, "vf/w": 1.0}
+_VALUE_DROPOUT_PLACE = 1000  # past the places of the policy's trunk
+Trunk = KerasTrunk | Impala | Mlp
 
 
 class Network:
-    """`variables` has every weight by name, and `trainable` those that a learner may change."""
+    """`variables` has every weight by name, with those of the layers that parts have added."""
 
     def __init__(
         self,
@@ -35,24 +46,76 @@ class Network:
         compute: Compute,
         rng: np.random.Generator,
         make_trunk: TrunkFunction | None = None,
+        training_mode: bool = False,
     ) -> None:
-        self.trunk: KerasTrunk | Impala | Mlp
-        with tf.device(compute.device):
+        self._device, self.modules = compute.device, list[KerasModule]()
+        self.variables: dict[str, tf.Variable] = {}
+
+        def add_trunk(prefix: str) -> Trunk:
             if make_trunk:
-                self.trunk = KerasTrunk(make_trunk, spec, compute, rng)
-            else:
-                self.trunk = Mlp(spec, rng) if spec.trunk == MLP else Impala(spec, compute, rng)
+                name, precision = f"{prefix}trunk", compute.precision
+                custom = KerasTrunk(make_trunk, name, spec, precision, training_mode, rng)
+                self.modules.append(custom.module)
+                self.variables |= custom.variables
+                return custom
+            place = _VALUE_DROPOUT_PLACE if prefix else 0
+            trunk = Mlp(spec, rng) if spec.trunk == MLP else Impala(spec, compute, rng, place)
+            self.variables |= {prefix + name: v for name, v in trunk.variables.items()}
+            return trunk
+
+        with tf.device(compute.device):
+            self.trunk = add_trunk("")
             self.spec = dataclasses.replace(spec, latent=self.trunk.latent)
-            self.variables = self.trunk.variables | {
-                name: tf.Variable(
-                    orthogonal(shape, _GAINS[name], rng) if len(shape) > 1 else tf.zeros(shape)
-                )
-                for name, shape in self.spec.head_shapes().items()
-            }
-        frozen = getattr(self.trunk, "frozen", ())
-        self.trainable = {name: v for name, v in self.variables.items() if name not in frozen}
+            for name, shape in self.spec.head_shapes().items():
+                first = orthogonal(shape, _GAINS[name], rng) if len(shape) > 1 else tf.zeros(shape)
+                self.variables[name] = tf.Variable(first)
+            self.value_trunk = add_trunk(VALUE_PREFIX) if spec.value_network == "separate" else None
         self.distribution: type[Distribution] = Gaussian if spec.continuous else Categorical
         self.normalizer = ObsNormalizer(spec)
+        # These three are for the parts, which have no other use for `spec`.
+        self.obs_shape, self.latent_size = spec.input_shape, self.spec.latent
+        self.num_actions = spec.actions
+
+    @property
+    def trainable(self) -> dict[str, tf.Variable]:
+        frozen = {n for each in self.modules for n in each.variables.keys() - each.trainable.keys()}
+        return {name: v for name, v in self.variables.items() if name not in frozen}
+
+    @property
+    def value_variables(self) -> dict[str, tf.Variable]:
+        """The trainable variables of the value head, and of its trunk if that is separate."""
+        return {n: v for n, v in self.trainable.items() if n.startswith((VALUE_PREFIX, "vf/"))}
+
+    def add_layer(self, name: str, layer: Any, input_shape: Sequence[int]) -> KerasModule:
+        if not isinstance(layer, tf.keras.layers.Layer):
+            raise UsageError(f"add_layer takes a Keras layer, and {name} is {type(layer).__name__}")
+        if any(module.name == PARTS_PREFIX + name for module in self.modules):
+            raise UsageError(f"there are two layers named {name}: rename one of them")
+        with tf.device(self._device):
+            module = KerasModule(PARTS_PREFIX + name, layer, tf.zeros([2, *input_shape]), True)
+        self.modules.append(module)
+        self.variables |= module.variables
+        return module
+
+    def require_added(self, attributes: Mapping[str, Any], owner: str) -> None:
+        """Refuse a trainable layer or variable that a part keeps but has not added."""
+        known = {id(variable) for variable in self.variables.values()}
+        for name, value in attributes.items():
+            is_layer = hasattr(value, "trainable_weights") and value.trainable
+            weights = [w.value for w in value.trainable_weights] if is_layer else [value]
+            is_unknown = any(
+                isinstance(w, tf.Variable) and w.trainable and id(w) not in known for w in weights
+            )
+            if is_unknown or (is_layer and not value.built):
+                raise UsageError(
+                    f"nothing would train or save {owner}.{name}: make it a Keras layer, and pass "
+                    "it through add_layer"
+                )
+
+    def statistics_beside(self, trained: Mapping[str, tf.Variable]) -> dict[str, tf.Variable]:
+        """The batch statistics of the Keras layers that have variables among `trained`."""
+        modules = [module for module in self.modules if module.trainable.keys() & trained.keys()]
+        return {name: v for module in modules for name, v in module.statistics.items()}
 
     def __call__(self, batch: Batch) -> Outputs:
         """Run on "obs", with the batch's "dropout_keys", "states" and "masks" if it has them."""
@@ -74,6 +137,16 @@ class Network:
             variable.assign(weights[name])
         if statistics:
             self.normalizer.moments = Moments(*(weights[n].astype(np.float64) for n in statistics))
+
+    @contextmanager
+    def using_weights(self, weights: Mapping[str, Array]) -> Iterator[None]:
+        """Run the block with other weights, such as an earlier policy's."""
+        present = self.get_weights()
+        self.set_weights(weights)
+        try:
+            yield
+        finally:
+            self.set_weights(present)
 
 
 class Outputs:
@@ -101,26 +174,45 @@ class Outputs:
     @cached_property
     def logits(self) -> tf.Tensor:
         """The policy's logits. For continuous actions: the means, then the log deviations."""
-        logits = self._heads[:, :-1]
+        is_shared = self._network.spec.value_network == "shared"
+        logits = self._both_heads[:, :-1] if is_shared else self._head("pi", self._head_input)
         if not self._network.spec.continuous:
             return logits
         return tf.concat([logits, tf.zeros_like(logits) + self._network.variables["pi/logstd"]], 1)
 
     @cached_property
     def values(self) -> tf.Tensor:
-        return self._heads[:, -1]
+        network, batch = self._network, self._batch
+        if network.spec.value_network == "shared":
+            return self._both_heads[:, -1]
+        if network.value_trunk:
+            features = network.value_trunk(batch["obs"], batch.get("dropout_keys"))
+            return self._head("vf", tf.cast(features, tf.float32))[:, 0]
+        return self._head("vf", tf.stop_gradient(self._head_input))[:, 0]
 
     @cached_property
     def policy(self) -> Distribution:
         return self._network.distribution(self.logits)
 
+    def kl_from(self, old_logits: tf.Tensor) -> tf.Tensor:
+        """KL(the policy of `old_logits` || this policy), for each sample."""
+        return self._network.distribution(old_logits).kl(self.logits)
+
     @cached_property
-    def _heads(self) -> tf.Tensor:
-        """Both heads in one matrix product."""
-        variables, units = self._network.variables, self._network.spec.lstm
-        features = self.states[:, units:] if units else self.latent
+    def _head_input(self) -> tf.Tensor:
+        units = self._network.spec.lstm
+        return self.states[:, units:] if units else self.latent
+
+    @cached_property
+    def _both_heads(self) -> tf.Tensor:
+        """The logits and the value from one matrix product."""
+        variables, features = self._network.variables, self._head_input
         kernel, bias = (tf.concat([variables[f"pi/{p}"], variables[f"vf/{p}"]], -1) for p in "wb")
         return tf.matmul(features, kernel) + bias
+
+    def _head(self, name: str, features: tf.Tensor) -> tf.Tensor:
+        variables = self._network.variables
+        return tf.matmul(features, variables[f"{name}/w"]) + variables[f"{name}/b"]
 
 
 class ObsNormalizer:
@@ -135,6 +227,14 @@ class ObsNormalizer:
         if not self._is_on:
             return obs
         return self.moments.in_deviations(obs - self.moments.mean).astype(np.float32)
+
+    def on_tensor(self, obs: tf.Tensor) -> tf.Tensor:
+        """The same in TensorFlow's operations, for gradients and for an exported model."""
+        if not self._is_on:
+            return obs
+        mean, deviation = self.moments.mean, np.sqrt(self.moments.variance + 1e-8)
+        scaled = (tf.cast(obs, tf.float64) - mean) / deviation
+        return tf.cast(tf.clip_by_value(scaled, -10, 10), tf.float32)
 
     def update(self, obs: Array) -> None:
         if self._is_on:

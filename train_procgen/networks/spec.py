@@ -23,6 +23,8 @@ from train_procgen.errors import UsageError
 CUSTOM = "custom"  # the trunk is a user's function, whose code is never stored
 CONVOLUTIONS_PER_STAGE = 5
 MLP_UNITS = 64
+VALUE_NETWORKS = ("shared", "detached", "separate")
+VALUE_PREFIX, PARTS_PREFIX = "value/", "parts/"  # of a separate value trunk, and of added layers
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -38,6 +40,7 @@ class NetworkSpec:
     lstm: int = 0
     frame_stack: int = 1
     normalize_obs: bool = False
+    value_network: str = "shared"  # one of VALUE_NETWORKS
 
     def __post_init__(self) -> None:
         sizes = (*self.obs_shape, self.actions, *self.depths, self.latent, self.frame_stack)
@@ -50,11 +53,17 @@ class NetworkSpec:
                 f"--network {self.trunk} needs uint8 [height, width, channel] frames, and the "
                 f"environment has {self.spaces}: use {MLP}"
             )
+        if self.value_network not in VALUE_NETWORKS:
+            raise UsageError(f"value_network must be one of {VALUE_NETWORKS}")
+        if self.lstm and self.value_network == "separate":
+            raise UsageError("--lstm is not allowed with a separate value network")
         if self.normalize_obs and self.dtype == "uint8":
             raise UsageError("--normalize_obs is not allowed for uint8 frames, which need none")
 
     @classmethod
-    def of(cls, config: NetworkConfig, spaces: Spaces) -> "NetworkSpec":
+    def of(
+        cls, config: NetworkConfig, spaces: Spaces, value_network: str = "shared"
+    ) -> "NetworkSpec":
         if config.network in CONVOLUTIONAL and spaces.has_channels_first:
             spaces = spaces.with_channels_last()
         return cls(
@@ -64,6 +73,7 @@ class NetworkSpec:
             lstm=config.lstm,
             frame_stack=config.frame_stack,
             normalize_obs=config.normalize_obs,
+            value_network=value_network,
             **spaces._asdict(),
         )
 
@@ -96,6 +106,8 @@ class NetworkSpec:
         trunk = self.impala_shapes() if self.trunk in CONVOLUTIONAL else {}
         if self.trunk == MLP:
             trunk = self.mlp_shapes()
+        if self.value_network == "separate":
+            trunk |= {VALUE_PREFIX + name: shape for name, shape in trunk.items()}
         return trunk | self.head_shapes() | self.statistics_shapes()
 
     def impala_shapes(self) -> Shapes:

@@ -65,7 +65,8 @@ class Share:
 
     threads: int
     turn: int  # its index when the host's GPUs are assigned, learners first
-    neighbours: int  # the ranks on the host, this one included
+    ranks: int  # on the host, this one included
+    learners: int  # of those
 
 
 def divide_cores(cores: int, learners: int, index: int) -> int:
@@ -82,7 +83,8 @@ def share_host(workers: WorkerGroup) -> Share:
     learners = [rank for rank in local if everyone[rank][2]]
     turn = (learners + [rank for rank in local if rank not in learners]).index(me)
     if not workers.is_learner:
-        return Share(1, turn, len(local))
+        return Share(1, turn, len(local), len(learners))
     rivals = [rank for rank in learners if everyone[rank][1] == allowed]
     # joblib counts the cores that affinity and a container's quota leave to this process.
-    return Share(divide_cores(joblib.cpu_count(), len(rivals), rivals.index(me)), turn, len(local))
+    threads = divide_cores(joblib.cpu_count(), len(rivals), rivals.index(me))
+    return Share(threads, turn, len(local), len(learners))

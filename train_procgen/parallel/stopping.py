@@ -1,11 +1,11 @@
 """Turns signals and the time limit into a request that every rank notices within moments."""
 
 import signal
+import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-
-import psutil
+from typing import Any
 
 from train_procgen.errors import EXIT_RESUME_ME, Interrupted
 from train_procgen.parallel.failure import end_job
@@ -19,28 +19,37 @@ def never() -> None:
     """The `poll` of work that cannot be interrupted."""
 
 
-def handle_signals(handler: Callable[[int, FrameType | None], None]) -> None:
-    """Handle the signals that ask a job to stop. SIGHUP stays ignored if it is, as under nohup."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, handler)
+def handle_signals(handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
+    """Handle the signals that ask a job to stop, and return their former handlers.
+
+    SIGHUP stays ignored if it is, as under nohup.
+    """
+    if threading.current_thread() is not threading.main_thread():  # only it may set handlers
+        return {}
+    numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    numbers += [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return {number: signal.signal(number, handler) for number in numbers}
 
 
 class StopRequest:
-    """Takes over the signals of `handle_signals` for the rest of the process."""
+    """Takes over the signals until `release`. `--max_hours` counts from the time `since`."""
 
-    def __init__(self, world: Ranks) -> None:
+    def __init__(self, world: Ranks, since: float) -> None:
         self.reason: str | None = None
         self._notices = Notices(world, _STOP_TAG)
-        self._deadline = float("inf")
+        self._since, self._deadline = since, float("inf")
         self._training = False
-        handle_signals(self._on_signal)
+        self._former_handlers = handle_signals(self._on_signal)
+
+    def release(self) -> None:
+        for number, handler in self._former_handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
 
     def start_training(self, max_hours: float | None) -> None:
         """From now on there is work to save, so a signal no longer ends the job on the spot."""
         self._training = True
         if max_hours is not None:
-            self._deadline = psutil.Process().create_time() + max_hours * 3600
+            self._deadline = self._since + max_hours * 3600
 
     def poll(self) -> None:
         """Raise Interrupted if any rank has been asked to stop."""

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from train_procgen.algorithms import ALGORITHMS
+from train_procgen.algorithms.ppo2 import PPO2
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import normalised_return, scoring_mode
 from train_procgen.config.plan import experiment_settings, plan_new_run
+from train_procgen.core.parts import options_of
 from train_procgen.errors import UsageError
 from train_procgen.results.series import Run
 
@@ -52,10 +56,19 @@ def _label(setup: dict[str, Any], everyone: list[dict[str, Any]]) -> str:
     if "published" in setup:
         return f"OpenAI {setup['published']}"
     peers = [s for s in everyone if "published" not in s and s.get("logs") == setup.get("logs")]
-    differing = [name for name in setup if any(peer.get(name) != setup[name] for peer in peers)]
-    defaults = experiment_settings(plan_new_run({"precision": "float32"}, 1))
+    # An option of a user's part sets a run apart only from the runs that have that part.
+    differing = [
+        name for name in setup if any(p.get(name, setup[name]) != setup[name] for p in peers)
+    ]
+    differing += [
+        name for name in EnvConfig.names() if name in setup and any(name not in p for p in peers)
+    ]
+    algorithm = ALGORITHMS.get(setup.get("algorithm", ""), PPO2)
+    defaults = experiment_settings(plan_new_run({**algorithm.defaults, "precision": "float32"}, 1))
+    defaults |= {name: field.default for name, field in options_of(algorithm).items()}
     unusual = [name for name in differing if setup[name] != defaults.get(name)]
-    parts = [f"{name} {_spell(setup[name])}" for name in unusual or differing]
+    named = ["algorithm"] if "algorithm" in differing and not unusual else unusual or differing
+    parts = [f"{name} {_spell(setup[name])}" for name in dict.fromkeys(named)]
     if len(parts) > 2 and not unusual:
         parts = ["defaults"]
     return ", ".join([setup["logs"], *parts] if "logs" in setup else parts) or "train-procgen"

@@ -17,7 +17,7 @@ import safetensors.numpy
 from train_procgen.arrays import Array, State
 from train_procgen.config.level_history import History
 from train_procgen.errors import DamagedCheckpointError, UsageError
-from train_procgen.networks.spec import CUSTOM, NetworkSpec, check_arrays
+from train_procgen.networks.spec import CUSTOM, PARTS_PREFIX, NetworkSpec, check_arrays
 from train_procgen.runs.files import write_whole
 from train_procgen.runs.migrations import migrate
 
@@ -29,22 +29,23 @@ SUFFIX = ".safetensors"
 class Checkpoint:
     network: NetworkSpec
     weights: dict[str, Array]
-    optimizer: State | None = None  # its step, and its slots by name
+    optimizer: State | None = None  # the main learner's: its step, and its slots by name
     settings: dict[str, Any] = field(default_factory=dict)  # the options that are known
     update: int | None = None
     progress: State | None = None  # the rest of what resuming needs
     trained_on: History = field(default_factory=lambda: [None])
+    other_optimizers: dict[str, State] = field(default_factory=dict)  # by their learners' names
     from_baselines: bool = False  # such a file has the weights' shapes, but not the network
 
     def __post_init__(self) -> None:
         # Checking the arrays first means that a manifest cannot make us build a huge network.
         shapes = {name: array.shape for name, array in self.weights.items()}
         is_custom = self.network.trunk == CUSTOM
-        check_arrays(self.weights, (shapes if is_custom else {}) | self.network.shapes())
-        trained = {k: v for k, v in shapes.items() if k not in self.network.statistics_shapes()}
-        for name, slot in (self.optimizer or {}).items():
-            if name != "step" and not is_custom:
-                check_arrays(slot, trained)
+        users = {n: shape for n, shape in shapes.items() if is_custom or n.startswith(PARTS_PREFIX)}
+        check_arrays(self.weights, users | self.network.shapes())
+        for optimizer in (self.optimizer or {}, *self.other_optimizers.values()):
+            for slot in (value for name, value in optimizer.items() if name != "step"):
+                check_arrays(slot, {name: shapes[name] for name in shapes.keys() & slot.keys()})
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -102,7 +103,7 @@ def _detach(tree: Any, name: str, arrays: dict[str, Array]) -> Any:
         return {key: _detach(value, f"{name}/{key}", arrays) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
         return [_detach(value, f"{name}/{index}", arrays) for index, value in enumerate(tree)]
-    return tree
+    return tree.item() if isinstance(tree, np.generic) else tree
 
 
 def _attach(tree: Any, arrays: dict[str, Array]) -> Any:

@@ -12,12 +12,19 @@ from pathlib import Path
 from typing import IO
 
 from train_procgen.config.plan import LEARNER, TEST_WORKER
-from train_procgen.errors import UsageError
+from train_procgen.errors import DamagedCheckpointError, UsageError
 from train_procgen.runs import files
 from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.runs.lock import take_lock
 from train_procgen.runs.logs import Log, Row, is_as_written, read_rows
-from train_procgen.runs.lookup import checkpoint_path, numbered_checkpoints
+from train_procgen.runs.lookup import (
+    Found,
+    Report,
+    checkpoint_path,
+    numbered_checkpoints,
+    open_checkpoint,
+    whole_checkpoints,
+)
 from train_procgen.runs.metadata import read_metadata
 
 _LOGS = {LEARNER: ("progress.csv", "train"), TEST_WORKER: ("progress-test.csv", "test")}
@@ -29,6 +36,7 @@ class RunFolder:
         self.path = path
         self.metadata_path = path / "config.json"
         self.checkpoints = path / "checkpoints"
+        self.mid_phase_path = self.checkpoints / "mid-phase.safetensors"
         self.notes: list[str] = []  # for the user, on what was set aside
         self._lock: IO[bytes] | None = None
         self._made_here = False
@@ -131,10 +139,29 @@ class RunFolder:
         for log in self._logs.values():
             log.sync()
         write_checkpoint(checkpoint_path(self.checkpoints, checkpoint.update or 0), checkpoint)
+        with files.naming(self.mid_phase_path):
+            self.mid_phase_path.unlink(missing_ok=True)
         for update, path in list(numbered_checkpoints(self.checkpoints).items())[:-keep]:
             if update != best_update:
                 with files.naming(path):
                     path.unlink(missing_ok=True)
+
+    def save_mid_phase(self, checkpoint: Checkpoint) -> None:
+        """Write the state within an algorithm's extra phase, which only a resume reads."""
+        write_checkpoint(self.mid_phase_path, checkpoint)
+
+    def newest_checkpoint(self, report: Report) -> Found | None:
+        """The checkpoint to resume from."""
+        found = next(whole_checkpoints(self.checkpoints, report), None)
+        if os.path.exists(self.mid_phase_path):
+            try:
+                later = open_checkpoint(self.mid_phase_path)
+            except DamagedCheckpointError as damage:
+                report(f"warning: {damage}; passing over it")
+                return found
+            if not found or (later.update or 0) >= (found[1].update or 0):
+                return self.mid_phase_path, later
+        return found
 
     def video_path(self, update: int) -> Path:
         with files.naming(self.path / "videos"):

@@ -31,6 +31,7 @@ def _run(flags: Flags, work: Work, arguments: Sequence[str]) -> None:
     try:
         handle_signals(_unwind)
         world = join_job()
+        flags.add_users_options(arguments)
         if "--help" not in arguments and "-h" not in arguments:
             work(flags.read(arguments), world)
         elif world.is_root:

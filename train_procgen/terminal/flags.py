@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from train_procgen.config.environment import EnvConfig
@@ -12,6 +12,7 @@ from train_procgen.config.kinds import Listed, Several, Switch, Truth, nearest, 
 from train_procgen.config.options import Options, convert
 from train_procgen.config.training import ComputeConfig
 from train_procgen.errors import UsageError
+from train_procgen.methods import user_options
 
 
 class Flags(argparse.ArgumentParser):
@@ -26,6 +27,7 @@ class Flags(argparse.ArgumentParser):
             description=description,
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
+            conflict_handler="resolve",  # a user's copy of a built-in algorithm has its options
         )
         self.usage = "%(prog)s [options]"
         self._needs_path = False
@@ -40,10 +42,23 @@ class Flags(argparse.ArgumentParser):
 
     def add_group(self, options: type[Options], inherited: bool = False) -> None:
         title = (options.__doc__ or "").splitlines()[0].rstrip(".")
+        self.add_options(title, dataclasses.fields(options), inherited)
+
+    def add_users_options(self, arguments: Sequence[str]) -> None:
+        """Add the options of the parts that `arguments` name. This imports the user's code."""
+        typed = vars(self.parse_known_args([a for a in arguments if a not in ("-h", "--help")])[0])
+        checked = {n: convert(self._fields[n], value) for n, value in typed.items() if n != "paths"}
+        for title, fields in user_options(checked).items():
+            new = [field for name, field in fields.items() if self._fields.get(name) is not field]
+            self.add_options(title, new, inherited=self._needs_path)
+
+    def add_options(
+        self, title: str, fields: Iterable[dataclasses.Field[Any]], inherited: bool = False
+    ) -> None:
         group = self.add_argument_group(
             f"{title} (by default as in the run)" if inherited else title
         )
-        for field in dataclasses.fields(options):
+        for field in fields:
             self._fields[field.name] = field
             kind, text = field.metadata["kind"], field.metadata["help"]
             names = [f"--{name}" for name in (field.name, field.metadata["alias"]) if name]
@@ -58,7 +73,7 @@ class Flags(argparse.ArgumentParser):
                 shape["action"] = "extend"
             if isinstance(kind, Truth):
                 shape = {"nargs": "?", "const": True}
-            group.add_argument(*names, metavar=kind.metavar, help=text, **shape)
+            group.add_argument(*names, metavar=kind.metavar, help=text.replace("%", "%%"), **shape)
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         typed, extra = self.parse_known_args(arguments)

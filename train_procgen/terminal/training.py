@@ -1,5 +1,6 @@
 """What a training run shows: one summary, then a progress bar or a line per update."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ def show_summary(plan: Plan, settings: Mapping[str, Any], device: str, folder: P
         env = EnvConfig.pick(settings)
         lines["game"] = env.title
         lines["levels"] = describe_levels(env)
+    lines["method"] = ", ".join([config.algorithm, *(config.addon or ())])
     lines["network"] = config.network
     testers = len(plan.roles) - plan.learners
     lines["ranks"] = f"{plan.learners} learner(s), {testers} test worker(s)"
@@ -36,30 +38,47 @@ def show_summary(plan: Plan, settings: Mapping[str, Any], device: str, folder: P
         say(note)
 
 
+class UpdateDisplay:
+    """Moves the progress bar on a terminal, and prints lines elsewhere."""
+
+    def __init__(self, plan: Plan, done: int, advance: Callable[[int, str], None]) -> None:
+        self._plan, self._first, self._advance = plan, done, advance
+        self._start, self._on_terminal = time.monotonic(), console().is_terminal
+        self._phase_shown_at = -math.inf
+
+    def show_update(self, rows: Rows) -> None:
+        row, plan = rows[LEARNER], self._plan
+        update = int(row["misc/nupdates"])
+        pace = (time.monotonic() - self._start) / (update - self._first)
+        returns = {
+            "return": row["eprewmean"],
+            "test": rows.get(TEST_WORKER, {}).get("eprewmean"),
+            "eval": row.get("eval_eprewmean"),
+        }
+        parts = [f"{name} {value:.2f}" for name, value in returns.items() if value is not None]
+        parts.append(f"{plan.global_batch / pace:,.0f} steps/s")
+        parts.append(f"{_duration(pace * (plan.updates - update))} left")
+        self._phase_shown_at = -math.inf
+        if self._on_terminal:
+            self._advance(update, "  ".join(parts))
+        else:
+            steps = f"steps {row['misc/global_timesteps']:,.0f}"
+            say("  ".join([f"update {update}/{plan.updates}", steps, *parts]))
+
+    def show_phase(self, update: int, done: int, total: int) -> None:
+        """Show how far an algorithm's extra phase is: in a file or pipe, once a minute."""
+        text = f"auxiliary phase {done:,}/{total:,}"
+        if self._on_terminal:
+            self._advance(update, text)
+        elif time.monotonic() - self._phase_shown_at > 60:
+            self._phase_shown_at = time.monotonic()
+            say(f"{text} after update {update}")
+
+
 @contextmanager
-def showing_updates(plan: Plan, done: int) -> Iterator[Callable[[Rows], None]]:
-    start, on_terminal = time.monotonic(), console().is_terminal
+def showing_updates(plan: Plan, done: int) -> Iterator[UpdateDisplay]:
     with progress_bar("update", plan.updates, done, keep=True) as advance:
-
-        def show(rows: Rows) -> None:
-            row = rows[LEARNER]
-            update = int(row["misc/nupdates"])
-            pace = (time.monotonic() - start) / (update - done)
-            returns = {
-                "return": row["eprewmean"],
-                "test": rows.get(TEST_WORKER, {}).get("eprewmean"),
-                "eval": row.get("eval_eprewmean"),
-            }
-            parts = [f"{name} {value:.2f}" for name, value in returns.items() if value is not None]
-            parts.append(f"{plan.global_batch / pace:,.0f} steps/s")
-            parts.append(f"{_duration(pace * (plan.updates - update))} left")
-            if on_terminal:
-                advance(update, "  ".join(parts))
-            else:
-                steps = f"steps {row['misc/global_timesteps']:,.0f}"
-                say("  ".join([f"update {update}/{plan.updates}", steps, *parts]))
-
-        yield show
+        yield UpdateDisplay(plan, done, advance)
 
 
 def _duration(seconds: float) -> str:

@@ -11,6 +11,7 @@ from train_procgen.build import build, restore
 from train_procgen.config.level_history import extended
 from train_procgen.config.plan import LEARNER, Plan
 from train_procgen.config.user_code import UserCode
+from train_procgen.core.parts import MAIN_LEARNER
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.parallel.compute import CPU, Compute
 from train_procgen.parallel.ranks import Ranks
@@ -53,7 +54,7 @@ def launch(
                 say(f"{folder.path} is complete: {start.done} updates are done")
             return None
         workers = WorkerGroup(world, float(start.plan.roles[world.rank] == LEARNER))
-        check_hosts(start.plan.config, workers, start.network)
+        check_hosts(start.plan.config, workers, start.network, code)
         world.from_root(claim_folder)
         loop = make_loop(start, workers, code, folder)
         loop.run(stop)
@@ -78,10 +79,17 @@ def make_loop(
         config = replace(config, precision="auto")  # this keeps bfloat16 only if this CPU has it
     agent = build(config, start.network, workers, code)
     progress = (start.checkpoint.progress or {}) if start.checkpoint else {}
-    if start.checkpoint:
-        restore(agent, start.checkpoint, config.load_path if not progress else "the checkpoint")
+    notes = _inexactness(start.plan, agent.compute, launches[-1], progress) if progress else []
+    if start.checkpoint and progress:
+        restore(agent, start.checkpoint, "the checkpoint", whole=True)
+    elif start.checkpoint:
+        restore(agent, start.checkpoint, config.load_path)
+        fits = agent.learners[MAIN_LEARNER].optimizer.export_state()["step"]
+        notes.append(
+            f"the optimizer {'goes on from its stored state' if fits else 'starts afresh'}"
+        )
     plan = start.plan.changed(
-        *(_inexactness(start.plan, agent.compute, launches[-1], progress) if progress else ()),
+        *notes,
         precision=agent.compute.precision,
         log_dir=str(folder.path) if folder else None,
     )
@@ -119,4 +127,7 @@ def _inexactness(plan: Plan, compute: Compute, before: State, progress: State) -
         )
     elif plan.config.use_generated_assets:
         reasons.append("Procgen cannot save games with use_generated_assets, so episodes restart")
+    restarts = tuple(progress["roles"]) != plan.roles or plan.config.use_generated_assets
+    if restarts and any(rank.get("buffer") for rank in progress["ranks"]):
+        reasons.append("the algorithm's buffer of rollouts starts empty")
     return [f"warning: this resume is not exact: {'; '.join(reasons)}"] if reasons else []

@@ -18,7 +18,7 @@ from train_procgen.runs.wandb_link import WandbLink
 from train_procgen.terminal.screen import say
 from train_procgen.terminal.training import show_summary, showing_updates
 from train_procgen.training.saver import Saver
-from train_procgen.training.trainer import Trainer
+from train_procgen.training.trainer import PhaseProgress, Trainer
 from train_procgen.training.validator import Validator
 
 
@@ -99,9 +99,17 @@ class TrainingLoop:
         stopwatch, is_root = trainer.agent.stopwatch, trainer.agent.workers.world.is_root
         validator = Validator(trainer.agent, self.folder, self.progress.get("best"))
         start = time.monotonic() - self.progress.get("elapsed", 0)
-        with showing_updates(plan, trainer.update) if is_root else nullcontext() as show:
+
+        def on_phase(progress: PhaseProgress) -> None:
+            with stopwatch.timing("saving"):
+                elapsed = time.monotonic() - start
+                saver.in_extra_phase(elapsed, validator.best, is_over=progress is None)
+            if display and progress and not (stop and stop.reason):
+                display.show_phase(trainer.update, *progress)
+
+        with showing_updates(plan, trainer.update) if is_root else nullcontext() as display:
             while trainer.update < plan.updates:
-                metrics = trainer.run_update()
+                metrics = trainer.run_update(on_phase)
                 with stopwatch.timing("evaluation"):
                     metrics |= validator.run(trainer.update) | self.more_metrics()
                 elapsed = time.monotonic() - start
@@ -114,8 +122,8 @@ class TrainingLoop:
                 with stopwatch.timing("saving"):
                     saver.after_update(elapsed, validator.best)
                 # After Ctrl-C a print can kill the job, so nothing is shown until all is saved.
-                if show and rows and not (stop and stop.reason):
-                    show(rows)
+                if display and rows and not (stop and stop.reason):
+                    display.show_update(rows)
                 if self.after_update:
                     self.after_update(trainer.update)
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from train_procgen.config.network import CONVOLUTIONAL, DEPTHS
 from train_procgen.config.training import TrainConfig
+from train_procgen.config.user_code import UserCode
 from train_procgen.errors import UsageError
+from train_procgen.methods import make_parts
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel import host
 from train_procgen.parallel.workers import WorkerGroup
@@ -20,12 +22,16 @@ _ACTIVATIONS_PER_FRAME = 500e3  # at the default depths
 _LEAST_MICROBATCH = 32
 
 
-def check_hosts(config: TrainConfig, workers: WorkerGroup, network: NetworkSpec) -> None:
+def check_hosts(
+    config: TrainConfig, workers: WorkerGroup, network: NetworkSpec, code: UserCode
+) -> None:
     """All ranks call this together. If any host lacks the memory or the GPU, all refuse."""
-    ranks, problem = host.share_host(workers).neighbours, None
+    share, problem = host.share_host(workers), None
+    algorithm, addons = make_parts(config, code)
+    has_next_obs = any("next_obs" in part.needs for part in (algorithm, *addons))
     try:
         host.refuse_absent_gpu(config.device)
-        _check_memory(config, ranks, network)
+        _check_memory(config, share, network, max(1, algorithm.buffer_size) + has_next_obs)
     except UsageError as refusal:
         problem = refusal
     for found in workers.world.exchange(problem):
@@ -33,7 +39,10 @@ def check_hosts(config: TrainConfig, workers: WorkerGroup, network: NetworkSpec)
             raise found
 
 
-def _check_memory(config: TrainConfig, ranks: int, network: NetworkSpec) -> None:
+def _check_memory(
+    config: TrainConfig, share: host.Share, network: NetworkSpec, rollouts: int
+) -> None:
+    """A learner holds that many `rollouts` at once, and a test worker one."""
     frame = math.prod(network.input_shape) * np.dtype(network.dtype).itemsize
     rollout = config.batch * (frame + _STEP_BESIDES_FRAME)
     weights = sum(map(math.prod, network.shapes().values()))
@@ -50,13 +59,20 @@ def _check_memory(config: TrainConfig, ranks: int, network: NetworkSpec) -> None
         scale = math.prod(network.obs_shape[:2]) * network.depths[0] / (64 * 64 * DEPTHS[0])
         need += min(size, config.batch // config.nminibatches) * _ACTIVATIONS_PER_FRAME * scale
         flags += f" with --microbatch_size {size}" if config.microbatch_size else ""
-    for count, limit, whose in (
-        (ranks, host.memory_limit(), "the host has"),
-        (1, host.process_memory_limit(), "ulimit leaves a rank"),
+    kept = (rollouts - 1) * rollout
+    flags += f", with the {rollouts} rollouts that its method keeps," if kept else ""
+    for count, total, limit, whose in (
+        (
+            share.ranks,
+            share.ranks * need + share.learners * kept,
+            host.memory_limit(),
+            "the host has",
+        ),
+        (1, need + kept, host.process_memory_limit(), "ulimit leaves a rank"),
     ):
-        if need * count > limit:
+        if total > limit:
             raise UsageError(
                 f"{flags} cannot fit in memory: {count} rank(s) would need at least "
-                f"{need * count / 1e9:,.1f} GB ({rollout / 1e9:,.1f} GB of rollout each), and "
-                f"{whose} {limit / 1e9:,.1f} GB"
+                f"{total / 1e9:,.1f} GB ({rollouts * rollout / 1e9:,.1f} GB of rollout for each "
+                f"learner), and {whose} {limit / 1e9:,.1f} GB"
             )

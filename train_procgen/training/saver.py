@@ -1,4 +1,4 @@
-"""Holds the last whole update in memory, and writes it as a checkpoint when one is due."""
+"""Holds a copy of the run's last consistent state, and writes it as a checkpoint when due."""
 
 import time
 from dataclasses import replace
@@ -15,47 +15,77 @@ _TIMED_CHECKPOINTS_KEPT = 5
 
 
 class Saver:
-    """All ranks call its methods together. Only rank 0 has a `folder`, and only it writes."""
+    """All ranks call its methods together. Only rank 0 has a `folder`, and only it writes.
+
+    The copy is taken after each update, because a stop may come in the middle of the next one.
+    Within an extra phase, only the parts' state is copied at each step. The weights are read when
+    they are needed, as they change only with the next optimizer step.
+    """
 
     def __init__(self, trainer: Trainer, folder: RunFolder | None, metadata: RunMetadata) -> None:
         self._trainer, self._folder, self._metadata = trainer, folder, metadata
-        self._world = trainer.agent.workers.world
-        self._unsaved: State | None = None  # this rank's part of the last whole update
-        self._common: tuple[Checkpoint, State] | None = None
+        self._agent, self._config = trainer.agent, trainer.plan.config
+        self._own: State = {}  # this rank's state
+        self._model: Checkpoint | None = None  # on rank 0, the weights and optimizers
+        self._progress: State = {}
+        self._is_unsaved = self._is_mid_phase = False
+        self._steps_at_copy: int | None = None  # set while the weights have not been copied
         self._saved_at = time.monotonic()
         self.update = trainer.update
 
     def after_update(self, elapsed: float, best: State | None) -> None:
-        """Copy the run's state now, because a stop may come in the middle of the next update."""
-        trainer = self._trainer
-        self.update, self._unsaved = trainer.update, trainer.export_state()
-        if self._folder:
-            progress = {"roles": trainer.plan.roles, "elapsed": elapsed, "best": best}
-            progress["run_id"] = self._metadata.run_id
-            self._common = checkpoint_of(trainer.agent, self._metadata.settings), progress
+        self.update, self._is_mid_phase = self._trainer.update, False
+        self._copy(elapsed, best)
+        interval = self._config.save_interval
+        is_due = self._is_time() if interval is None else interval and self.update % interval == 0
         is_best = best is not None and best["update"] == self.update
-        if self._world.broadcast(self._folder is not None and (is_best or self._is_due())):
-            self.save()
+        self._save_if(bool(is_due or is_best or self.update == self._trainer.plan.updates))
 
-    def _is_due(self) -> bool:
-        interval = self._trainer.plan.config.save_interval
-        if self.update == self._trainer.plan.updates:
-            return True
-        if interval is None:
-            return time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS
-        return interval > 0 and self.update % interval == 0
+    def in_extra_phase(self, elapsed: float, best: State | None, *, is_over: bool) -> None:
+        if is_over or self._steps_at_copy is None:
+            if not self._is_mid_phase:
+                self.save()  # evaluation reads whole updates only
+            self._is_mid_phase = True
+            self._copy(elapsed, best)
+        if not is_over:
+            self._own = self._own | self._agent.export_state()
+            self._progress, self._is_unsaved = self._progress | {"elapsed": elapsed}, True
+            self._steps_at_copy = self._agent.optimizer_steps
+        self._save_if(self._config.save_interval != 0 and self._is_time())
 
     def save(self) -> None:
-        """Write the last whole update, unless it has been written."""
-        if self._unsaved is None:
+        """Write the copy, unless it has been written."""
+        if not self._is_unsaved:
             return
-        ranks, self._unsaved = self._world.gather(self._unsaved), None
-        if self._folder and self._common:
-            model, progress = self._common
-            config = self._trainer.plan.config
-            keep = config.keep_checkpoints
-            if keep is None:
-                keep = _TIMED_CHECKPOINTS_KEPT if config.save_interval is None else 0
-            checkpoint = replace(model, update=self.update, progress=progress | {"ranks": ranks})
-            self._folder.save(checkpoint, keep, (progress["best"] or {}).get("update"))
+        ranks, self._is_unsaved = self._agent.workers.world.gather(self._own), False
         self._saved_at = time.monotonic()
+        if not (self._folder and self._model):
+            return
+        if self._steps_at_copy is not None:
+            if self._steps_at_copy != self._agent.optimizer_steps:
+                return  # the phase took a step and did not yield, so the last file must serve
+            self._model = checkpoint_of(self._agent, self._metadata.settings)
+        progress = self._progress | {"ranks": ranks}
+        checkpoint = replace(self._model, update=self.update, progress=progress)
+        if self._is_mid_phase:
+            self._folder.save_mid_phase(checkpoint)
+            return
+        keep = self._config.keep_checkpoints
+        if keep is None:
+            keep = _TIMED_CHECKPOINTS_KEPT if self._config.save_interval is None else 0
+        self._folder.save(checkpoint, keep, (self._progress["best"] or {}).get("update"))
+
+    def _copy(self, elapsed: float, best: State | None) -> None:
+        self._own, self._is_unsaved, self._steps_at_copy = self._trainer.export_state(), True, None
+        self._progress = {"roles": self._trainer.plan.roles, "elapsed": elapsed, "best": best}
+        self._progress["run_id"] = self._metadata.run_id
+        if self._folder:
+            self._model = checkpoint_of(self._agent, self._metadata.settings)
+
+    def _is_time(self) -> bool:
+        return time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS
+
+    def _save_if(self, is_due: bool) -> None:
+        """Rank 0's answer counts."""
+        if self._agent.workers.world.broadcast(self._folder is not None and is_due):
+            self.save()

@@ -10,18 +10,24 @@ from typing import Any
 
 from train_procgen.addons.regularizers import require_croppable
 from train_procgen.build import ASSUMED_NETWORK, with_trunk
-from train_procgen.config.algorithm import OPTIMIZER_SLOTS
 from train_procgen.config.network import MLP, NetworkConfig, Spaces
 from train_procgen.config.plan import LEARNER, Plan, plan_new_run
 from train_procgen.config.resume import plan_resumed_run
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import CODE_FLAGS, UserCode
-from train_procgen.envs.factory import spaces_of
+from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
+from train_procgen.methods import (
+    make_parts,
+    require_same_options,
+    split_options,
+    with_method,
+    wrapped_spaces,
+)
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runs.checkpoint import Checkpoint
 from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.lookup import find_checkpoints, whole_checkpoints
+from train_procgen.runs.lookup import find_checkpoints
 from train_procgen.runs.metadata import RunMetadata, read_metadata
 from train_procgen.runs.wandb_link import require_wandb
 from train_procgen.terminal.screen import say
@@ -44,7 +50,7 @@ def start_or_resume(code: UserCode, ranks: int, folder: RunFolder | None) -> Sta
             raise UsageError("--resume needs --log_dir, the folder of the run")
         if folder.holds_a_run() and not (_describes_a_run(code) and folder.holds_only_settings()):
             return _resume(code, ranks, folder)
-    plan = plan_new_run(given, ranks)
+    plan = plan_new_run(with_method(given, code), ranks)
     if folder:
         folder.refuse_to_overwrite()
     return start_new(plan, code, given)
@@ -53,27 +59,31 @@ def start_or_resume(code: UserCode, ranks: int, folder: RunFolder | None) -> Sta
 def _describes_a_run(code: UserCode) -> bool:
     """Whether the user gave an experiment's settings, and not only what any resume may need."""
     names = {*TrainConfig.experiment_names(), "preset"} - {"precision"}
-    return any(name in names and not code.names(name) for name in code.settings)
+    given, options = split_options(code.settings)
+    return bool(options) or any(name in names and not code.names(name) for name in given)
 
 
 def start_new(
-    plan: Plan, code: UserCode, named: Collection[str], spaces: Spaces | None = None
+    plan: Plan, code: UserCode, named: Collection[str], env: VecEnv | None = None
 ) -> StartState:
-    """`named` are the settings that the user chose. `spaces` are those of a user's environment."""
-    spaces = _check_needs(plan, code, spaces)
+    """`named` are the settings that the user chose. `env` is the user's own environment."""
+    spaces, value_network = _check_needs(plan, code, env)
     if plan.config.load_path is not None:
         try:
-            start = _from_stored_weights(plan, code, named, spaces)
+            start = _from_stored_weights(plan, code, named, spaces, value_network)
         except UsageError as error:
             raise UsageError(f"--load_path: {error}") from None
     else:
         if "network" not in named and not spaces.has_images:
             plan = plan.changed(network=MLP)
-        start = StartState(plan, NetworkSpec.of(plan.config, spaces))
+        start = StartState(plan, NetworkSpec.of(plan.config, spaces, value_network))
     if start.network.spaces != spaces:
         note = f"observations of {spaces.obs_shape} are read as [channel, height, width]"
         start = replace(start, plan=start.plan.changed(note))
+    if plan.config.training_mode and start.network.trunk != CUSTOM:
+        raise UsageError("--training_mode is for your own Keras network, named with --network")
     require_croppable(plan.config, start.network)
+    make_parts(start.plan.config, code)  # they check the settings that came from --load_path
     return start
 
 
@@ -85,13 +95,14 @@ def _resume(code: UserCode, ranks: int, folder: RunFolder) -> StartState:
             "environment is not stored. Start from its weights with load_path"
         )
     folder.lock()
-    path, checkpoint = next(whole_checkpoints(folder.checkpoints, say), (None, None))
+    path, checkpoint = folder.newest_checkpoint(say) or (None, None)
     if path and checkpoint:
         _require_own_checkpoint(path, checkpoint, stored, folder)
     has_best = bool(checkpoint and (checkpoint.progress or {}).get("best"))
-    first = stored.first_plan()
-    plan = plan_resumed_run(code.settings, stored.plan(), first, ranks, has_best=has_best)
+    given, first = split_options(code.settings)[0], stored.first_plan()
+    plan = plan_resumed_run(given, stored.plan(), first, ranks, has_best=has_best)
     code.require_named_again("the run", stored.settings, *CODE_FLAGS)
+    require_same_options(plan.config, code)
     if checkpoint is None:
         afresh = plan.changed("the run has no whole checkpoint, so it starts afresh")
         return replace(start_new(afresh, code, code.settings), stored=stored)
@@ -99,7 +110,7 @@ def _resume(code: UserCode, ranks: int, folder: RunFolder) -> StartState:
     if done < plan.updates:
         if not checkpoint.progress:
             raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
-        checkpoint.network.require_spaces(_check_needs(plan, code), path)
+        checkpoint.network.require_spaces(_check_needs(plan, code)[0], path)
         plan = plan.changed(f"resuming after update {done}")
         is_extended = plan.config.global_timesteps != checkpoint.settings["global_timesteps"]
         if is_extended and plan.config.has_linear_schedule:
@@ -116,7 +127,7 @@ def _require_own_checkpoint(
     path: Path, checkpoint: Checkpoint, stored: RunMetadata, folder: RunFolder
 ) -> None:
     found = stored.disagreements(checkpoint)
-    if checkpoint.update != int(path.stem):
+    if path.stem.isdecimal() and checkpoint.update != int(path.stem):
         found.append(f"the file's name (it holds update {checkpoint.update})")
     if found:
         raise UsageError(
@@ -127,15 +138,23 @@ def _require_own_checkpoint(
 
 
 def _from_stored_weights(
-    plan: Plan, code: UserCode, named: Collection[str], spaces: Spaces
+    plan: Plan, code: UserCode, named: Collection[str], spaces: Spaces, value_network: str
 ) -> StartState:
     path, checkpoint = next(find_checkpoints(Path(plan.config.load_path or ""), "latest", say))
     checkpoint.network.require_spaces(spaces, path)
     checkpoint = with_trunk(path, checkpoint, code)
     settings = _inherited_settings(path, checkpoint.network, plan.config, named)
-    fits = OPTIMIZER_SLOTS[plan.config.optimizer].keys() <= (checkpoint.optimizer or {}).keys()
-    note = f"starting from {path}, with {'its' if fits else 'a fresh'} optimizer"
-    weights, notes = replace(checkpoint, progress=None), [note]
+    if checkpoint.network.value_network != "separate":  # the other two have the same weights
+        if value_network == "separate":
+            raise UsageError(
+                f"--algorithm {plan.config.algorithm} needs a separate value network, and {path} "
+                "has none"
+            )
+        spec = replace(checkpoint.network, value_network=value_network)
+        checkpoint = replace(checkpoint, network=spec)
+    elif value_network == "detached":
+        raise UsageError(f"{path} has a separate value network, where this algorithm has none")
+    weights, notes = replace(checkpoint, progress=None), [f"starting from {path}"]
     if checkpoint.from_baselines and checkpoint.network.trunk != CUSTOM:
         notes.append(ASSUMED_NETWORK)
     former_game = checkpoint.settings.get("env_name")
@@ -170,9 +189,10 @@ def _inherited_settings(
     return settings
 
 
-def _check_needs(plan: Plan, code: UserCode, spaces: Spaces | None = None) -> Spaces:
-    """Refuse a run whose packages, code or environment are missing. Return the spaces."""
+def _check_needs(plan: Plan, code: UserCode, env: VecEnv | None = None) -> tuple[Spaces, str]:
+    """Refuse a run that cannot work. Return its spaces, and its algorithm's value network."""
     if plan.config.wandb_project:
         require_wandb()
     code.check()
-    return spaces or spaces_of(plan.config, render=plan.config.video_best)
+    algorithm, addons = make_parts(plan.config, code)
+    return wrapped_spaces(env or plan.config, addons), algorithm.value_network

@@ -1,19 +1,28 @@
 """One update on one rank: collect a rollout, learn from it, and report the log's columns."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from typing import SupportsFloat
+
+import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics, State
+from train_procgen.config.algorithm import SCHEDULED
 from train_procgen.config.games import LEVEL_LIMIT
 from train_procgen.config.plan import LEARNER, Plan
 from train_procgen.core.agent import Agent
+from train_procgen.core.parts import Algorithm
 from train_procgen.core.runner import Runner, Sampler
 from train_procgen.envs.factory import make_env
 from train_procgen.envs.vec_env import VecEnv
+from train_procgen.errors import UsageError
+from train_procgen.methods import wrappers_of
 
 Schedule = Callable[[float], float]  # from the fraction of the run that is left to a value
-SCHEDULED = ("lr", "cliprange")
+PhaseProgress = tuple[int, int] | None  # how much of an extra phase is done; None once it is over
+_COLUMN_NAME = re.compile(r"\w[\w./ -]*")
+_OWN_COLUMNS = re.compile(r"eprewmean|eplenmean|fps|time/.*|misc/.*(nupdates|timesteps|elapsed)")
 
 
 class Trainer:
@@ -35,36 +44,48 @@ class Trainer:
         self.agent, self.plan, self.update, self._schedules = agent, plan, done, schedules or {}
         config, workers = plan.config, agent.workers
         state = self._restore_agent(progress) if progress else None
-        wrappers = [
-            partial(addon.wrap_env, rng=workers.random_stream(config.seed, addon.name, done))
-            for addon in agent.addons
-            if workers.is_learner
-        ]
+        assert agent.algorithm is not None
+        self._algorithm = agent.algorithm
+
+        def stream(name: str) -> np.random.Generator:
+            return workers.random_stream(config.seed, name, done)
+
         self.runner = Runner(
             env or self._make_env(),
             Sampler(agent, agent.rng, agent.dropout, updates_normalizer=workers.is_learner),
             config.nsteps,
-            wrappers=wrappers,
+            wrappers=wrappers_of(agent.addons, stream, evaluating=not workers.is_learner),
             needs=agent.needs if workers.is_learner else (),
             stopwatch=agent.stopwatch,
         )
+        if (shape := self.runner.memory.obs.shape[1:]) != agent.network.obs_shape:
+            raise UsageError(
+                f"the wrapped environment has observations of {shape}, and the network takes "
+                f"{agent.network.obs_shape}. An add-on that changes them needs wraps_evaluation"
+            )
         if state:
+            if state["env"] is not None:
+                self._algorithm.buffer.restore_state(state.get("buffer", []), self.runner)
             self.runner.restore_state(state)
 
-    def run_update(self) -> Metrics:
-        """Do the next update, and return this rank's columns. All ranks call this together."""
+    def run_update(self, on_phase: Callable[[PhaseProgress], None] = lambda _: None) -> Metrics:
+        """Do the next update, and return this rank's columns. All ranks call this together.
+
+        `on_phase` is called at each point of an extra phase at which the run can be saved.
+        """
         agent, config, start = self.agent, self.plan.config, time.perf_counter()
         agent.scheduled = {name: self._scheduled(name) for name in SCHEDULED}
         with agent.stopwatch.timing("allreduce"):  # time that no inner phase claims is waiting
+            if type(self._algorithm).extra_phase is not Algorithm.extra_phase:
+                self._run_extra_phase(on_phase)
             with agent.workers.world.together(), agent.workers.peers.together():
-                rollout = self.runner.run(agent.poll)
-                with agent.stopwatch.timing("gradient"):
-                    metrics = self._learn(rollout)
+                metrics = self._collect_and_learn()
             # Test workers need this. It also keeps learners identical on hosts that round apart.
             agent.share_weights()
         self.update += 1
         if config.has_linear_schedule:
-            metrics |= {f"misc/{name}": value for name, value in agent.scheduled.items()}
+            logged = SCHEDULED if config.ent_coef_schedule == "linear" else ("lr", "cliprange")
+            metrics |= {f"misc/{name}": agent.scheduled[name] for name in logged}
         return {
             **self.runner.monitor.recent_means(),
             "fps": int(config.batch / (time.perf_counter() - start)),
@@ -75,18 +96,57 @@ class Trainer:
             "misc/global_timesteps": self.update * self.plan.global_batch,
         }
 
+    def _run_extra_phase(self, on_phase: Callable[[PhaseProgress], None]) -> None:
+        workers, has_run = self.agent.workers, False
+        steps = self._algorithm.extra_phase() if workers.is_learner else iter(())
+        while True:
+            with workers.world.together(), workers.peers.together():  # noqa: SIM117
+                with self.agent.stopwatch.timing("gradient"):
+                    own = next(steps, None)
+            if (progress := workers.world.broadcast(own)) is None:
+                break
+            has_run = True
+            on_phase(progress)
+        if has_run:
+            self.agent.share_weights()
+            on_phase(None)
+
+    def _collect_and_learn(self) -> Metrics:
+        agent, algorithm = self.agent, self._algorithm
+        is_kept = agent.workers.is_learner and algorithm.buffer.capacity
+        start = self.runner.export_state() if is_kept else None
+        rollout = self.runner.run(agent.poll)
+        with agent.stopwatch.timing("gradient"):
+            if agent.workers.is_learner:
+                metrics = self._learn(rollout)
+            else:
+                rollout |= algorithm.advantages(rollout)
+                metrics = algorithm.test_metrics(rollout)
+        if start:
+            algorithm.buffer.append(rollout, start)
+        fit = explained_variance(rollout["values"], rollout["returns"])
+        return metrics | {"misc/explained_variance": fit}
+
     def _learn(self, rollout: Batch) -> Metrics:
-        agent, algorithm = self.agent, self.agent.algorithm
-        assert algorithm is not None
-        rollout |= algorithm.advantages(rollout)
-        fit = {"misc/explained_variance": explained_variance(rollout["values"], rollout["returns"])}
-        if not agent.workers.is_learner:
-            return algorithm.test_metrics(rollout) | fit
-        metrics = algorithm.update(rollout)
+        agent, algorithm = self.agent, self._algorithm
+        if "next_obs" in agent.needs:
+            last = agent.network.normalizer(self.runner.memory.obs)
+            rollout["next_obs"] = np.concatenate([rollout["obs"][:, 1:], last[:, None]], axis=1)
         for addon in agent.addons:
-            metrics |= addon.after_update(rollout)
-        agent.network.normalizer.pool(agent.gather_from_learners)
-        return metrics | fit
+            rewards = np.asarray(addon.rewards(rollout), np.float64)
+            if rewards.shape != rollout["dones"].shape:
+                raise UsageError(
+                    f"{type(addon).__name__}.rewards must return an array of [env, step], "
+                    f"{rollout['dones'].shape}, not of {rewards.shape}"
+                )
+            rollout["rewards"] = rewards
+        rollout |= algorithm.advantages(rollout)
+        metrics: Metrics = {}
+        _add_columns(metrics, algorithm.update(rollout), algorithm)
+        for addon in agent.addons:
+            _add_columns(metrics, addon.after_update(rollout), addon)
+        agent.network.normalizer.pool(agent.gather)
+        return metrics
 
     def _scheduled(self, name: str) -> float:
         config, left = self.plan.config, 1 - self.update / self.plan.updates
@@ -101,7 +161,8 @@ class Trainer:
 
     def export_state(self) -> State:
         """A copy of all that this rank needs to go on, besides the weights and optimizers."""
-        return self.agent.export_state() | self.runner.export_state()
+        buffer = {"buffer": self._algorithm.buffer.export_state()}
+        return self.agent.export_state() | self.runner.export_state() | buffer
 
     def _restore_agent(self, progress: State) -> State:
         """Restore the agent's share of this rank's stored state, and return that state.
@@ -123,6 +184,21 @@ class Trainer:
             "env": None,
             "episodes": state["episodes"] if role == workers.role else {"recent": []},
         }
+
+
+def _add_columns(metrics: Metrics, more: Metrics | None, part: object) -> None:
+    """Add a part's columns. None may replace another, or be a formula in a spreadsheet."""
+    for name, value in (more or {}).items():
+        whose = f"{type(part).__name__} logs the column {name!r}"
+        if (
+            name in metrics
+            or _OWN_COLUMNS.fullmatch(str(name))
+            or not _COLUMN_NAME.fullmatch(str(name))
+        ):
+            raise UsageError(f"{whose}: use a new name of letters, digits and _ . / -")
+        if np.ndim(value) or not isinstance(value, SupportsFloat):
+            raise UsageError(f"{whose}, whose value must be one number, not {value!r}")
+        metrics[name] = value if type(value) is int else float(value)
 
 
 def explained_variance(values: Array, returns: Array) -> float:

@@ -58,14 +58,16 @@ class Validator:
 
     def _play(self, levels: LevelSet) -> list[Episode]:
         agent, tasks = self._agent, plan_episodes(levels, self._config.eval_episodes, self._seed)
-        return play_on_ranks(agent.workers.peers, tasks, Actor(agent), agent.poll)
+        return play_on_ranks(
+            agent.workers.peers, tasks, Actor(agent, None, agent.addons), agent.poll
+        )
 
     def _record_video(self, update: int, levels: LevelSet) -> None:
         if self._config.video_best and self._folder:
             from train_procgen.evaluation.video import record_video  # FFmpeg takes memory
 
             tasks = plan_episodes(levels, 1, self._seed)
-            actor = Actor(self._agent, AgentConfig(max_steps=_VIDEO_STEPS))
+            actor = Actor(self._agent, AgentConfig(max_steps=_VIDEO_STEPS), self._agent.addons)
             self.video = self._folder.video_path(update)
             with replacing(self.video) as scratch:
                 record_video(actor, tasks, RenderConfig(), scratch, self._agent.poll)

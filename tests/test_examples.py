@@ -1,0 +1,175 @@
+"""The methods in examples/: what each computes, and that each runs and resumes on three ranks."""
+
+import ast
+import json
+
+import batch_norm
+import numpy as np
+import pytest
+from inverse_dynamics import InverseDynamics
+from mixreg import MixReg
+from rad import ColourCutout
+from reference import ONE_RANK, as_batch, relative_error
+from rnd import RND
+from scipy.special import log_softmax
+from sticky_actions import Sticky
+from support import ROOT, assert_same_run, call, cut_back, latest, needs_procgen, rows, train
+from toys import SMALL, gradient_of, joined, make_agent, make_trainer
+
+import train_procgen
+from train_procgen import EnvWrapper
+from train_procgen.config.environment import EnvConfig
+from train_procgen.envs.procgen import make_procgen
+from train_procgen.networks.spec import CUSTOM, NetworkSpec
+
+pytestmark = needs_procgen
+EXAMPLES = ROOT / "examples"
+STARPILOT = {"env_name": "starpilot", "num_envs": 2, "nsteps": 8, "nminibatches": 2}
+FLAGS = {
+    "rad": "--addon rad:RAD",
+    "mixreg": "--addon mixreg:MixReg",
+    "rnd": "--addon rnd:RND",
+    "inverse_dynamics": "--addon inverse_dynamics:InverseDynamics",
+    "sticky_actions": "--addon sticky_actions:StickyActions",
+    "batch_norm": "--network batch_norm:trunk --depths 16 32 32",
+}
+
+
+def test_each_is_short_and_uses_public_names_only():
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == FLAGS.keys()
+    for path in EXAMPLES.glob("*.py"):
+        assert len(path.read_text().splitlines()) <= 60
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and "train_procgen" in node.module:
+                assert {alias.name for alias in node.names} <= set(train_procgen.__all__)
+            if isinstance(node, ast.Attribute) and node.attr != "__init__":
+                assert not node.attr.startswith("_")
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("name", FLAGS)
+def test_each_resumes_exactly_on_two_learners_with_a_test_worker(tmp_path, name):
+    flags = (*FLAGS[name].split(), "--test_worker_interval", 3, "--save_interval", 2, "--resume")
+    options = {"cwd": EXAMPLES, "ranks": 3}
+    assert train(tmp_path / "whole", 3, *flags, **options).stderr == ""
+    assert (
+        train(cut_back(tmp_path / "whole", 2, tmp_path / "cut"), 3, *flags, **options).stderr == ""
+    )
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_rad_paints_one_rectangle_per_environment_and_rollout():
+    env = make_procgen(EnvConfig(env_name="starpilot"), 3, 0)
+    cutout, draws = ColourCutout(env, np.random.default_rng(0), period=4), []
+    for _ in range(8):
+        sizes, colours = cutout.state["sizes"], cutout.state["colours"]
+        for frame, shown, (h, w), colour in zip(env.obs, cutout.obs, sizes, colours, strict=True):
+            inside = np.zeros((64, 64), bool)
+            inside[12 + h : 12 + 2 * h, 24 + w : 24 + 2 * w] = True
+            assert 7 <= min(h, w) <= max(h, w) <= 21 and (shown[inside] == colour).all()
+            assert (shown[~inside] == frame[~inside]).all() and (shown != frame).any()
+        draws.append(colours.tobytes())
+        cutout.step(np.zeros(3, int))
+    assert draws == [draws[0]] * 4 + [draws[4]] * 4 and draws[0] != draws[4]
+
+
+def test_mixreg_blends_pairs_before_standardising_on_every_path():
+    batch, config = as_batch(), {"addon": [MixReg]}
+    mixed = MixReg(make_agent(spec=SMALL).config).transform(batch, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    partners, weights = rng.permutation(32), rng.beta(0.2, 0.2, 32)
+    for row, (partner, weight) in enumerate(zip(partners, weights, strict=True)):
+        for name in ("obs", "neglogps", "values", "returns", "advantages"):
+            expected = weight * batch[name][row] + (1 - weight) * batch[name][partner]
+            np.testing.assert_allclose(mixed[name][row], expected, atol=1e-4)
+        assert mixed["actions"][row] == batch["actions"][row if weight > 0.5 else partner]
+
+    plain, same_stream = make_agent(spec=SMALL), make_agent(spec=SMALL, config=config).addons[0]
+    expected = joined(gradient_of(plain, same_stream.transform(batch, same_stream.rng))[0])
+    for path, size in (("direct", 5), ("xla", None)):
+        agent = make_agent(path, spec=SMALL, config=config, microbatch_size=size)
+        assert relative_error(joined(gradient_of(agent, batch)[0]), expected) < 1e-4
+    assert relative_error(joined(gradient_of(plain, batch)[0]), expected) > 0.01
+
+
+def test_rnd_rewards_the_predictors_error_and_leaves_the_logged_return_alone():
+    config = STARPILOT | {"lr": 0, "nsteps": 64}
+    trainer = make_trainer(
+        "direct", config | {"addon": [RND], "rnd_coef": 2, "rnd_lr": 1e-3}, spec=SMALL
+    )
+    plain, [rnd] = make_trainer("direct", config, spec=SMALL), trainer.agent.addons
+    frames = ONE_RANK["obs"][:8]
+    error = np.square(rnd.predictor(frames) - rnd.target(frames)).mean(1).reshape(2, 4)
+    rewards = rnd.rewards({"next_obs": frames.reshape(2, 4, 64, 64, 3), "rewards": np.ones((2, 4))})
+    np.testing.assert_allclose(rewards, 1 + 2 * error / error.mean(), rtol=1e-4)
+
+    target = rnd.target(frames)
+    updates, theirs = ([each.run_update() for _ in range(3)] for each in (trainer, plain))
+    assert updates[-1]["eprewmean"] == theirs[-1]["eprewmean"]  # the same frozen policy
+    assert updates[-1]["loss/value_loss"] != theirs[-1]["loss/value_loss"]
+    assert updates[-1]["loss/rnd"] < 0.7 * updates[0]["loss/rnd"]
+    np.testing.assert_array_equal(rnd.target(frames), target)
+
+
+def test_inverse_dynamics_is_a_cross_entropy_that_trains_the_head_and_the_trunk():
+    agent = make_agent(spec=SMALL, config={"addon": [InverseDynamics], "inverse_coef": 2})
+    batch = as_batch() | {"next_obs": ONE_RANK["obs"][::-1].copy(), "dones": np.arange(32) < 8}
+    gradient, terms = gradient_of(agent, batch)
+    latents = [agent.network({"obs": batch[name]}).latent for name in ("obs", "next_obs")]
+    logps = log_softmax(agent.addons[0].head(np.hstack(latents)), axis=1)
+    assert terms[-1] == pytest.approx(-logps[np.arange(32), batch["actions"]][8:].sum() / 32)
+    expected = 2 * (np.exp(logps) - np.eye(15)[batch["actions"]])[8:].sum(0) / 32
+    np.testing.assert_allclose(gradient["parts/inverse_3/bias"], expected, atol=1e-5)
+    plain = gradient_of(make_agent(spec=SMALL), batch)[0]
+    assert relative_error(gradient["layer_0/kernel"], plain["layer_0/kernel"]) > 1e-3
+    np.testing.assert_allclose(gradient["pi/w"], plain["pi/w"], atol=1e-6)
+
+
+class Recorder(EnvWrapper):
+    def step(self, actions):
+        self.state["actions"] = actions
+        return self.env.step(actions)
+
+
+def test_sticky_actions_repeat_at_their_rate_but_never_across_episodes():
+    rng = np.random.default_rng(0)
+    inner = Recorder(make_procgen(EnvConfig(env_name="starpilot"), 8, 0), rng)
+    env, previous, repeats = Sticky(inner, rng, 0.25), np.full(8, -1), []
+    for _ in range(500):
+        wanted = (previous + 1) % 15  # never the previous action
+        _, dones = env.step(wanted)
+        taken = inner.state["actions"]
+        assert ((taken == wanted) | (taken == previous)).all() and (taken >= 0).all()
+        repeats += list((taken == previous)[previous >= 0])
+        previous = np.where(dones, -1, taken)
+    assert len(repeats) < 8 * 499 and np.mean(repeats) == pytest.approx(0.25, abs=0.03)
+
+
+def test_an_agent_is_scored_only_inside_the_wrappers_that_it_needs(tmp_path):
+    sticky = ("--addon", "sticky_actions:StickyActions")
+    flags = ("--sticky_probability", 0.9, "--eval_interval", 1, "--eval_episodes", 2)
+    train(tmp_path, 1, *sticky, "rad:RAD", *flags, cwd=EXAMPLES)
+    for name in ("evaluate", "dropout", "render"):
+        assert f"pass {' '.join(sticky)}" in call(name, tmp_path, code=2, cwd=tmp_path).stderr
+
+    def length(*flags):
+        outputs = ("--episodes", 2, "--seed", 7, "--precision", "float32", "--json", tmp_path / "o")
+        call("evaluate", tmp_path, *sticky, *flags, *outputs, cwd=EXAMPLES)
+        return json.loads((tmp_path / "o").read_text())["results"][1]["mean_length"]
+
+    logged = float(rows(tmp_path / "progress.csv")[0]["eval_eplenmean"])
+    assert length() == logged != length("--sticky_probability", 0)
+    assert latest(tmp_path).settings["part_options"] == {"sticky_probability": 0.9}
+
+
+def test_batch_norm_moves_its_statistics_toward_the_minibatchs():
+    agent = make_agent(spec=NetworkSpec(CUSTOM), config={"network": batch_norm.trunk})
+    first = agent.network.trunk.module.layer.layers[2]
+    convolved = first(ONE_RANK["obs"] / np.float32(255)).numpy()
+    agent.algorithm.learner.step(as_batch(), lr=0)
+    weights = agent.network.get_weights()
+    np.testing.assert_allclose(
+        weights["trunk_3/moving_mean"], 0.1 * convolved.mean((0, 1, 2)), atol=1e-5
+    )
+    variances = convolved.reshape(2, -1, 16).var(1).mean(0)  # of two micro-batches
+    np.testing.assert_allclose(weights["trunk_4/moving_variance"], 0.9 + 0.1 * variances, atol=1e-5)
