@@ -79,7 +79,7 @@ def test_the_path_alone_is_enough_to_play_it(tmp_path, everything):
 
 
 def test_the_page_on_ones_own_idea(tmp_path):
-    page = (ROOT / "docs" / "extending.md").read_text()
+    page = (ROOT / "docs" / "extending.md").read_text().partition("## A regularizer")[2]
     code, shell = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("python", "sh"))
     assert len(code.splitlines()) <= 20
     (tmp_path / "idea.py").write_text(code)
