@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -13,12 +12,10 @@ from benchmarks import probes
 from benchmarks.contenders import Job, ours, take_turns, warmed_up
 from train_procgen.parallel.host import has_avx512, has_bfloat16
 
-Row = tuple[str, str, str]  # measure, result, target
+Row = tuple[str, str]  # a measure and its result
 
 CORES = sorted(os.sched_getaffinity(0))
-PRECISIONS = ["float32", "bfloat16"] if has_bfloat16() else ["float32"]
-SHARE_TARGETS = {"float32": "60%" if has_avx512() else "70%", "bfloat16": "50%"}
-SB3_TARGETS = {"float32": "3" if has_avx512() else "2.5", "bfloat16": "6"}
+SHORT = "--nsteps 32 --nminibatches 1"  # an eighth of an update, with the default minibatch
 
 
 def spread(values: Sequence[float], form: str = ".0f") -> str:
@@ -41,41 +38,50 @@ def speeds(jobs: dict[str, Job], rounds: int) -> dict[str, list[float]]:
 
 
 def headline(_: str) -> Iterator[Row]:
-    commands = {p: ours(f"--precision {p} --save_interval 1") for p in PRECISIONS}
-    with tempfile.TemporaryDirectory() as scratch, warmed_up(commands) as jobs:
-        limits = {f"{p} limit": probes.limit(p, CORES, Path(scratch)) for p in PRECISIONS}
-        found = take_turns({p: job.speed for p, job in jobs.items()} | limits, 3)
-        for name, target in SHARE_TARGETS.items():
-            if name not in jobs:
-                yield f"share of the limit, {name}", "not measured", target
-                continue
-            top = found[f"{name} limit"]
-            yield f"steps/s at the defaults, {name}", spread(found[name]), ""
-            yield f"the limit in steps/s, {name}", spread(top), ""
-            yield f"share of the limit, {name}", ratio(found[name], top, ".0%"), target
-            peak, shared = jobs[name].peak_gigabytes(), jobs[name].library_gigabytes()
-            memory = f"{peak:.2f} GB, of which ranks share {shared:.2f}"
-            yield f"peak memory per rank, {name}", memory, "1.3 GB"
-            yield f"where the time goes, {name}", shares(jobs[name]), ""
+    with warmed_up({"ours": ours("--save_interval 1")}) as jobs:
+        job = jobs["ours"]
+        speed, top = take_turns({"ours": job.speed, "limit": probes.limit(CORES)}, 3).values()
+        yield "steps/s at the defaults", spread(speed)
+        yield "the direct limit in steps/s", spread(top)
+        yield "our speed over the direct limit", ratio(speed, top, ".0%")
+        peak, shared = job.peak_gigabytes(), job.library_gigabytes()
+        yield "peak memory per rank", f"{peak:.2f} GB, of which ranks share {shared:.2f}"
+        yield "where the time goes", shares(job)
+
+
+def width(_: str) -> Iterator[Row]:
+    with warmed_up({"ours": ours(f"{SHORT} --width 2")}) as jobs:
+        measures = {"ours": jobs["ours"].speed, "limit": probes.limit(CORES, width=2)}
+        speed, top = take_turns(measures, 3).values()
+        yield "steps/s with `--width 2`", spread(speed)
+        yield "that over its own direct limit", ratio(speed, top, ".0%")
+
+
+def kernels(_: str) -> Iterator[Row]:
+    precisions = ["float32", "bfloat16"] if has_bfloat16() else ["float32"]
+    others = {p: ours(f"{SHORT} --kernel tensorflow --precision {p}") for p in precisions}
+    with warmed_up({"native": ours(SHORT)} | others) as jobs:
+        found = speeds(jobs, 3)
+    for name in others:
+        yield f"us against `--kernel tensorflow` in {name}", ratio(found["native"], found[name])
+    for build, values in take_turns(probes.builds(), 5).items():
+        yield f"the kernel's milliseconds per step on one core, {build}", spread(values, ".2f")
 
 
 def rivals(sb3_python: str) -> Iterator[Row]:
-    short = "--nsteps 32 --nminibatches 1"  # the default minibatch of 2,048
     script = str(Path(__file__).with_name("sb3_ppo.py").absolute())
-    sb3 = [str(Path(sb3_python).absolute()), script, *short.split(), "--threads", str(len(CORES))]
+    sb3 = [str(Path(sb3_python).absolute()), script, *SHORT.split(), "--threads", str(len(CORES))]
     theirs = {"Stable-Baselines3": sb3, "the same, channels-last": [*sb3, "--channels_last"]}
-    with warmed_up({p: ours(f"--precision {p} {short}") for p in PRECISIONS} | theirs) as jobs:
+    with warmed_up({"ours": ours(SHORT)} | theirs) as jobs:
         found = speeds(jobs, 3)
         for rival in theirs:
             memory = f"{jobs[rival].peak_gigabytes():.1f} GB"
-            yield f"steps/s of {rival}", f"{spread(found[rival])}, in {memory}", ""
-            for name, target in SB3_TARGETS.items():
-                result = ratio(found[name], found[rival]) if name in jobs else "not measured"
-                yield f"{name} against it", result, target
+            yield f"steps/s of {rival}", f"{spread(found[rival])}, in {memory}"
+            yield "us against it", ratio(found["ours"], found[rival])
 
 
 def ranks(_: str) -> Iterator[Row]:
-    short, two = "--num_envs 32 --nsteps 16 --nminibatches 1", CORES[:2]
+    short, two = SHORT, CORES[:2]
     commands = {
         "1 rank": ours(short, cores=two[:1]),
         "2 ranks": ours(short, ranks=2, cores=two),
@@ -84,13 +90,13 @@ def ranks(_: str) -> Iterator[Row]:
     }
     with warmed_up(commands) as jobs:
         one, pair, four, tested = speeds(jobs, 5).values()
-        yield "2 ranks on 2 cores, against 1 rank on 1 core", ratio(pair, one), "1.85"
-        yield "4 ranks on 2 cores, against 2 ranks", ratio(four, pair), "0.9"
-        yield "2 learners with 2 test workers, against none", ratio(tested, pair), "0.8"
-        yield "where the time goes on 2 ranks", shares(jobs["2 ranks"]), ""
+        yield "2 ranks on 2 cores, against 1 rank on 1 core", ratio(pair, one)
+        yield "4 ranks on 2 cores, against 2 ranks", ratio(four, pair)
+        yield "2 learners with 2 test workers, against none", ratio(tested, pair)
+        yield "where the time goes on 2 ranks", shares(jobs["2 ranks"])
     sums = {f"milliseconds per all-reduce on {n} ranks": probes.allreduce(n, two) for n in (2, 4)}
     for name, milliseconds in take_turns(sums, 3).items():
-        yield name, spread(milliseconds, ".1f"), ""
+        yield name, spread(milliseconds, ".1f")
 
 
 def environments(_: str) -> Iterator[Row]:
@@ -104,17 +110,20 @@ def environments(_: str) -> Iterator[Row]:
         small, large = (job.peak_gigabytes() for job in jobs.values())
     more = counts[1] - counts[0]
     owed = probes.gigabytes_of_games(more) + more * steps * 64 * 64 * 3 / 1e9
-    yield "time per step with ten times the environments", ratio(few, many), "1 or less"
-    yield "memory that they add", f"{large - small:.2f} GB", f"{owed:.2f} GB of rollout and games"
+    yield "time per step with ten times the environments", ratio(few, many)
+    yield "memory that they add", f"{large - small:.2f} GB, for {owed:.2f} GB of rollout and games"
 
 
 def evaluation(_: str) -> Iterator[Row]:
-    played, bare = take_turns(probes.evaluation(), 3).values()
-    yield "`evaluate` against the bare forward pass", ratio(played, bare), "0.75"
+    native, bare, by_tensorflow = take_turns(probes.evaluation(), 3).values()
+    yield "steps/s of `evaluate`", spread(native)
+    yield "that against the bare forward pass", ratio(native, bare)
+    yield "that against `--kernel tensorflow` in float32", ratio(native, by_tensorflow)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (headline, rivals, ranks, environments, evaluation)}
+    functions = (headline, width, kernels, rivals, ranks, environments, evaluation)
+    parts = {part.__name__: part for part in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sb3_python", help="the Python that has Stable-Baselines3")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
@@ -122,7 +131,7 @@ def main() -> None:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     print(f"{len(CORES)} cores of {cpu}, {'AVX-512' if has_avx512() else 'AVX2'}\n")
     table = (row for name in flags.only for row in parts[name](flags.sb3_python))
-    for row in chain([("measure", "median (range)", "target"), ("---",) * 3], table):
+    for row in chain([("measure", "median (range)"), ("---", "---")], table):
         print(f"| {' | '.join(row)} |", flush=True)
 
 

@@ -2,10 +2,7 @@
 #include <stdio.h>
 #include <time.h>
 
-#if defined(BFLOAT16)
-#define OP(n) "vdpbf16ps %%zmm14, %%zmm15, %%zmm" #n ";"
-#define FLOPS 64
-#elif defined(__AVX512F__)
+#if defined(__AVX512F__)
 #define OP(n) "vfmadd231ps %%zmm14, %%zmm15, %%zmm" #n ";"
 #define FLOPS 32
 #else

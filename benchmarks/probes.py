@@ -1,9 +1,12 @@
 """The measures that are not training jobs: the machine's limit, MPI, evaluation and the games."""
 
+import math
 import subprocess
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -14,34 +17,62 @@ from benchmarks.contenders import Measure, on_ranks
 from train_procgen.build import build
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import FRAME_SHAPE
+from train_procgen.config.network import DEPTHS
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.envs.procgen import make_procgen
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
+from train_procgen.kernel.library import path_of, usable_builds
+from train_procgen.kernel.trunk import NativeTrunk
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.workers import WorkerGroup
 
-FLOP_PER_STEP = 612e6  # one forward pass to act, and three epochs of forward and backward
 STARPILOT = EnvConfig(env_name="starpilot")
 
 
-def limit(precision: str, cores: Sequence[int], scratch: Path) -> Measure:
+def flop_per_step(width: int) -> float:
+    """By direct convolution: one forward pass to act, and three epochs of forward and backward."""
+    shapes = NetworkSpec(depths=tuple(width * depth for depth in DEPTHS)).impala_shapes()
+    *kernels, dense = (shape for name, shape in shapes.items() if name.endswith("kernel"))
+    sides = [FRAME_SHAPE[0] >> (layer + 4) // 5 for layer in range(len(kernels))]
+    products = sum(side**2 * math.prod(k) for side, k in zip(sides, kernels, strict=True))
+    return 10 * 2 * (products + math.prod(dense))
+
+
+def limit(cores: Sequence[int], width: int = 1) -> Measure:
     """The steps per second that the cores' bare multiply-add rate would allow."""
-    program, source = scratch / f"peak-{precision}", Path(__file__).with_name("peak.c")
-    defines = ["-DBFLOAT16"] if precision == "bfloat16" else []
-    subprocess.run(["cc", "-O2", "-march=native", *defines, "-o", program, source], check=True)
 
     def measure() -> float:
-        loops = [
-            subprocess.Popen(["taskset", "-c", str(core), program], stdout=subprocess.PIPE)
-            for core in cores
-        ]
-        return sum(float(loop.communicate()[0]) for loop in loops) * 1e9 / FLOP_PER_STEP
+        with tempfile.TemporaryDirectory() as scratch:
+            program, source = Path(scratch, "peak"), Path(__file__).with_name("peak.c")
+            subprocess.run(["cc", "-O2", "-march=native", "-o", program, source], check=True)
+            loops = [
+                subprocess.Popen(["taskset", "-c", str(core), program], stdout=subprocess.PIPE)
+                for core in cores
+            ]
+            return sum(float(loop.communicate()[0]) for loop in loops) * 1e9 / flop_per_step(width)
 
     return measure
+
+
+def builds() -> dict[str, Measure]:
+    """The milliseconds that each build of the kernel spends on one environment step."""
+    rng, shapes = np.random.default_rng(0), list(NetworkSpec().impala_shapes().values())[:-2]
+    frames = rng.integers(256, size=(64, *FRAME_SHAPE), dtype="u1")
+    weights = rng.normal(0, 0.05, sum(map(math.prod, shapes))).astype(np.float32)
+
+    def measure(trunk: NativeTrunk) -> float:
+        start = time.perf_counter()
+        trunk.forward(frames, weights, None, keep=False)
+        for _ in range(3):
+            trunk.backward(trunk.forward(frames, weights, None, keep=True))
+        return (time.perf_counter() - start) / len(frames) * 1e3
+
+    trunks = {b: NativeTrunk(path_of(b) or "", FRAME_SHAPE, DEPTHS) for b in usable_builds()}
+    return {name: partial(measure, trunk) for name, trunk in trunks.items()}
 
 
 def allreduce(ranks: int, cores: Sequence[int]) -> Measure:
@@ -51,25 +82,36 @@ def allreduce(ranks: int, cores: Sequence[int]) -> Measure:
 
 
 def evaluation() -> dict[str, Measure]:
-    """Frames per second of the evaluator, and of its forward pass alone."""
-    config, workers = TrainConfig(device="cpu", seed=0), WorkerGroup(Ranks.alone())
-    agent = build(config, NetworkSpec(), workers, UserCode({}), learning=False)
-    actor, tasks = Actor(agent), plan_episodes(LevelSet("all", STARPILOT), 256, 0)
-    frames = np.random.default_rng(0).integers(
-        256, size=(actor.batch_size, *FRAME_SHAPE), dtype="u1"
+    """Frames per second of the evaluator, of its forward pass alone, and of it on TensorFlow."""
+    workers, tasks = WorkerGroup(Ranks.alone()), plan_episodes(LevelSet("all", STARPILOT), 512, 0)
+    native, other = (
+        build(
+            TrainConfig(device="cpu", seed=0, precision="float32", kernel=kernel),
+            NetworkSpec(),
+            workers,
+            UserCode({}),
+            learning=False,
+        )
+        for kernel in ("auto", "tensorflow")
     )
-    play_episodes(tasks[:4], actor)
+    frames = np.random.default_rng(0).integers(256, size=(256, *FRAME_SHAPE), dtype="u1")
+    for agent in (native, other):
+        play_episodes(tasks[:4], Actor(agent))
 
-    def evaluate() -> float:
+    def evaluate(actor: Actor) -> float:
         start = time.perf_counter()
         return sum(e.length for e in play_episodes(tasks, actor)) / (time.perf_counter() - start)
 
     def forward() -> float:
         start = time.perf_counter()
-        count = sum(len(agent.forward({"obs": frames})[0]) for _ in range(50))
+        count = sum(len(native.forward({"obs": frames})[0]) for _ in range(50))
         return count / (time.perf_counter() - start)
 
-    return {"evaluate": evaluate, "forward": forward}
+    return {
+        "native": partial(evaluate, Actor(native)),
+        "forward": forward,
+        "tensorflow": partial(evaluate, Actor(other)),
+    }
 
 
 def gigabytes_of_games(count: int) -> float:

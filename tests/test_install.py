@@ -1,5 +1,6 @@
 """Installed outside the checkout, the command trains."""
 
+import os
 import sys
 
 import pytest
@@ -8,13 +9,23 @@ from support import ROOT, TINY, needs_procgen, rows, run
 pytestmark = [needs_procgen, pytest.mark.slow]
 
 
-def test_from_a_wheel_and_from_a_git_url(tmp_path):
+def test_from_a_wheel_from_a_git_url_and_without_a_compiler(tmp_path):
     run([sys.executable, "-m", "venv", tmp_path / "venv"])
     tools, url = tmp_path / "venv" / "bin", f"git+{ROOT.as_uri()}"
     run([tools / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, url])
-    for name, source in (("wheel", next(tmp_path.glob("*.whl"))), ("git", url)):
-        run([tools / "pip", "install", source])
+    wheel, env = (
+        next(tmp_path.glob("*.whl")),
+        {k: v for k, v in os.environ.items() if k != "PYTHONPATH"},
+    )
+    for name, source, more in (
+        ("wheel", wheel, {}),
+        ("git", url, {}),
+        ("plain", url, {"CC": "false"}),
+    ):
+        run([tools / "pip", "install", source], env=env | more)
         train = [tools / "train-procgen", "train", *TINY, "--total_timesteps", "64"]
-        run([tools / "mpiexec", "-np", "2", *train, "--log_dir", name], cwd=tmp_path)
+        argv = [tools / "mpiexec", "-np", "2", *train, "--depths", "16", "16", "--log_dir", name]
+        shown = run(argv, cwd=tmp_path, env=env).stdout
+        assert ("it was not compiled" if name == "plain" else "kernel        native") in shown
         assert len(rows(tmp_path / name / "progress.csv")) == 2
-        run([tools / "pip", "uninstall", "--yes", "train-procgen"])
+        run([tools / "pip", "uninstall", "--yes", "train-procgen"], env=env)

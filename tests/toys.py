@@ -1,14 +1,17 @@
 """Small agents and toy games for tests that run in this process."""
 
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from train_procgen.build import build
 from train_procgen.config.plan import plan_for_roles
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import UserCode
+from train_procgen.kernel.library import usable_builds
 from train_procgen.methods import make_parts, with_method
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel.compute import CPU, Compute
@@ -16,11 +19,14 @@ from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.training.trainer import Trainer
 
+needs_kernel = pytest.mark.skipif(
+    not shutil.which("cc") and not usable_builds(), reason="needs a C compiler"
+)
 SMALL = NetworkSpec(depths=(3,), latent=4)
 # Every way of computing, whichever of them this CPU would choose.
 PATHS = {
     "direct": {},
-    "winograd": {"winograd": True},
+    "native": {"kernel": "native", "instructions": next(iter(usable_builds()), None)},
     "xla": {"xla": True, "microbatch_size": None},
     "bfloat16": {"precision": "bfloat16"},
 }
@@ -29,7 +35,7 @@ PATHS = {
 def make_agent(path="direct", *, weights=None, spec=None, config=None, **compute):
     """`config` is a dict of settings, and `compute` overrides the path's."""
     base = {"precision": "float32", "threads": 1, "microbatch_size": 16}
-    hardware = Compute(CPU, **base | {"xla": False, "winograd": False} | PATHS[path] | compute)
+    hardware = Compute(CPU, **base | {"xla": False} | PATHS[path] | compute)
     code, workers = UserCode({"seed": 0} | (config or {})), WorkerGroup(Ranks.alone())
     settings = TrainConfig(**with_method(code.settings, code))
     spec = replace(spec or NetworkSpec(), value_network=make_parts(settings, code)[0].value_network)

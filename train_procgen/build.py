@@ -38,7 +38,7 @@ def build(
 
     Without `learning`, it can only act. `compute` is chosen from `config` unless it is given.
     """
-    compute = compute or choose_compute(config, workers, images=spec.spaces.has_images)
+    compute = compute or choose_compute(config, workers, spec)
     config = replace(config, precision=compute.precision)
     make_trunk = code.load_named("network")[0] if spec.trunk == CUSTOM else None
     rng = random_stream(config.seed, "weights")

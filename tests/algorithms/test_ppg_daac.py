@@ -125,7 +125,7 @@ def test_ppg_stops_anywhere_and_resumes_exactly_without_storing_frames(tmp_path,
 @needs_procgen
 @pytest.mark.process
 def test_a_signal_in_the_auxiliary_phase_on_three_ranks(tmp_path):
-    flags = (*PPG, "--ppg_aux_epochs", 12, "--test_worker_interval", 3, "--resume")
+    flags = (*PPG, "--ppg_aux_epochs", 5, "--test_worker_interval", 3, "--resume")
     train(tmp_path / "whole", 4, *flags, ranks=3)
     with started(training(tmp_path / "cut", 4, *flags, ranks=3)) as job:
         next(line for line in job.stdout if line.startswith("auxiliary phase"))

@@ -79,7 +79,9 @@ class Case:
     [
         ("dual", "direct"),
         ("detach", "direct"),
-        *(pytest.param("dual", path, marks=pytest.mark.slow) for path in ("winograd", "xla")),
+        ("dual", "native"),
+        ("detach", "native"),
+        pytest.param("dual", "xla", marks=pytest.mark.slow),
     ],
 )
 def test_ppg(architecture, path):
@@ -111,7 +113,7 @@ def test_ppg(architecture, path):
 
 @pytest.mark.parametrize(
     "path",
-    ["direct", *(pytest.param(path, marks=pytest.mark.slow) for path in ("winograd", "xla"))],
+    ["direct", "native", pytest.param("xla", marks=pytest.mark.slow)],
 )
 def test_daac(path):
     options = {"daac_value_epochs": 2, "daac_value_interval": 2, "nminibatches": 1}

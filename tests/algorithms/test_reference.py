@@ -35,7 +35,7 @@ def assert_outputs(agent, suffix, tolerance):
 @pytest.mark.parametrize("path", PATHS)
 def test_forward_pass_gradient_and_three_adam_steps(path):
     agent = make_agent(path, weights=seeded_weights())
-    allowed = TOLERANCES[agent.compute.precision]
+    allowed = TOLERANCES.get(path, TOLERANCES["float32"])
     assert_outputs(agent, "", allowed["outputs"])
 
     gradients = list(gradient_of(agent, as_batch())[0].values())

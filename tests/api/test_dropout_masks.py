@@ -15,7 +15,7 @@ from train_procgen.networks.spec import NetworkSpec
 pytestmark = needs_procgen
 # With this as cliprange, clipfrac is the share of samples whose ratio is further from 1.
 TOLERANCE = 1e-5
-SPEC = NetworkSpec(depths=(4, 32), latent=16)  # its second stage is deep enough for Winograd
+SPEC = NetworkSpec(depths=(16, 16), latent=16)
 NETWORK = {"spec": SPEC, "weights": seeded_weights(SPEC)}
 
 
@@ -37,7 +37,7 @@ def share_off_one(masks="rollout", path="direct", **compute):
     return np.mean(shares)
 
 
-@pytest.mark.parametrize(("path", "size"), [("direct", 3), ("direct", 64), ("winograd", 5)])
+@pytest.mark.parametrize(("path", "size"), [("direct", 3), ("direct", 64), ("native", 5)])
 def test_by_hand(path, size):
     assert share_off_one(path=path, microbatch_size=size) == 0
 

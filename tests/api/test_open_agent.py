@@ -106,9 +106,9 @@ def test_a_model_brings_its_own_code_to_evaluate_policy(tmp_path):
         evaluate_policy(load_model(tmp_path, network=small_network))
 
 
-@pytest.mark.parametrize("path", ["direct", "winograd"])
+@pytest.mark.parametrize("path", ["direct", "native"])
 def test_forward_agrees_with_step_and_is_differentiable_in_the_frames(path):
-    agent, obs = make_agent(path, spec=NetworkSpec(depths=(4, 32), latent=8)), ONE_RANK["obs"][:2]
+    agent, obs = make_agent(path, spec=NetworkSpec(depths=(16, 16), latent=8)), ONE_RANK["obs"][:2]
     model, frames = model_around(agent, {}), tf.constant(obs, tf.float32)
     with tf.GradientTape() as tape:
         tape.watch(frames)
@@ -142,7 +142,7 @@ def test_an_export_runs_without_this_package(tmp_path):
     options = {"total_timesteps": 16, "nsteps": 4, "nminibatches": 1, "normalize_obs": True}
     cases = {
         "impala": (
-            model_around(make_agent("winograd", config={"algorithm": "ppg"}), {}),
+            model_around(make_agent("native", config={"algorithm": "ppg"}), {}),
             ONE_RANK["obs"],
         ),
         "own": (model_around(own, {}, UserCode({"network": small_network})), ONE_RANK["obs"]),

@@ -1,5 +1,6 @@
 """Real Procgen behind our adapter."""
 
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,6 +63,15 @@ def test_each_visual_option_changes_the_frames(option):
 def test_settings_are_read_back_from_an_environment():
     config = EnvConfig(env_name="maze,miner", num_levels=3, use_sequential_levels=True)
     assert settings_of(make_procgen(config, 2, 0).env) == config.as_dict()
+
+
+def test_an_environment_can_be_collected_while_another_is_being_made():
+    env = make_procgen(EnvConfig(), 1, 0).env
+    closing = threading.Thread(target=env.close)
+    with env._ffi._lock:  # as cffi holds it while it loads another
+        closing.start()
+        closing.join(10)
+        assert not closing.is_alive()
 
 
 def test_threads_do_not_change_the_games():

@@ -2,36 +2,14 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from reference import ONE_RANK, relative_error, seeded_weights
 from scipy import stats
 from toys import make_agent, outputs_of
 
 from train_procgen.networks.distributions import Gaussian, invert_cdf
 from train_procgen.networks.dropout import NO_DROPOUT, draw_keys, drop
-from train_procgen.networks.layouts import ChannelsLast
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.networks.winograd import Winograd
 from train_procgen.parallel.backend import tf
-
-
-@settings(max_examples=12)
-@given(st.sampled_from([8, 16, 32]), st.integers(1, 3), st.integers(1, 5), st.booleans())
-def test_winograd_is_the_ordinary_convolution(side, batch, outputs, pooled):
-    rng = np.random.default_rng(0)
-    shapes = [(batch, side, side, 3), (3, 3, 3, outputs), (outputs,)]
-    inputs = [tf.constant(rng.normal(size=shape), tf.float32) for shape in shapes]
-    results = []
-    for layout, enter in ((ChannelsLast(), tf.identity), (Winograd(), Winograd().enter)):
-        with tf.GradientTape() as tape:
-            tape.watch(inputs)
-            layer = layout.convolve_and_pool if pooled else layout.convolve
-            y = layout.leave(layer(enter(inputs[0]), *inputs[1:]))
-            loss = tf.reduce_sum(y * tf.sin(tf.range(y.shape[1], dtype=tf.float32)))
-        results.append([y, *tape.gradient(loss, inputs)])
-    for direct, tiled in zip(*results, strict=True):
-        np.testing.assert_allclose(tiled, direct, rtol=0, atol=1e-4 * max(1, np.abs(direct).max()))
 
 
 def test_initial_weights():
@@ -68,12 +46,12 @@ def test_gaussian_actions_agree_with_scipy():
 
 
 def test_impoola_is_impala_with_its_dense_layer_spread_over_space():
-    spec = NetworkSpec("impoola", depths=(4, 32, 32), latent=6)
+    spec = NetworkSpec("impoola", depths=(16, 32, 32), latent=6)
     weights, obs = seeded_weights(spec), ONE_RANK["obs"][:4]
     assert weights["layer_15/kernel"].shape == (32, 6)
     spread = weights | {"layer_15/kernel": np.tile(weights["layer_15/kernel"], (64, 1)) / 64}
     impala = make_agent(spec=NetworkSpec(depths=spec.depths, latent=6), weights=spread)
-    for path in ("direct", "winograd"):
+    for path in ("direct", "native"):
         found = outputs_of(make_agent(path, spec=spec, weights=weights), obs)
         np.testing.assert_allclose(found, outputs_of(impala, obs), atol=2e-5)
 
@@ -84,7 +62,7 @@ def test_masks_drop_the_rate_independently_and_keep_the_mean():
 
     def masks(place, keys):
         dropped = tf.function(
-            lambda x, keys: drop(x, keys, place, ChannelsLast()),
+            lambda x, keys: drop(x, keys, place),
             input_signature=[tf.TensorSpec([None, 4, 4, 8]), tf.TensorSpec([None, 3], tf.int32)],
         )
         return dropped(ones, keys).numpy().reshape(2000, -1)
@@ -98,9 +76,7 @@ def test_masks_drop_the_rate_independently_and_keep_the_mean():
 
 def test_a_key_gives_the_same_mask_on_every_path():
     frames, keys = ONE_RANK["obs"][:4], draw_keys(np.random.default_rng(0), 4, 0.3)
-    direct, *others = (
-        make_agent(p, weights=seeded_weights()) for p in ("direct", "winograd", "xla")
-    )
+    direct, *others = (make_agent(p, weights=seeded_weights()) for p in ("direct", "native", "xla"))
     expected = outputs_of(direct, frames, keys)
     assert relative_error(outputs_of(direct, frames), expected) > 0.01
     for agent in others:

@@ -66,6 +66,8 @@ TRAIN = [
     ("--addon nowhere:Mine", "no module nowhere"),
     ("--addon json:JSONEncoder", "not a subclass of train_procgen.Addon"),
     ("--training_mode", "--training_mode is for your own Keras network"),
+    ("--kernel native --depths 8", "--kernel native | multiples of 16"),
+    ("--kernel native --precision bfloat16", "--kernel native | float32"),
     ("--lr nan", "--lr nan | finite"),
     ("--lr -1e-3", "--lr -1e-3 | at least 0"),
     ("--dropout 1", "--dropout 1 | below 1"),

@@ -4,6 +4,8 @@ The policy and the value each have a trunk and an optimizer. In place of the val
 features learn to predict the advantage, which depends less on the level than the value does.
 """
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

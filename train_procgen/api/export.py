@@ -13,7 +13,7 @@ from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import CPU, Compute
 from train_procgen.seeds import random_stream
 
-_PORTABLE = Compute(CPU, "float32", threads=1, microbatch_size=None, xla=False, winograd=False)
+_PORTABLE = Compute(CPU, "float32", threads=1, microbatch_size=None, xla=False)
 
 
 def export_saved_model(trained: Network, code: UserCode, path: Path) -> None:

@@ -147,7 +147,7 @@ class Model:
         if network.spec.lstm:
             masks = np.zeros(len(obs)) if M is None else M
             batch["states"] = forget(self._checked_states(len(obs), S, masks), masks)
-        outputs = network(batch)
+        outputs = network(batch, portable=True)
         return ForwardOutputs(outputs.logits, outputs.values, outputs.latent)
 
     @public()

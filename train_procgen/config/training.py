@@ -34,7 +34,13 @@ class ComputeConfig(Options):
     precision: str = option(
         "auto",
         Choice(("auto", "float32", "bfloat16")),
-        "auto is bfloat16 on a CPU that has its instructions, and float32 elsewhere",
+        "auto is float32, unless the native kernel is not in use and the CPU has bfloat16",
+        may_change=True,
+    )
+    kernel: str = option(
+        "auto",
+        Choice(("auto", "native", "tensorflow")),
+        "what computes IMPALA's convolutions; auto is the C kernel wherever that can run",
         may_change=True,
     )
     device: str = option(

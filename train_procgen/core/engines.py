@@ -21,6 +21,7 @@ from train_procgen.parallel.compute import CPU, Compute
 from train_procgen.parallel.stopping import Poll, never
 
 BatchFunction = Callable[[Batch], "tf.Tensor"]
+_NATIVE_FORWARD_SIZE = 16
 _XLA_FORWARD_SIZE = 2048  # a forward pass of this many frames needs less memory than a gradient
 
 
@@ -59,7 +60,10 @@ class _StreamedFunction:
         self._idle_traces: dict[tuple[Any, ...], SimpleQueue[Any]] = {}  # by input signature
 
     def concatenate(self, batch: Batch, poll: Poll = never, *, pad: bool = False) -> Array:
-        per_stream = -(-leading_shape(batch)[0] // self._compute.threads)
+        # A matrix product rounds by its number of rows, so the threads must not decide that number.
+        # TensorFlow's kernel is too slow on small batches to keep to that.
+        is_native, count = self._compute.kernel == "native", leading_shape(batch)[0]
+        per_stream = _NATIVE_FORWARD_SIZE if is_native else -(-count // self._compute.threads)
         size = min(per_stream, self._compute.microbatch_size or per_stream)
         return np.concatenate(list(self._map(batch, size, poll)))
 

@@ -24,6 +24,9 @@ class Gym3Env(VecEnv):
     def __init__(self, env: Any, *, can_save: bool = False) -> None:
         self.env, self._can_save = env, can_save
         self._obs = _frames(env.observe()[1])
+        # gym3 closes an environment when it is collected, and cffi takes a lock to look that
+        # function up. A collection during another lookup would deadlock, so look it up now.
+        getattr(getattr(env, "_c_lib", None), "libenv_close", None)
 
     @property
     def obs(self) -> Array:

@@ -26,7 +26,8 @@ class Actor:
     ) -> None:
         """It plays inside the wrappers of those `addons` that wrap evaluation."""
         self._addons = addons
-        self.batch_size = 256 if agent.compute.xla else 64 * agent.compute.threads
+        compute = agent.compute
+        self.batch_size = 256 if compute.xla or compute.kernel == "native" else 64 * compute.threads
         self._agent, self._config = agent, config or AgentConfig()
         self._passes = 1  # through the network, for each observation
 

@@ -79,5 +79,6 @@ class Evaluator:
             },
             "max_steps": self.config.max_steps,
             "precision": self._agent and self._agent.compute.precision,
+            "kernel": self._agent and self._agent.compute.kernel,
             "versions": package_versions(),
         }

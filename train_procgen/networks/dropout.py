@@ -1,15 +1,16 @@
 """Dropout whose masks are a pure function of a small key per sample.
 
-A sample's mask depends on nothing else: not on its place in a batch, the batch's size, the layout
+A sample's mask depends on nothing else: not on its place in a batch, the batch's size, the kernel
 or the device. Keeping the key is therefore enough to replay the mask.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.networks.layouts import Layout
 from train_procgen.parallel.backend import tf
 
 KEY_SIZE = 3  # int32 values: a multiplier, a salt and a threshold
@@ -25,15 +26,20 @@ def draw_keys(rng: np.random.Generator, count: int, rate: float) -> Array:
     return keys
 
 
-def drop(x: tf.Tensor, keys: tf.Tensor, place: int, layout: Layout) -> tf.Tensor:
+def labels_at(place: int, shape: Sequence[int]) -> Array:
+    """The fixed random label of each of a sample's activations at one place in the network."""
+    source = np.random.RandomState(place)  # the one generator whose stream NumPy never changes
+    return source.randint(-_HALF, _HALF, tuple(shape), dtype=np.int32)
+
+
+def drop(x: tf.Tensor, keys: tf.Tensor, place: int) -> tf.Tensor:
     """Zero elements of `x`, the activations at one `place` in the network, and scale the rest.
 
     Each element has a fixed random label. Salting it and multiplying by an odd number, modulo
     2^32, is a multiply-shift hash: uniform over the keys, and far cheaper than a generator.
     """
-    source = np.random.RandomState(place)  # the one generator whose stream NumPy never changes
-    labels = layout.per_element(lambda n: source.randint(-_HALF, _HALF, n, dtype=np.int32), x)
-    multiplier, salt, threshold = (layout.per_sample(keys[:, i]) for i in range(KEY_SIZE))
+    labels = labels_at(place, x.shape[1:])
+    multiplier, salt, threshold = (tf.reshape(keys[:, i], [-1, 1, 1, 1]) for i in range(KEY_SIZE))
     hashed = tf.bitwise.bitwise_xor(labels, salt) * multiplier
     kept_share = (_HALF - tf.cast(threshold, tf.float64)) / 2**32
     return x * (tf.cast(hashed >= threshold, x.dtype) * tf.cast(1 / kept_share, x.dtype))

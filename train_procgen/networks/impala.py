@@ -5,17 +5,45 @@ Impoola (Trumpp et al., arXiv 2503.05546) averages its last feature map over spa
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from train_procgen.config.network import IMPOOLA
+from train_procgen.kernel.library import path_of
 from train_procgen.networks.dropout import drop
-from train_procgen.networks.layouts import ChannelsLast, Layout
+from train_procgen.networks.native import NativeConvolutions
 from train_procgen.networks.spec import CONVOLUTIONS_PER_STAGE, NetworkSpec, glorot_uniform
-from train_procgen.networks.winograd import Winograd
 from train_procgen.parallel.backend import tf
 from train_procgen.parallel.compute import Compute
 
-_WINOGRAD_DEPTH = 32  # with fewer channels, its transforms cost about what it saves
+
+def convolutions(
+    obs: tf.Tensor,
+    weights: Sequence[tf.Tensor],
+    dropout_keys: tf.Tensor | None,
+    first_place: int = 0,
+) -> tf.Tensor:
+    """IMPALA's stages, in the type of `weights`: each layer's kernel and then its bias.
+
+    This is the definition. The C kernel computes the same, and is tested against it.
+    """
+
+    def convolve(x: tf.Tensor, layer: int) -> tf.Tensor:
+        return tf.nn.bias_add(
+            tf.nn.conv2d(x, weights[2 * layer], 1, "SAME"), weights[2 * layer + 1]
+        )
+
+    dtype = weights[0].dtype
+    x = tf.cast(tf.cast(obs, tf.float64 if dtype == tf.float64 else tf.float32) / 255, dtype)
+    for first in range(0, len(weights) // 2, CONVOLUTIONS_PER_STAGE):
+        x = tf.nn.max_pool2d(convolve(x, first), 3, 2, "SAME")
+        for layer in (first + 1, first + 3):
+            hidden = tf.nn.relu(convolve(tf.nn.relu(x), layer))
+            if dropout_keys is not None:
+                hidden = drop(hidden, dropout_keys, first_place + layer)
+            x = convolve(hidden, layer + 1) + x
+    return x
 
 
 class Impala:
@@ -24,38 +52,27 @@ class Impala:
     def __init__(
         self, spec: NetworkSpec, compute: Compute, rng: np.random.Generator, first_place: int = 0
     ) -> None:
-        self._first_place = first_place
         self.latent = spec.latent
         self.variables = {
             name: tf.Variable(glorot_uniform(shape, rng) if len(shape) > 1 else tf.zeros(shape))
             for name, shape in spec.impala_shapes().items()
         }
-        self._depths, self._averages = spec.depths, spec.trunk == IMPOOLA
+        self._averages, self._first_place = spec.trunk == IMPOOLA, first_place
         self._dtype = tf.as_dtype(compute.precision)
-        self._winograd = compute.winograd and Winograd.fits(spec.input_shape, len(spec.depths))
+        path = compute.instructions and path_of(compute.instructions)
+        self._native = NativeConvolutions(path, convolutions) if path else None
 
-    def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
-        layout: Layout = ChannelsLast()
-        x = tf.cast(tf.cast(obs, tf.float32) / 255, self._dtype)
-        for stage, depth in enumerate(self._depths):
-            first = stage * CONVOLUTIONS_PER_STAGE
-            x = layout.convolve_and_pool(x, *self._layer(first))
-            if self._winograd and depth >= _WINOGRAD_DEPTH and isinstance(layout, ChannelsLast):
-                layout = Winograd()
-                x = layout.enter(x)
-            for block in (first + 1, first + 3):
-                hidden = tf.nn.relu(layout.convolve(tf.nn.relu(x), *self._layer(block)))
-                if dropout_keys is not None:
-                    hidden = drop(hidden, dropout_keys, self._first_place + block, layout)
-                x = layout.convolve(hidden, *self._layer(block + 1)) + x
+    def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None, portable: bool) -> tf.Tensor:
+        """With `portable`, it uses TensorFlow's operations only, whatever the run's kernel."""
+        *stages, kernel, bias = map(tf.convert_to_tensor, self.variables.values())
+        if self._native and not portable:
+            x = self._native(obs, stages, dropout_keys, self._first_place)
+        else:
+            weights = [tf.cast(weight, self._dtype) for weight in stages]
+            x = convolutions(obs, weights, dropout_keys, self._first_place)
         # The dense layer has most of the weights and 2% of the work, so it stays in float32.
-        flat = tf.cast(tf.nn.relu(layout.leave(x)), tf.float32)
+        _, height, width, depth = x.shape
+        flat = tf.cast(tf.nn.relu(tf.reshape(x, [-1, height * width * depth])), tf.float32)
         if self._averages:
-            pixels = flat.shape[1] // self._depths[-1]
-            flat = tf.reduce_mean(tf.reshape(flat, [-1, pixels, self._depths[-1]]), axis=1)
-        kernel, bias = self._layer(len(self._depths) * CONVOLUTIONS_PER_STAGE, tf.float32)
+            flat = tf.reduce_mean(tf.reshape(flat, [-1, height * width, depth]), axis=1)
         return tf.nn.relu(tf.nn.bias_add(tf.matmul(flat, kernel), bias))
-
-    def _layer(self, index: int, dtype: tf.DType | None = None) -> list[tf.Tensor]:
-        parts = [self.variables[f"layer_{index}/{part}"] for part in ("kernel", "bias")]
-        return [tf.cast(tf.convert_to_tensor(part), dtype or self._dtype) for part in parts]

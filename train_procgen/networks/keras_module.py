@@ -81,7 +81,7 @@ class KerasTrunk:
             raise UsageError(f"--network must map frames to [batch, latent], not {shape}")
         self.latent, self.variables = int(shape[1]), self.module.variables
 
-    def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
+    def __call__(self, obs: tf.Tensor, *_: object) -> tf.Tensor:
         return self.module(obs)
 
     def ignores_training_mode(self) -> bool:

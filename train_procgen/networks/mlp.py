@@ -20,7 +20,7 @@ class Mlp:
             for name, shape in spec.mlp_shapes().items()
         }
 
-    def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None) -> tf.Tensor:
+    def __call__(self, obs: tf.Tensor, *_: object) -> tf.Tensor:
         x = tf.reshape(tf.cast(obs, tf.float32), [-1, self.variables["mlp_fc0/w"].shape[0]])
         if self._has_pixels:  # also if a regularizer or an add-on has made them floats
             x /= 255

@@ -117,9 +117,12 @@ class Network:
         modules = [module for module in self.modules if module.trainable.keys() & trained.keys()]
         return {name: v for module in modules for name, v in module.statistics.items()}
 
-    def __call__(self, batch: Batch) -> Outputs:
-        """Run on "obs", with the batch's "dropout_keys", "states" and "masks" if it has them."""
-        return Outputs(self, batch)
+    def __call__(self, batch: Batch, *, portable: bool = False) -> Outputs:
+        """Run on "obs", with the batch's "dropout_keys", "states" and "masks" if it has them.
+
+        With `portable`, the graph has TensorFlow's own operations only, and not the C kernel.
+        """
+        return Outputs(self, batch, portable)
 
     def initial_states(self, count: int) -> Array | None:
         return np.zeros((count, 2 * self.spec.lstm), np.float32) if self.spec.lstm else None
@@ -152,18 +155,17 @@ class Network:
 class Outputs:
     """The network's outputs for a batch, as tensors. Each is computed when it is first read."""
 
-    def __init__(self, network: Network, batch: Batch) -> None:
-        self._network, self._batch = network, batch
+    def __init__(self, network: Network, batch: Batch, portable: bool) -> None:
+        self._network, self._batch, self._portable = network, batch, portable
 
     def forward(self, obs: tf.Tensor) -> Outputs:
         """The outputs for other observations, under the same dropout masks and LSTM states."""
-        return Outputs(self._network, self._batch | {"obs": obs})
+        return Outputs(self._network, self._batch | {"obs": obs}, self._portable)
 
     @cached_property
     def latent(self) -> tf.Tensor:
         """The trunk's features, as [sample, latent]."""
-        features = self._network.trunk(self._batch["obs"], self._batch.get("dropout_keys"))
-        return tf.cast(features, tf.float32)
+        return self._features(self._network.trunk)
 
     @cached_property
     def states(self) -> tf.Tensor:
@@ -182,12 +184,11 @@ class Outputs:
 
     @cached_property
     def values(self) -> tf.Tensor:
-        network, batch = self._network, self._batch
+        network = self._network
         if network.spec.value_network == "shared":
             return self._both_heads[:, -1]
         if network.value_trunk:
-            features = network.value_trunk(batch["obs"], batch.get("dropout_keys"))
-            return self._head("vf", tf.cast(features, tf.float32))[:, 0]
+            return self._head("vf", self._features(network.value_trunk))[:, 0]
         return self._head("vf", tf.stop_gradient(self._head_input))[:, 0]
 
     @cached_property
@@ -209,6 +210,10 @@ class Outputs:
         variables, features = self._network.variables, self._head_input
         kernel, bias = (tf.concat([variables[f"pi/{p}"], variables[f"vf/{p}"]], -1) for p in "wb")
         return tf.matmul(features, kernel) + bias
+
+    def _features(self, trunk: Trunk) -> tf.Tensor:
+        obs, dropout_keys = self._batch["obs"], self._batch.get("dropout_keys")
+        return tf.cast(trunk(tf.convert_to_tensor(obs), dropout_keys, self._portable), tf.float32)
 
     def _head(self, name: str, features: tf.Tensor) -> tf.Tensor:
         variables = self._network.variables

@@ -9,13 +9,16 @@ from typing import Any
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.plan import LEARNER, TEST_WORKER, Plan
+from train_procgen.parallel.compute import Compute
 from train_procgen.terminal.results import describe_levels
 from train_procgen.terminal.screen import console, progress_bar, say
 
 Rows = Mapping[str, Mapping[str, float]]  # by role
 
 
-def show_summary(plan: Plan, settings: Mapping[str, Any], device: str, folder: Path | None) -> None:
+def show_summary(
+    plan: Plan, settings: Mapping[str, Any], compute: Compute, folder: Path | None
+) -> None:
     config, lines = plan.config, {}
     if "env_name" in settings:
         env = EnvConfig.pick(settings)
@@ -30,7 +33,8 @@ def show_summary(plan: Plan, settings: Mapping[str, Any], device: str, folder: P
         f"{config.nsteps} steps, for {plan.updates:,} update(s)"
     )
     lines["precision"] = config.precision
-    lines["device"] = device
+    lines["device"] = compute.describe()
+    lines["kernel"] = ", ".join(filter(None, (compute.kernel, compute.instructions)))
     lines["seed"] = str(config.seed)
     lines["folder"] = str(folder or "none")
     say("\n".join(f"{name:<14}{text}" for name, text in lines.items()))

@@ -9,11 +9,13 @@ from pathlib import Path
 from train_procgen.arrays import State
 from train_procgen.build import build, restore
 from train_procgen.config.level_history import extended
+from train_procgen.config.network import CONVOLUTIONAL
 from train_procgen.config.plan import LEARNER, Plan
 from train_procgen.config.user_code import UserCode
 from train_procgen.core.parts import MAIN_LEARNER
 from train_procgen.envs.vec_env import VecEnv
-from train_procgen.parallel.compute import CPU, Compute
+from train_procgen.parallel import host
+from train_procgen.parallel.compute import CPU, Compute, why_not_native
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.stopping import StopRequest
 from train_procgen.parallel.workers import WorkerGroup
@@ -76,7 +78,10 @@ def make_loop(
     config, launches = start.plan.config, start.stored.launches if start.stored else []
     was_on_a_cpu = bool(launches) and launches[-1]["device"] == CPU
     if was_on_a_cpu and config.precision == "bfloat16" and "precision" not in code.settings:
-        config = replace(config, precision="auto")  # this keeps bfloat16 only if this CPU has it
+        is_on_a_cpu = config.device == "cpu" or not host.has_gpu_driver()
+        can_keep = is_on_a_cpu and host.has_bfloat16() and config.kernel != "native"
+        if not all(workers.world.exchange(can_keep)):
+            config = replace(config, precision="float32")
     agent = build(config, start.network, workers, code)
     progress = (start.checkpoint.progress or {}) if start.checkpoint else {}
     notes = _inexactness(start.plan, agent.compute, launches[-1], progress) if progress else []
@@ -88,6 +93,10 @@ def make_loop(
         notes.append(
             f"the optimizer {'goes on from its stored state' if fits else 'starts afresh'}"
         )
+    is_chosen = agent.compute.xla or config.kernel != "auto" or config.precision == "bfloat16"
+    if start.network.trunk in CONVOLUTIONAL and not is_chosen:  # noqa: SIM102
+        if why := why_not_native(config, start.network):
+            notes.append(f"this run is on the slower path, without the native kernel: {why}")
     plan = start.plan.changed(
         *notes,
         precision=agent.compute.precision,
@@ -105,10 +114,13 @@ def make_loop(
 
 def _inexactness(plan: Plan, compute: Compute, before: State, progress: State) -> list[str]:
     """A warning if the resumed run may not equal an uninterrupted one, with the reasons."""
+    # Launches from before the native kernel record only whether TensorFlow's used Winograd.
+    former = "tensorflow with winograd" if before.get("winograd") else "tensorflow"
+    before = {"kernel": former, "instructions": compute.instructions} | before
     reasons = [
         f"{name} changes from {before[name]} to {value}"
         for name, value in vars(compute).items()
-        if before[name] != value
+        if before[name] != value and not (name == "threads" and compute.kernel == "native")
     ]
     reasons += [
         f"{package} changes from {before['versions'].get(package)} to {version}"

@@ -84,7 +84,7 @@ class TrainingLoop:
             if plan.config.wandb_project:
                 self._wandb = WandbLink(self.folder.path, metadata, say)
         path = self.folder.path if self.folder else None
-        show_summary(plan, self.metadata.settings, compute.describe(), path)
+        show_summary(plan, self.metadata.settings, compute, path)
 
     def _why_test_levels_are_seen(self) -> str | None:
         """Say why, if the run measures a gap that its weights' earlier training undermines."""

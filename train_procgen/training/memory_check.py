@@ -11,6 +11,7 @@ from train_procgen.errors import UsageError
 from train_procgen.methods import make_parts
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel import host
+from train_procgen.parallel.compute import why_not_native
 from train_procgen.parallel.workers import WorkerGroup
 
 # Lower bounds in bytes, so that no run is refused that would have fitted.
@@ -31,6 +32,7 @@ def check_hosts(
     has_next_obs = any("next_obs" in part.needs for part in (algorithm, *addons))
     try:
         host.refuse_absent_gpu(config.device)
+        why_not_native(config, network)  # it refuses a --kernel native that cannot be had
         _check_memory(config, share, network, max(1, algorithm.buffer_size) + has_next_obs)
     except UsageError as refusal:
         problem = refusal

@@ -1,0 +1,250 @@
+// One stage of IMPALA, forward and backward: a convolution, a max-pool and two residual blocks,
+//
+//     x = pool(convolution(input))
+//     x = x + convolution(dropout(relu(convolution(relu(x)))))      twice
+//
+// A few frames at a time go through all five convolutions, so that their activations stay in the
+// core's cache. The caller checks every shape and owns all memory: nothing here allocates.
+#include <string.h>
+
+#include "convolution.h"
+#include "first_layer.h"
+#include "pool.h"
+#include "weights.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { LAYERS = 5, SAVED_IMAGES = 4 };
+enum { IMAGES, BYTE_FRAMES, FLOAT_FRAMES };  // what a stage's input can be
+#ifndef CHUNK_TILES
+#define CHUNK_TILES 64
+#endif
+
+// library.py declares the same fields.
+typedef struct {
+  Shape input_shape;
+  int input_kind, depth;
+  const void *input;
+  const float *weights;         // each layer's kernel and then its bias, back to back
+  const int32_t *dropout_keys;  // or NULL
+  const int32_t *dropout_labels[2];
+  float *saved;     // what the backward pass reads: `saved_size` floats, at first zero
+  int keeps_saved;  // if not, `saved` is only scratch space for one chunk
+  float *scratch;   // `scratch_size` floats, at first zero
+} Stage;
+
+static int inputs_of(const Stage *stage, int layer) { return layer ? stage->depth : stage->input_shape.channels; }
+
+// The offset of a layer's kernel among the weights, and likewise among their gradients.
+static long kernel_at(const Stage *stage, int layer) {
+  return layer ? kernel_at(stage, layer - 1) + (9L * inputs_of(stage, layer - 1) + 1) * stage->depth : 0;
+}
+
+static long bias_at(const Stage *stage, int layer) { return kernel_at(stage, layer + 1) - stage->depth; }
+
+// The frames that go through the stage together, and their shapes before and after the pool.
+typedef struct {
+  int first;
+  Shape input, unpooled, pooled;
+} Chunk;
+
+static Chunk chunk_of(const Stage *stage, int first, int frames) {
+  Shape input = stage->input_shape;
+  input.frames = frames;
+  const Shape unpooled = with_channels(input, stage->depth);
+  return (Chunk){first, input, unpooled, halved(unpooled)};
+}
+
+static Chunk whole_chunk(const Stage *stage) {
+  const long tiles = tile_count(chunk_of(stage, 0, 1).pooled);
+  return chunk_of(stage, 0, (CHUNK_TILES + tiles - 1) / tiles);
+}
+
+// The chunk from frame `first`. The last may be short, and those after it are empty.
+static Chunk chunk_from(const Stage *stage, int first) {
+  const int whole = whole_chunk(stage).input.frames, left = stage->input_shape.frames - first;
+  return chunk_of(stage, first, left < whole ? left : whole);
+}
+
+// Hands out consecutive parts of a buffer. Given NULL, it only counts.
+typedef struct {
+  float *base;
+  long used;
+} Arena;
+
+static float *take(Arena *arena, long floats) {
+  float *part = arena->base ? arena->base + arena->used : NULL;
+  arena->used += (floats + BLOCK - 1) / BLOCK * BLOCK;
+  return part;
+}
+
+// One chunk's activations: each residual block's input and hidden layer, and the pool's winners.
+typedef struct {
+  float *x[2], *hidden[2];
+  int32_t *winners;
+  long size;
+} Saved;
+
+static Saved lay_out_saved(const Stage *stage, float *base) {
+  const Shape pooled = whole_chunk(stage).pooled;
+  Arena arena = {base, 0};
+  Saved saved;
+  for (int block = 0; block < 2; block++) {
+    saved.x[block] = take(&arena, total_size(pooled));
+    saved.hidden[block] = take(&arena, total_size(pooled));
+  }
+  saved.winners = (int32_t *)take(&arena, winners_size(pooled));
+  saved.size = arena.used;
+  return saved;
+}
+
+static Saved saved_of(const Stage *stage, Chunk chunk) {
+  const long index = stage->keeps_saved ? chunk.first / whole_chunk(stage).input.frames : 0;
+  return lay_out_saved(stage, stage->saved + index * lay_out_saved(stage, NULL).size);
+}
+
+typedef struct {
+  float *transformed[LAYERS], *kernel_sums[LAYERS];
+  float *planes, *frame, *unpooled, *d_hidden, *kernel;
+  long size;
+} Scratch;
+
+static Scratch lay_out_scratch(const Stage *stage, float *base) {
+  const Chunk chunk = whole_chunk(stage);
+  const int depth = stage->depth, widest = depth > chunk.input.channels ? depth : chunk.input.channels;
+  Arena arena = {base, 0};
+  Scratch scratch;
+  for (int layer = 0; layer < LAYERS; layer++) {
+    scratch.transformed[layer] = take(&arena, transformed_size(inputs_of(stage, layer), depth));
+    scratch.kernel_sums[layer] = take(&arena, transformed_size(inputs_of(stage, layer), depth));
+  }
+  scratch.planes = take(&arena, planes_size(widest, depth));
+  scratch.frame = take(&arena, planes_of_frame_size(chunk.input));
+  scratch.unpooled = take(&arena, total_size(chunk.unpooled));
+  scratch.d_hidden = take(&arena, total_size(chunk.pooled));
+  scratch.kernel = take(&arena, 9L * widest * depth);
+  scratch.size = arena.used;
+  return scratch;
+}
+
+EXPORT long scratch_size(const Stage *stage) { return lay_out_scratch(stage, NULL).size; }
+
+EXPORT long saved_size(const Stage *stage) {
+  const int whole = whole_chunk(stage).input.frames;
+  const long chunks = stage->keeps_saved ? (stage->input_shape.frames + whole - 1) / whole : 1;
+  return chunks * lay_out_saved(stage, NULL).size;
+}
+
+static void load_frame(const Stage *stage, long frame, float *planes) {
+  const Shape s = stage->input_shape;
+  const long at = frame * s.height * s.width * s.channels;
+  if (stage->input_kind == BYTE_FRAMES) bytes_to_planes(s, (const uint8_t *)stage->input + at, planes);
+  else floats_to_planes(s, (const float *)stage->input + at, planes);
+}
+
+static const int32_t *keys_of(const Stage *stage, Chunk chunk) {
+  return stage->dropout_keys ? stage->dropout_keys + 3L * chunk.first : NULL;
+}
+
+// The convolution and the pool go by the fewest frames that fill a group, as their images are large.
+static int frames_per_pool(Chunk chunk) {
+  const long tiles = tile_count(chunk.unpooled) / chunk.unpooled.frames;
+  return (GROUP + tiles - 1) / tiles;
+}
+
+static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved, const Scratch *scratch) {
+  const float *kernel = stage->weights, *bias = stage->weights + bias_at(stage, 0);
+  const int step = stage->input_kind == IMAGES ? frames_per_pool(chunk) : 1;
+  for (int done = 0; done < chunk.input.frames; done += step) {
+    const int left = chunk.input.frames - done;
+    const Chunk part = chunk_of(stage, chunk.first + done, left < step ? left : step);
+    if (stage->input_kind == IMAGES) {
+      const float *input = (const float *)stage->input + part.first * frame_size(part.input);
+      convolve(part.input, input, false, scratch->transformed[0], stage->depth, (Epilogue){.bias = bias},
+               scratch->unpooled, scratch->planes);
+    } else {
+      load_frame(stage, part.first, scratch->frame);
+      convolve_first(part.input, scratch->frame, kernel, bias, stage->depth, scratch->unpooled);
+    }
+    const long winners = winners_size(chunk_of(stage, 0, done).pooled);
+    pool(part.unpooled, scratch->unpooled, saved.x[0] + done * frame_size(part.pooled), saved.winners + winners);
+  }
+}
+
+// `output` is images of the pooled shape.
+EXPORT void stage_forward(const Stage *stage, float *output) {
+  const Scratch scratch = lay_out_scratch(stage, stage->scratch);
+  const float *weights = stage->weights;
+  const int depth = stage->depth;
+  for (int layer = stage->input_kind != IMAGES; layer < LAYERS; layer++)
+    transform_kernel(weights + kernel_at(stage, layer), inputs_of(stage, layer), depth, scratch.transformed[layer]);
+
+  for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames; chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
+    const Saved saved = saved_of(stage, chunk);
+    convolve_and_pool(stage, chunk, saved, &scratch);
+    for (int block = 0; block < 2; block++) {
+      const int layer = 1 + 2 * block;
+      float *x = saved.x[block], *hidden = saved.hidden[block];
+      float *y = block ? output + chunk.first * frame_size(chunk.pooled) : saved.x[1];
+      const Dropout dropout = {keys_of(stage, chunk), stage->dropout_labels[block]};
+      convolve(chunk.pooled, x, true, scratch.transformed[layer], depth,
+               (Epilogue){.bias = weights + bias_at(stage, layer), .dropout = dropout}, hidden, scratch.planes);
+      convolve(chunk.pooled, hidden, true, scratch.transformed[layer + 1], depth,
+               (Epilogue){.bias = weights + bias_at(stage, layer + 1), .residual = x}, y, scratch.planes);
+    }
+  }
+}
+
+static void convolve_and_pool_backward(const Stage *stage, Chunk chunk, Saved saved, const Scratch *scratch,
+                                       const float *dx, Gradients layer, float *kernel_gradient, float *d_input) {
+  const int step = stage->input_kind == IMAGES ? frames_per_pool(chunk) : 1;
+  for (int done = 0; done < chunk.input.frames; done += step) {
+    const int left = chunk.input.frames - done;
+    const Chunk part = chunk_of(stage, chunk.first + done, left < step ? left : step);
+    const long winners = winners_size(chunk_of(stage, 0, done).pooled);
+    pool_backward(part.unpooled, dx + done * frame_size(part.pooled), saved.winners + winners, scratch->unpooled);
+    if (stage->input_kind == IMAGES) {
+      const long at = part.first * frame_size(part.input);
+      convolve_backward(part.input, (const float *)stage->input + at, false, scratch->unpooled, stage->depth,
+                        layer, (Epilogue){0}, d_input + at, scratch->planes);
+    } else {
+      load_frame(stage, part.first, scratch->frame);
+      convolve_first_backward(part.input, scratch->frame, scratch->unpooled, stage->depth, kernel_gradient,
+                              layer.bias_gradient);
+    }
+  }
+}
+
+// Follows a forward pass that kept `saved`. It overwrites `d_output`, and fills `gradients`, which is
+// laid out as the weights are. If the input is images, it also fills `d_input`.
+EXPORT void stage_backward(const Stage *stage, float *d_output, float *gradients, float *d_input) {
+  const Scratch scratch = lay_out_scratch(stage, stage->scratch);
+  const int depth = stage->depth, first_transformed = stage->input_kind != IMAGES;
+  Gradients layers[LAYERS];
+  memset(gradients, 0, kernel_at(stage, LAYERS) * sizeof(float));
+  for (int layer = 0; layer < LAYERS; layer++) {
+    const int inputs = inputs_of(stage, layer);
+    layers[layer] = (Gradients){scratch.transformed[layer], scratch.kernel_sums[layer], gradients + bias_at(stage, layer)};
+    if (layer < first_transformed) continue;
+    transform_mirrored(stage->weights + kernel_at(stage, layer), inputs, depth, scratch.kernel, scratch.transformed[layer]);
+    memset(scratch.kernel_sums[layer], 0, transformed_size(inputs, depth) * sizeof(float));
+  }
+
+  for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames; chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
+    const Saved saved = saved_of(stage, chunk);
+    float *dx = d_output + chunk.first * frame_size(chunk.pooled);
+    for (int block = 1; block >= 0; block--) {
+      const int layer = 1 + 2 * block;
+      const float *x = saved.x[block], *hidden = saved.hidden[block];
+      // What dropout dropped is zero in `hidden`, so the ReLU's gate is the mask too.
+      convolve_backward(chunk.pooled, hidden, true, dx, depth, layers[layer + 1],
+                        (Epilogue){.dropout = {keys_of(stage, chunk), NULL}, .gate = hidden}, scratch.d_hidden, scratch.planes);
+      convolve_backward(chunk.pooled, x, true, scratch.d_hidden, depth, layers[layer],
+                        (Epilogue){.gate = x, .residual = dx}, dx, scratch.planes);
+    }
+    convolve_and_pool_backward(stage, chunk, saved, &scratch, dx, layers[0], gradients, d_input);
+  }
+
+  for (int layer = first_transformed; layer < LAYERS; layer++)
+    untransform_gradient(scratch.kernel_sums[layer], inputs_of(stage, layer), depth, gradients + kernel_at(stage, layer));
+}

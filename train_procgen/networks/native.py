@@ -1,0 +1,148 @@
+"""The C kernel as one differentiable TensorFlow operation."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from train_procgen.arrays import Array
+from train_procgen.kernel.trunk import NativeTrunk
+from train_procgen.networks.dropout import labels_at
+from train_procgen.networks.spec import CONVOLUTIONS_PER_STAGE
+from train_procgen.parallel.backend import tf
+
+Definition = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
+
+
+class NativeConvolutions:
+    """Computes what `definition`, which is `impala.convolutions`, computes in float32."""
+
+    def __init__(self, library_path: str, definition: Callable[..., tf.Tensor]) -> None:
+        self._library_path, self._definition = library_path, definition
+        self._trunks: list[NativeTrunk] = []  # the memory of each place in a graph
+
+    def __call__(
+        self,
+        obs: tf.Tensor,
+        weights: Sequence[tf.Tensor],
+        keys: tf.Tensor | None,
+        first_place: int = 0,
+    ) -> tf.Tensor:
+        shapes, (height, width, _) = [weight.shape for weight in weights], obs.shape[1:]
+        depths, labels = [shape[0] for shape in shapes[1 :: 2 * CONVOLUTIONS_PER_STAGE]], []
+        for stage, depth in enumerate(depths):
+            height, width, first = (
+                height // 2,
+                width // 2,
+                first_place + stage * CONVOLUTIONS_PER_STAGE,
+            )
+            if keys is not None:
+                labels += [
+                    labels_at(place, (height, width, depth)) for place in (first + 1, first + 3)
+                ]
+
+        convolutions = self._definition
+
+        def definition(frames: tf.Tensor, flat: tf.Tensor) -> tf.Tensor:
+            parts = tf.split(flat, [shape.num_elements() for shape in shapes])
+            return convolutions(frames, list(map(tf.reshape, parts, shapes)), keys, first_place)
+
+        trunk = NativeTrunk(self._library_path, obs.shape[1:], depths, labels)
+        if not tf.executing_eagerly():  # TensorFlow never frees a graph's Python functions
+            self._trunks.append(trunk)
+            trunk = weakref.proxy(trunk)
+        call = _Call(trunk, definition, (height, width, depths[-1]))
+        flat = tf.concat([tf.reshape(weight, [-1]) for weight in weights], 0)
+        return call(obs if obs.dtype == tf.uint8 else tf.cast(obs, tf.float32), flat, keys)
+
+
+class _Call:
+    """One place in one graph where the kernel runs.
+
+    The activations stay in `trunk` from the forward pass to the backward pass, as TensorFlow would
+    copy them. Each stream has its own graph, and so its own activations.
+
+    `definition` computes the same from the frames and the flat weights in TensorFlow's operations.
+    It supplies what the kernel does not: gradients with respect to frames, and second derivatives.
+    """
+
+    def __init__(self, trunk: NativeTrunk, definition: Definition, output_shape: tuple[int, ...]):
+        self._trunk, self._definition, self._output_shape = trunk, definition, output_shape
+        self._lock, self._passes, self._needs_backward = threading.Lock(), 0, False
+        self._kept_pass = -1  # the forward pass whose activations `trunk` holds
+
+    def __call__(self, frames: tf.Tensor, weights: tf.Tensor, keys: tf.Tensor | None) -> tf.Tensor:
+        optional = [] if keys is None else [keys]
+
+        @tf.custom_gradient
+        def forward(frames: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            inputs = [frames, weights, *optional]
+            output, number = tf.numpy_function(
+                self._forward, inputs, [tf.float32, tf.int64], stateful=False
+            )
+            output.set_shape([frames.shape[0], *self._output_shape])
+
+            @tf.custom_gradient
+            def backward(
+                frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor
+            ) -> tuple[tf.Tensor, Any]:
+                arguments = [number, upstream, frames, weights, *optional]
+                gradient = tf.numpy_function(self._backward, arguments, tf.float32, stateful=False)
+                gradient.set_shape(weights.shape)
+                return gradient, lambda outer: self._second_derivatives(
+                    frames, weights, upstream, outer
+                )
+
+            def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor | None, tf.Tensor]:
+                self._needs_backward = True  # in a graph, this is known before anything runs
+                # TensorFlow drops the frames' gradient from the graph unless something reads it.
+                of_frames = (
+                    self._by_definition(frames, weights, upstream)[0]
+                    if frames.dtype.is_floating
+                    else None
+                )
+                return of_frames, backward(frames, weights, upstream)
+
+            return output, gradients
+
+        return forward(frames, weights)
+
+    def _forward(
+        self, frames: Array, weights: Array, keys: Array | None = None
+    ) -> tuple[Array, Any]:
+        with self._lock:
+            self._passes += 1
+            self._kept_pass = self._passes if self._needs_backward else -1
+            output = self._trunk.forward(frames, weights, keys, keep=self._needs_backward)
+            return output, np.int64(self._passes)
+
+    def _backward(
+        self, number: int, upstream: Array, frames: Array, weights: Array, keys: Array | None = None
+    ) -> Array:
+        with self._lock:
+            if self._kept_pass != number:  # it ran eagerly, or again in a loop
+                self._kept_pass = -1
+                self._trunk.forward(frames, weights, keys, keep=True)
+            return self._trunk.backward(upstream)
+
+    def _by_definition(self, frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor) -> Any:
+        """The gradients of the frames and of the weights."""
+        frames = tf.cast(frames, tf.float32)
+        with tf.GradientTape() as tape:
+            tape.watch([frames, weights])
+            output = self._definition(frames, weights)
+        return tape.gradient(output, [frames, weights], upstream)
+
+    def _second_derivatives(
+        self, frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor, outer: tf.Tensor
+    ) -> Any:
+        sources = [tf.cast(frames, tf.float32), weights, upstream]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            gradient = self._by_definition(*sources)[1]
+        of_frames, *others = tape.gradient(gradient, sources, outer, unconnected_gradients="zero")
+        return of_frames if frames.dtype.is_floating else None, *others
