@@ -20,6 +20,7 @@ from train_procgen.config.evaluation import AgentConfig, DropoutConfig, Evaluate
 from train_procgen.config.kinds import nearest
 from train_procgen.config.network import Spaces
 from train_procgen.config.options import convert
+from train_procgen.config.plan import BUDGETS, with_preset
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.core.parts import Addon, Algorithm, Part, key_of, options_of
@@ -69,7 +70,10 @@ def with_method(given: Mapping[str, Any], code: UserCode) -> dict[str, Any]:
         n for n, kind in zip(names.addon or (), addons, strict=True) if kind.wraps_evaluation
     ]
     derived = {"part_options": values or None, "evaluation_addons": tuple(wrapping) or None}
-    return {**algorithm.defaults, **own, **derived}
+    chosen = {*with_preset({"preset": own.get("preset")}, 1), *own}  # a preset overrides them too
+    chosen |= {*BUDGETS} if chosen & {*BUDGETS} else set()
+    defaults = {name: value for name, value in algorithm.defaults.items() if name not in chosen}
+    return defaults | own | derived
 
 
 def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -104,10 +108,17 @@ def make_parts(config: TrainConfig, code: UserCode) -> tuple[Algorithm, list[Add
     return algorithm, addons
 
 
+def evaluation_wrappers(stored: Mapping[str, Any], code: UserCode) -> dict[str, type[Addon]]:
+    """The named add-ons that wrap evaluation, in the run's order, with any others outermost."""
+    names = AgentConfig.pick(code.settings).addon or ()
+    kinds = dict(zip(names, _addon_classes(names, code), strict=True))
+    ordered = [*(stored.get("evaluation_addons") or ()), *names]
+    return {name: kinds[name] for name in ordered if name in kinds and kinds[name].wraps_evaluation}
+
+
 def evaluation_addons(stored: Mapping[str, Any], code: UserCode) -> list[Addon]:
-    """The named add-ons that wrap evaluation, with the run's options beneath the given ones."""
-    kinds = _addon_classes(AgentConfig.pick(code.settings).addon, code)
-    if not (kinds := [kind for kind in kinds if kind.wraps_evaluation]):
+    """Make those add-ons, with the run's options beneath the given ones."""
+    if not (kinds := list(evaluation_wrappers(stored, code).values())):
         return []
     given = {name: code.settings[name] for name in _all_options(kinds) if name in code.settings}
     config = TrainConfig.pick(

@@ -1,16 +1,32 @@
 """What a user's algorithm, add-on or Keras trunk gets, and what it is refused."""
 
 import json
+import signal
 import warnings
+from collections import Counter
 
 import keras
 import numpy as np
 import pytest
 from reference import as_batch, relative_error
-from support import PROGRAMS, assert_same_run, call, cut_back, needs_procgen, python, run, train
+from support import (
+    PROGRAMS,
+    assert_same_run,
+    call,
+    cut_back,
+    latest,
+    needs_procgen,
+    python,
+    rows,
+    run,
+    train,
+)
 from toys import SMALL, ColourGame, gradient_of, joined, make_agent, make_trainer
 
-from train_procgen import PPO2, Addon, EnvWrapper, learn, option, run_experiment
+from train_procgen import PPO2, Addon, EnvWrapper, evaluate_policy, learn, option, run_experiment
+from train_procgen.config.plan import plan_new_run
+from train_procgen.config.user_code import UserCode
+from train_procgen.methods import with_method
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.parallel.backend import tf
 
@@ -61,12 +77,7 @@ def test_options_become_flags_are_stored_and_tell_runs_apart(tmp_path):
         assert words in call(*resume, *flags, code=2, **here).stderr
     call(*resume, *mine, **here)
     assert_same_run(tmp_path / "cut", tmp_path / "a")
-    last = dict(
-        zip(
-            *(line.split(",") for line in (tmp_path / "a/progress.csv").read_text().split()[::8]),
-            strict=True,
-        )
-    )
+    last = rows(tmp_path / "a" / "progress.csv")[-1]
     assert (float(last["mine/total"]), float(last["mine/reward"])) == (16, 100)
     assert float(last["eprewmean"]) < 100  # the game's own return
     call("evaluate", "a", *mine, "--episodes", 1, "--json", "out.json", **here)
@@ -124,6 +135,16 @@ class Cropped(EnvWrapper):
         return obs[..., :1]
 
 
+class Remembering(EnvWrapper):
+    def __init__(self, env, rng, state):
+        super().__init__(env, rng)
+        self.state = state
+
+
+def remembering(state):
+    return {"addon": addon(wrap_env=lambda self, env, rng: Remembering(env, rng, state))}
+
+
 STRAY = []
 
 
@@ -155,6 +176,10 @@ STRAY = []
         ({"addon": addon(after_update=lambda self, rollout: {"x": "high"})}, "one number"),
         ({"addon": addon(setup=lambda self: self.state.update(x={1, 2}))}, "Mine.state.*set"),
         ({"addon": addon(setup=lambda self: self.state.update(x={1: 2}))}, "Mine.state.*key 1"),
+        (remembering({"counts": {7: 1}}), "Remembering.state has the key 7"),
+        (remembering({"counts": Counter()}), "Remembering.state holds a Counter"),
+        (remembering({"array": np.zeros(1)}), "the key 'array'"),
+        ({"addon": addon(loss=lambda self, o, b: {"x": self.current("lr")})}, "traced once"),
         ({"addon": addon(), "bonus": 1}, "no argument bonus"),
         ({"ppg_aux_epochs": 1}, "an option of algorithm ppg"),
     ],
@@ -164,6 +189,107 @@ def test_a_part_that_cannot_work_is_refused_by_name(options, words):
     STRAY[:] = [tf.Variable(1.0, name="stray")]
     with pytest.raises(ValueError, match=words):
         learn(env=ColourGame(side=1), **QUICK | options)
+
+
+def test_an_addons_learner_shares_the_trunk_with_the_policy():
+    def setup(self):
+        head = self.add_layer("head", keras.layers.Dense(1), [4])
+        trunk = {name: v for name, v in self.network.trainable.items() if "layer_" in name}
+        self.add_learner("own", lambda o, b: {"loss": head(o.latent)[:, 0]}, trunk | head.trainable)
+
+    policy = make_agent(spec=SMALL, config={"addon": [addon(setup=setup)]}).learners["policy"]
+    assert policy.variables.keys() == SMALL.shapes().keys()
+
+
+def test_two_functions_of_one_name_do_not_replace_each_other():
+    options = {"network": lambda: keras.layers.Flatten(), "regularizer": lambda batch: batch.values}
+    assert "pi/w" in learn(env=ColourGame(side=1), **QUICK | options).get_weights()
+
+
+def test_a_preset_overrides_an_algorithms_defaults():
+    mine = type("Mine", (PPO2,), {"defaults": {"num_envs": 8, "num_levels": 7, "lr": 1}})
+    code = UserCode({"algorithm": mine, "preset": "easy-200"})
+    config = plan_new_run(with_method(code.settings, code), 1).config
+    assert (config.num_envs, config.num_levels, config.lr) == (64, 200, 1)
+
+
+class Noisy(EnvWrapper):
+    """Its frames are random floats, and its dones are integers."""
+
+    def observation(self, obs):
+        return obs + self.rng.random(obs.shape, np.float32)
+
+    def step(self, actions):
+        rewards, dones = self.env.step(actions)
+        return rewards, dones.astype(int)
+
+
+class EveryUpdate(PPO2):
+    """Its extra phase is one step before each rollout, and it stops the run once after one."""
+
+    buffer_size, stops = 1, False
+
+    def extra_phase(self):
+        self.state["phases"] = self.state.get("phases", 0) + 1
+        self.state["mean"] = float(self.buffer[0]["obs"].mean()) if self.buffer else 0.0
+        self.buffer.clear()
+        yield 1, 1
+
+    def update(self, rollout):
+        assert rollout["dones"].dtype == bool
+        if EveryUpdate.stops and self.state["phases"] == 2:
+            EveryUpdate.stops = False
+            signal.raise_signal(signal.SIGTERM)
+        return super().update(rollout) | {
+            "phases": self.state["phases"],
+            "mean": self.state["mean"],
+        }
+
+
+@needs_procgen
+def test_a_random_wrapper_a_buffer_and_an_extra_phase_resume_exactly(tmp_path):
+    noise = addon(wrap_env=lambda self, env, rng: Noisy(env, rng))
+    settings = {
+        "algorithm": EveryUpdate,
+        "addon": noise,
+        "network": "mlp",
+        "seed": 0,
+        "resume": True,
+    }
+    settings |= {"num_envs": 2, "nsteps": 8, "total_timesteps": 64, "save_interval": 1}
+    run_experiment(log_dir=tmp_path / "whole", **settings)
+    assert (
+        type(latest(tmp_path / "whole").progress["ranks"][0]["buffer"][0]["entries"]["obs"]) is int
+    )
+    run_experiment(log_dir=cut_back(tmp_path / "whole", 2, tmp_path / "cut"), **settings)
+    EveryUpdate.stops = True
+    with pytest.raises(SystemExit, match="75"):
+        run_experiment(log_dir=tmp_path / "stopped", **settings)
+    run_experiment(log_dir=tmp_path / "stopped", **settings)
+    for name in ("cut", "stopped"):
+        assert_same_run(tmp_path / name, tmp_path / "whole")
+
+
+def changing(name, change, wraps_evaluation=True):
+    wrapper = type("Wrapper", (EnvWrapper,), {"observation": lambda self, obs: change(obs)})
+    members = {
+        "wraps_evaluation": wraps_evaluation,
+        "wrap_env": lambda self, env, rng: wrapper(env, rng),
+    }
+    return type(name, (Addon,), members)
+
+
+@needs_procgen
+def test_evaluation_nests_wrappers_as_training_did_and_refuses_an_idle_one(tmp_path):
+    addons = [changing("Black", lambda obs: obs * 0), changing("Lighter", lambda obs: obs + 9)]
+    run_experiment(
+        log_dir=tmp_path, addon=addons, network="mlp", num_envs=1, nsteps=8, total_timesteps=8
+    )
+    options = {"episodes": 1, "max_steps": 1, "trajectories": True}
+    [episode] = evaluate_policy(tmp_path, addon=addons[::-1], **options)["episodes"]
+    assert (episode["trajectory"]["obs"] == 9).all()
+    with pytest.raises(ValueError, match="Idle would have no effect"):
+        evaluate_policy(tmp_path, addon=[*addons, changing("Idle", abs, False)], **options)
 
 
 def test_global_random_numbers_in_a_loss_get_a_warning():
@@ -227,6 +353,28 @@ def test_a_trunk_in_training_mode_resumes_exactly(tmp_path):
         run_experiment(log_dir=tmp_path / "whole", **settings)
         run_experiment(log_dir=cut_back(tmp_path / "whole", 1, tmp_path / "cut"), **settings)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+NEEDY = """
+from train_procgen import PPO2
+
+class Needy(PPO2):
+    needs = ("level_seeds", "next_obs")
+
+    def test_metrics(self, rollout):
+        return {"levels": rollout["level_seeds"].min(), "next": rollout["next_obs"].size}
+"""
+
+
+@needs_procgen
+@pytest.mark.process
+def test_a_test_worker_has_what_the_algorithm_needs(tmp_path):
+    (tmp_path / "needy.py").write_text(NEEDY)
+    train(
+        "run", 1, "--algorithm", "needy:Needy", "--test_worker_interval", 2, cwd=tmp_path, ranks=2
+    )
+    [row] = rows(tmp_path / "run" / "progress-test.csv")
+    assert float(row["levels"]) > 200 and int(row["next"]) == 32 * 64 * 64 * 3
 
 
 @pytest.mark.process

@@ -58,21 +58,21 @@ class UserCode:
     """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self._objects: dict[str, Function] = {}
-        named = {flag: self._name(given[flag]) for flag in _OBJECT_FLAGS if flag in given}
+        self._objects: dict[tuple[str, str], Function] = {}  # by flag and name
+        named = {flag: self._name(flag, given[flag]) for flag in _OBJECT_FLAGS if flag in given}
         self.settings, self._passed = {**given, **named}, dict(self._objects)
 
-    def _name(self, value: Any) -> Any:
+    def _name(self, flag: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return tuple(map(self._name, value)) or None
+            return tuple(self._name(flag, item) for item in value) or None
         if not callable(value):
             return value
-        self._objects[name_of(value)] = value
+        self._objects[flag, name_of(value)] = value
         return name_of(value)
 
     def objects(self, flag: str) -> list[Function | str]:
         """What was given for `flag`, in a form that another `UserCode` can take."""
-        return [self._passed.get(name, name) for name in self.names(flag)]
+        return [self._passed.get((flag, name), name) for name in self.names(flag)]
 
     def names(self, flag: str) -> list[str]:
         return code_in(self.settings.get(flag))
@@ -81,7 +81,7 @@ class UserCode:
         """Refuse names whose modules cannot be found. No code is run."""
         for flag in CODE_FLAGS:
             for name in self.names(flag):
-                if name not in self._objects:
+                if (flag, name) not in self._objects:
                     make_findable(flag, name)
 
     def load_named(self, flag: str) -> list[Function]:
@@ -90,9 +90,9 @@ class UserCode:
     def get(self, flag: str, name: str) -> Function:
         if name not in self.names(flag):
             raise UsageError(f"training on needs {name} again: pass it as --{flag}")
-        if name not in self._objects:
-            self._objects[name] = _import(flag, name)
-        return self._objects[name]
+        if (flag, name) not in self._objects:
+            self._objects[flag, name] = _import(flag, name)
+        return self._objects[flag, name]
 
     def require_named_again(self, owner: object, stored: Mapping[str, Any], *flags: str) -> None:
         for flag in flags:

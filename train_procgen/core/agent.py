@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from train_procgen.core.batch import leading_shape
 from train_procgen.core.engines import StreamEngine, XlaEngine
 from train_procgen.core.learner import Learner
 from train_procgen.core.parts import MAIN_LEARNER, Addon, Algorithm, key_of
+from train_procgen.core.state import checked_copy
 from train_procgen.core.stopwatch import Stopwatch
 from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.dropout import draw_keys
@@ -44,6 +44,7 @@ class Agent:
         self.algorithm: Algorithm | None = None
         self.addons: list[Addon] = []
         self.learners: dict[str, Learner] = {}
+        self.claimed: set[str] = set()  # the variables that are some learner's alone
         self._streams: dict[str, np.random.Generator] = {}
         self.rng = self.random_stream("agent")
         self.dropout = config.dropout if workers.is_learner else 0.0
@@ -61,9 +62,8 @@ class Agent:
         self.require_all_trained()
 
     def unclaimed_variables(self) -> dict[str, tf.Variable]:
-        """The trainable variables that no learner has yet."""
-        claimed = {name for learner in self.learners.values() for name in learner.variables}
-        return {name: v for name, v in self.network.trainable.items() if name not in claimed}
+        """The trainable variables that are left for a learner that names none."""
+        return {name: v for name, v in self.network.trainable.items() if name not in self.claimed}
 
     def require_all_trained(self) -> None:
         """Refuse a trainable variable that no learner has, or that no loss is seen to reach."""
@@ -84,8 +84,9 @@ class Agent:
 
     @property
     def needs(self) -> set[str]:
-        """The optional entries of a batch that any part has asked for."""
-        return {entry for part in self.parts for entry in part.needs}
+        """The optional entries of a batch that this rank's parts have asked for."""
+        parts = self.parts if self.workers.is_learner else filter(None, [self.algorithm])
+        return {entry for part in parts for entry in part.needs}
 
     def random_stream(self, name: str) -> np.random.Generator:
         """This rank's stream of that name, which is saved with the run."""
@@ -140,11 +141,15 @@ class Agent:
 
     def export_state(self) -> State:
         """A copy of what is this rank's own. Weights and optimizers are alike on all learners."""
-        parts = {key_of(p): {"state": p.state, "env_state": p.env_state} for p in self.parts}
-        for part in self.parts:
-            _require_storable([part.state, part.env_state], f"{type(part).__name__}.state")
+        parts = {
+            key_of(part): {
+                name: checked_copy(getattr(part, name), f"{type(part).__name__}.{name}")
+                for name in ("state", "env_state")
+            }
+            for part in self.parts
+        }
         streams = {name: rng.bit_generator.state for name, rng in self._streams.items()}
-        return {"streams": streams, "parts": deepcopy(parts)}
+        return {"streams": streams, "parts": parts}
 
     def restore_state(self, state: State, *, mid_episode: bool) -> None:
         for name, stream in state["streams"].items():
@@ -160,20 +165,3 @@ class Agent:
         for name, rng in self._streams.items():
             fresh = self.workers.random_stream(self.config.seed, name, update)
             rng.bit_generator.state = fresh.bit_generator.state
-
-
-def _require_storable(value: object, owner: str) -> None:
-    """Refuse now what a checkpoint, hours later, could not hold or would give back changed."""
-    if isinstance(value, dict):
-        for key in (key for key in value if not isinstance(key, str)):
-            raise UsageError(f"{owner} has the key {key!r}, and a checkpoint takes only text keys")
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            _require_storable(item, owner)
-        return
-    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "buif"
-    if not (is_array or value is None or isinstance(value, str | int | float)):
-        raise UsageError(
-            f"{owner} holds a {type(value).__name__}, and a checkpoint takes only arrays of "
-            "numbers, numbers, text, lists and dicts"
-        )

@@ -26,7 +26,8 @@ class RolloutBuffer(Sequence[Batch]):
     Each has "obs", "actions", and those of `entries` that the rollout had.
     """
 
-    def __init__(self, capacity: int, entries: Sequence[str]) -> None:
+    def __init__(self, capacity: int, entries: Sequence[str], is_normalized: bool) -> None:
+        self._is_normalized = is_normalized
         self.capacity, self._entries = capacity, ("obs", "actions", *entries)
         self.clear()
 
@@ -49,11 +50,11 @@ class RolloutBuffer(Sequence[Batch]):
         self._starts.append({"wrappers": start["wrappers"]} if self._starts else start)
 
     def export_state(self) -> list[State]:
-        """Float observations are stored as they are: they are small, and may be normalised."""
+        """Vectors are small, so they are stored. So is what running statistics have normalised."""
         stored = []
         for rollout, start in zip(self._rollouts, self._starts, strict=True):
             entries = dict(rollout)
-            if rollout["obs"].dtype == np.uint8:
+            if rollout["obs"].ndim > 3 and not self._is_normalized:
                 entries["obs"] = _checksum(rollout)
             if rollout["actions"].dtype == np.int64:
                 entries["actions"] = rollout["actions"].astype(np.uint16)

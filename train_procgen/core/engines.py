@@ -21,7 +21,6 @@ from train_procgen.parallel.compute import CPU, Compute
 from train_procgen.parallel.stopping import Poll, never
 
 BatchFunction = Callable[[Batch], "tf.Tensor"]
-_NATIVE_FORWARD_SIZE = 16
 _XLA_FORWARD_SIZE = 2048  # a forward pass of this many frames needs less memory than a gradient
 
 
@@ -63,13 +62,13 @@ class _StreamedFunction:
         # A matrix product rounds by its number of rows, so the threads must not decide that number.
         # TensorFlow's kernel is too slow on small batches to keep to that.
         is_native, count = self._compute.kernel == "native", leading_shape(batch)[0]
-        per_stream = _NATIVE_FORWARD_SIZE if is_native else -(-count // self._compute.threads)
+        per_stream = max(16, count // 8) if is_native else -(-count // self._compute.threads)
         size = min(per_stream, self._compute.microbatch_size or per_stream)
         return np.concatenate(list(self._map(batch, size, poll)))
 
     def sum(self, batch: Batch, poll: Poll = never) -> Array:
         results = self._map(batch, self._compute.microbatch_size, poll)
-        total = next(results)
+        total = next(results).copy()
         with np.errstate(all="ignore"):  # the optimizer reports what is not finite
             for result in results:
                 total += result
@@ -83,8 +82,7 @@ class _StreamedFunction:
             trace = idle.get()
             try:
                 with _on_one_thread():
-                    result: Array = trace(microbatch).numpy()
-                return result
+                    return np.asarray(memoryview(trace(microbatch)))  # `numpy()` would copy it
             finally:
                 idle.put(trace)
 

@@ -182,7 +182,7 @@ class Learner:
                 raise UsageError(
                     f"the loss depends on the trainable variable {variable.name}, which nothing "
                     "would train or save. Make it a weight of a Keras layer that is in the trunk "
-                    "or goes through an add-on's add_layer, or give it trainable=False"
+                    "or goes through an add-on's add_layer, or make it a constant"
                 )
         self.unreached = {name for name, gradient in gradients.items() if gradient is None}
         self._agent.require_all_trained()

@@ -1,5 +1,6 @@
 """What an actor remembers within an episode, in training and in evaluation alike."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ class ActorMemory:
         older = [np.zeros_like(obs)] * (frame_stack - 1)
         self.obs = np.concatenate([*older, obs], axis=-1) if older else obs
         self.masks, self.states = np.zeros(len(obs), bool), states
-        self._is_stacked = frame_stack > 1
+        self.newest, self._is_stacked = obs, frame_stack > 1
 
     def stacked_with(self, obs: Array) -> Array:
         """The stack as it would be after `obs`, if no episode had ended."""
@@ -29,16 +30,17 @@ class ActorMemory:
 
     def observe(self, obs: Array, dones: Array) -> None:
         """Take in a step. Where an episode ended, `obs` is the first of the next one."""
-        self.obs, self.masks = self.stacked_with(obs), dones
+        self.obs, self.newest, self.masks = self.stacked_with(obs), obs, dones
         if self._is_stacked:
             self.obs[dones, ..., : -obs.shape[-1]] = 0
 
-    def export_state(self) -> State:
-        stack = self.obs.copy() if self._is_stacked else None
+    def export_state(self, *, with_obs: bool) -> State:
+        """Without `with_obs` or a stack, the environment will have to show `obs` again."""
+        stack = self.obs.copy() if self._is_stacked or with_obs else None
         return {"stack": stack, "masks": self.masks.copy(), "states": self.states}
 
-    def restore_state(self, state: State, obs: Array) -> None:
-        self.obs = state["stack"].copy() if self._is_stacked else obs
+    def restore_state(self, state: State, read_obs: Callable[[], Array]) -> None:
+        self.obs = read_obs() if state["stack"] is None else state["stack"].copy()
         self.masks, self.states = state["masks"].copy(), state["states"]
 
 

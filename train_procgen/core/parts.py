@@ -23,6 +23,7 @@ from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
 from train_procgen.networks.keras_module import KerasModule
 from train_procgen.networks.network import Outputs
+from train_procgen.networks.spec import PARTS_PREFIX
 from train_procgen.parallel.backend import tf
 
 if TYPE_CHECKING:
@@ -70,6 +71,11 @@ class Part:
 
     def current(self, name: str) -> float:
         """The value of `lr`, `cliprange` or `ent_coef` now, with its schedule applied."""
+        if tf.inside_function():
+            raise UsageError(
+                f"a loss is traced once, so current({name!r}) would never change in it: put the "
+                "value into the batch, as a scalar"
+            )
         return float(self._agent.scheduled.get(name, getattr(self.config, name)))
 
     def add_layer(self, name: str, layer: Any, input_shape: Sequence[int]) -> KerasModule:
@@ -94,8 +100,9 @@ class Part:
     ) -> Learner:
         """Make a learner with an optimizer of its own, which minimises `loss`.
 
-        It trains `variables`, by default all that no earlier learner trains. With `addons`, the
-        add-ons' transforms and losses apply. `prepare` is the last change to each minibatch.
+        It trains `variables`, by default all that no earlier learner trains. An add-on's learner
+        shares the network's own variables with the algorithm's. With `addons`, the add-ons'
+        transforms and losses apply. `prepare` is the last change to each minibatch.
         `optimizer` is "adam", "rmsprop" or "torch_adam", which is Adam in PyTorch's form.
         """
         agent, config = self._agent, self.config
@@ -107,6 +114,8 @@ class Part:
                 f"the learner {name} must train some of the variables of the network, or of the "
                 "layers from add_layer, under their own names"
             )
+        is_addon = isinstance(self, Addon)
+        agent.claimed |= {key for key in trained if key.startswith(PARTS_PREFIX) or not is_addon}
         clip = config.max_grad_norm if max_grad_norm is _AS_CONFIGURED else max_grad_norm
         statistics = self.network.statistics_beside(trained)
         rule = Optimizer(
@@ -152,7 +161,7 @@ class Algorithm(Part):
 
     def __init__(self, config: TrainConfig) -> None:
         super().__init__(config)
-        self.buffer = RolloutBuffer(self.buffer_size, self.buffer_entries)
+        self.buffer = RolloutBuffer(self.buffer_size, self.buffer_entries, config.normalize_obs)
 
     @property
     def value_network(self) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 from train_procgen.arrays import Array, Batch, State
 from train_procgen.core.agent import Agent
 from train_procgen.core.memory import ActorMemory, forget
+from train_procgen.core.state import checked_copy
 from train_procgen.core.stopwatch import Stopwatch
-from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv, wrapped
+from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv, checked_step, wrapped
 from train_procgen.errors import UsageError
 from train_procgen.networks.dropout import draw_keys
 from train_procgen.parallel.stopping import Poll, never
@@ -137,8 +138,7 @@ class Runner:
         with self._stopwatch.timing("games"):
             if "level_seeds" in self._needs:
                 step["level_seeds"] = env.level_seeds()
-            rewards, step["dones"] = env.step(step["actions"].copy())  # a wrapper may change them
-            step["rewards"] = np.asarray(rewards, np.float64)
+            step["rewards"], step["dones"] = checked_step(env, step["actions"])
         if env.truncated.any():
             final_obs, no_masks = memory.stacked_with(env.final_obs), np.zeros(env.num_envs, bool)
             values = self._policy.value(final_obs, memory.states, no_masks)
@@ -158,17 +158,22 @@ class Runner:
         obs = np.empty((*actions.shape[:2], *memory.obs.shape[1:]), memory.obs.dtype)
         for t in range(actions.shape[1]):
             obs[:, t] = memory.obs
-            _, dones = self.env.step(actions[:, t].copy())
+            _, dones = checked_step(self.env, actions[:, t])
+            if self.env.truncated.any():  # a wrapper may have drawn random numbers for it
+                _ = self.env.final_obs
             memory.observe(self.env.obs, dones)
         return obs
 
     def export_state(self) -> State:
         """The "env" is None if the environment cannot be saved."""
+        wrappers = self._wrappers()
         return {
             "env": self.monitor.env.export_state(),
-            "wrappers": [wrapper.export_state() for wrapper in self._wrappers()],
+            "wrappers": [
+                checked_copy(w.export_state(), f"{type(w).__name__}.state") for w in wrappers
+            ],
             "episodes": self.monitor.export_state(),
-            "memory": self.memory.export_state(),
+            "memory": self.memory.export_state(with_obs=bool(wrappers)),  # theirs may be random
         }
 
     def restore_state(self, state: State) -> None:
@@ -179,7 +184,7 @@ class Runner:
             self.monitor.env.restore_state(state["env"])
             self.monitor.restore_state(state["episodes"])
             self._restore_wrappers(state)
-            self.memory.restore_state(state["memory"], self.env.obs)
+            self.memory.restore_state(state["memory"], lambda: self.env.obs)
 
     def _restore_wrappers(self, state: State) -> None:
         wrappers = self._wrappers()

@@ -125,8 +125,8 @@ class EnvWrapper(VecEnv):
         self.env.set_level(index, level)
 
     def export_state(self) -> State:
-        """The wrapper's own state, without that of `env`."""
-        return {"rng": self.rng.bit_generator.state, "state": deepcopy(self.state)}
+        """The wrapper's own state, without that of `env`. The caller copies it."""
+        return {"rng": self.rng.bit_generator.state, "state": self.state}
 
     def restore_state(self, state: State) -> None:
         self.rng.bit_generator.state, self.state = state["rng"], deepcopy(state["state"])
@@ -138,6 +138,17 @@ def wrapped(env: VecEnv, wrap: Callable[[VecEnv], VecEnv]) -> VecEnv:
     if not isinstance(result, EnvWrapper):
         raise UsageError(f"wrap_env must return an EnvWrapper, not {type(result).__name__}")
     return result
+
+
+def checked_step(env: VecEnv, actions: Array) -> tuple[Array, Array]:
+    """Step an environment that may be inside users' wrappers, which may change `actions`."""
+    rewards, dones = env.step(actions.copy())
+    if not np.shape(rewards) == np.shape(dones) == (len(actions),):
+        raise UsageError(
+            f"step must return a reward and a done for each of the {len(actions)} environments, "
+            f"not shapes {np.shape(rewards)} and {np.shape(dones)}"
+        )
+    return np.asarray(rewards, np.float64), np.asarray(dones, bool)
 
 
 class EpisodeInfo(TypedDict):

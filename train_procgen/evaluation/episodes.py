@@ -17,7 +17,7 @@ from train_procgen.config.evaluation import STEP_CAP
 from train_procgen.core.memory import ActorMemory
 from train_procgen.core.parts import Addon
 from train_procgen.envs.factory import make_env
-from train_procgen.envs.vec_env import EnvWrapper, VecEnv, wrapped
+from train_procgen.envs.vec_env import EnvWrapper, VecEnv, checked_step, wrapped
 from train_procgen.evaluation.levels import Task
 from train_procgen.methods import wrappers_of
 from train_procgen.parallel.ranks import Ranks
@@ -91,7 +91,7 @@ class RunningEpisode:
         return self._score.done
 
     def step(self, action: Array) -> None:
-        _, dones = self.env.step(action.copy())
+        _, dones = checked_step(self.env, action)
         self.memory.observe(self.env.obs, dones)
 
 

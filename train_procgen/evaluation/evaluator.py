@@ -16,7 +16,7 @@ from train_procgen.errors import UsageError
 from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
 from train_procgen.evaluation.levels import Task
 from train_procgen.evaluation.targets import EvalTarget
-from train_procgen.methods import evaluation_addons, user_options
+from train_procgen.methods import evaluation_addons, evaluation_wrappers, user_options
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.runs.checkpoint import Checkpoint
@@ -71,7 +71,7 @@ class Evaluator:
         return {
             "seed": self.config.seed,
             "deterministic": self.config.deterministic,
-            "addons": list(self.config.addon or ()),
+            "addons": list(evaluation_wrappers({}, self._code)),
             "addon_options": {
                 name: self._code.settings[name]
                 for fields in user_options(self._given).values()

@@ -19,7 +19,7 @@ from train_procgen.config.training import ComputeConfig
 from train_procgen.config.user_code import UserCode, code_in
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import LevelSet, level_sets
-from train_procgen.methods import evaluation_addons, wrapped_spaces
+from train_procgen.methods import evaluation_addons, evaluation_wrappers, wrapped_spaces
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.parallel.host import refuse_absent_gpu
 from train_procgen.runs.checkpoint import Checkpoint
@@ -74,7 +74,7 @@ def open_targets(
             target = make_target(str(run), path, checkpoint, code, levels or {})
             is_kept = len(newest_first) < _KEPT_IN_MEMORY
             newest_first.append(target if is_kept else replace(target, checkpoint=None))
-            notes += _assumptions(target, checkpoint, code.settings)
+            notes += _assumptions(target, checkpoint, code)
         targets += reversed(newest_first)
     check_outputs(outputs, {target.path: "a checkpoint" for target in targets})
     if "network" in given and all(target.network.trunk != CUSTOM for target in targets):
@@ -103,6 +103,9 @@ def make_target(
             f"{path} was trained inside a wrapper that its scores need, and loading a checkpoint "
             f"never imports code: pass --addon {name} again"
         )
+    trained_with = checkpoint.settings.get("addon") or ()
+    for name in {*code.names("addon")} - {*evaluation_wrappers({}, code), *trained_with}:
+        raise UsageError(f"--addon {name} would have no effect: it does not set wraps_evaluation")
     addons = evaluation_addons(checkpoint.settings, code)
     checkpoint.network.require_spaces(wrapped_spaces(env, addons), path)
     sets, no_gap = [LevelSet("chosen", env)], None
@@ -142,12 +145,14 @@ def _played_env(
     return env
 
 
-def _assumptions(
-    target: EvalTarget, checkpoint: Checkpoint, given: Mapping[str, Any]
-) -> Iterator[str]:
+def _assumptions(target: EvalTarget, checkpoint: Checkpoint, code: UserCode) -> Iterator[str]:
     """What the user should be told before trusting this target's scores."""
+    given = code.settings
     if checkpoint.from_baselines and target.network.trunk != CUSTOM:
         yield ASSUMED_NETWORK
+    applied = evaluation_wrappers({}, code)
+    for name in (name for name in code.names("addon") if name not in applied):
+        yield f"{name} is for training only, so the episodes are played without it"
     former, now = target.settings.get("network"), given.get("network")
     if code_in(former) and now and now != former:
         yield f"warning: {target.run} was trained with --network {former}, not {now}"

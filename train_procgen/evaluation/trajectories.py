@@ -34,7 +34,7 @@ class TrajectoryRecorder:
 
     def step(self, running: RunningEpisode, action: Array) -> None:
         obs, level, total = (
-            running.env.obs.copy(),
+            running.memory.newest.copy(),
             running.game.level_seeds(),
             running.episode.total,
         )

@@ -79,7 +79,7 @@ def _pictures(
     while running := [each for each in started if not each.done]:
         logits, value = actor.forward(running)
         actions, first = actor.choose(running, logits), running[0]
-        obs, bars = first.env.obs[0], _bars(first.env.spaces, logits[0], actions[0])
+        obs, bars = first.memory.newest[0], _bars(first.game.spaces, logits[0], actions[0])
         for each, action in zip(running, actions[:, None], strict=True):
             shots[each] = fitted(each.game.render(), _SIDE)
             each.step(action)

@@ -23,6 +23,25 @@ typedef struct {
   const float *residual;  // images to add, which may be the output itself
 } Epilogue;
 
+// Memory that the next convolution will touch. The products leave the memory bus idle, so they
+// fetch it into the cache, a few lines at each point.
+typedef struct {
+  uintptr_t next, end;  // addresses
+} Upcoming;
+
+INLINE Upcoming upcoming(const float *images, long floats) {
+  return (Upcoming){(uintptr_t)images, (uintptr_t)images + floats * sizeof(float)};
+}
+
+INLINE long lines_per_point(Upcoming memory, Shape s) {
+  return (memory.end - memory.next) / 64 / (POINTS * ((tile_count(s) + GROUP - 1) / GROUP)) + 1;
+}
+
+INLINE void prefetch(Upcoming *memory, long lines) {
+  for (; lines > 0 && memory->next < memory->end; lines--, memory->next += 64)
+    __builtin_prefetch((const void *)memory->next, 0, 2);
+}
+
 // The extra BLOCK keeps the planes from competing for the same sets of the cache.
 INLINE long plane_size(int inputs, int outputs) {
   return (long)GROUP * (inputs > outputs ? inputs : outputs) + BLOCK;
@@ -105,16 +124,19 @@ INLINE Tile store_tiles(Shape s, float *images, const Epilogue *then, Tile tile,
 
 // y = then(convolution(x)), where `rectify` applies a ReLU to x first. `s` is the shape of x.
 INLINE void convolve(Shape s, const float *x, bool rectify, const float *transformed, int outputs,
-                     Epilogue then, float *y, float *scratch) {
+                     Epilogue then, float *y, float *scratch, Upcoming ahead) {
   const long plane = plane_size(s.channels, outputs), matrix = (long)s.channels * outputs;
   // Each product overwrites the plane that the one before it read, which is still in the cache.
   float *products = scratch, *patches = scratch + plane;
+  const long lines = lines_per_point(ahead, s);
   Tile tile = {0};
   for (long left = tile_count(s); left > 0; left -= GROUP) {
     const int count = left < GROUP ? left : GROUP;
     load_patches(s, x, rectify, tile, count, patches, plane, NULL);
-    for (int p = 0; p < POINTS; p++)
-      multiply(patches + p * plane, count, s.channels, transformed + p * matrix, outputs, products + p * plane);
+    for (int p = 0; p < POINTS; p++) {
+      prefetch(&ahead, lines);
+      multiply(patches + p * plane, s.channels, transformed + p * matrix, outputs, products + p * plane);
+    }
     tile = store_tiles(with_channels(s, outputs), y, &then, tile, count, products, plane);
   }
 }
@@ -129,17 +151,19 @@ typedef struct {
 // Adds to the layer's gradients, and stores dx = then(the input's gradient). Both gradients are
 // products with the patches of dy, which are therefore transformed only once.
 INLINE void convolve_backward(Shape s, const float *x, bool rectify, const float *dy, int outputs,
-                              Gradients layer, Epilogue then, float *dx, float *scratch) {
+                              Gradients layer, Epilogue then, float *dx, float *scratch, Upcoming ahead) {
   const long plane = plane_size(s.channels, outputs), matrix = (long)s.channels * outputs;
   float *patches = scratch, *tiles = scratch + POINTS * plane;
+  const long lines = lines_per_point(ahead, s);
   Tile tile = {0};
   for (long left = tile_count(s); left > 0; left -= GROUP) {
     const int count = left < GROUP ? left : GROUP;
     load_patches(with_channels(s, outputs), dy, false, tile, count, patches, plane, layer.bias_gradient);
     load_tiles(s, x, rectify, tile, count, tiles, plane);
     for (int p = 0; p < POINTS; p++) {
+      prefetch(&ahead, lines);
       correlate(tiles + p * plane, count, s.channels, patches + p * plane, outputs, layer.kernel_sums + p * matrix);
-      multiply(patches + p * plane, count, outputs, layer.mirrored + p * matrix, s.channels, tiles + p * plane);
+      multiply(patches + p * plane, outputs, layer.mirrored + p * matrix, s.channels, tiles + p * plane);
     }
     tile = store_tiles(s, dx, &then, tile, count, tiles, plane);
   }

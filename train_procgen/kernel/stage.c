@@ -14,11 +14,9 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { LAYERS = 5, SAVED_IMAGES = 4 };
+enum { LAYERS = 5 };
+enum { CHUNK_TILES = 64 };                   // at least this many go through a layer together
 enum { IMAGES, BYTE_FRAMES, FLOAT_FRAMES };  // what a stage's input can be
-#ifndef CHUNK_TILES
-#define CHUNK_TILES 64
-#endif
 
 // library.py declares the same fields.
 typedef struct {
@@ -103,6 +101,11 @@ static Saved saved_of(const Stage *stage, Chunk chunk) {
   return lay_out_saved(stage, stage->saved + index * lay_out_saved(stage, NULL).size);
 }
 
+// The next chunk's. After the last chunk it points past the end, which is harmless to prefetch.
+static Saved saved_after(const Stage *stage, Saved saved) {
+  return lay_out_saved(stage, saved.x[0] + (stage->keeps_saved ? saved.size : 0));
+}
+
 typedef struct {
   float *transformed[LAYERS], *kernel_sums[LAYERS];
   float *planes, *frame, *unpooled, *d_hidden, *kernel;
@@ -161,7 +164,7 @@ static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved, cons
     if (stage->input_kind == IMAGES) {
       const float *input = (const float *)stage->input + part.first * frame_size(part.input);
       convolve(part.input, input, false, scratch->transformed[0], stage->depth, (Epilogue){.bias = bias},
-               scratch->unpooled, scratch->planes);
+               scratch->unpooled, scratch->planes, upcoming(input + total_size(part.input), total_size(part.input)));
     } else {
       load_frame(stage, part.first, scratch->frame);
       convolve_first(part.input, scratch->frame, kernel, bias, stage->depth, scratch->unpooled);
@@ -181,6 +184,7 @@ EXPORT void stage_forward(const Stage *stage, float *output) {
 
   for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames; chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
     const Saved saved = saved_of(stage, chunk);
+    const long size = total_size(chunk.pooled);
     convolve_and_pool(stage, chunk, saved, &scratch);
     for (int block = 0; block < 2; block++) {
       const int layer = 1 + 2 * block;
@@ -188,9 +192,10 @@ EXPORT void stage_forward(const Stage *stage, float *output) {
       float *y = block ? output + chunk.first * frame_size(chunk.pooled) : saved.x[1];
       const Dropout dropout = {keys_of(stage, chunk), stage->dropout_labels[block]};
       convolve(chunk.pooled, x, true, scratch.transformed[layer], depth,
-               (Epilogue){.bias = weights + bias_at(stage, layer), .dropout = dropout}, hidden, scratch.planes);
+               (Epilogue){.bias = weights + bias_at(stage, layer), .dropout = dropout}, hidden, scratch.planes, upcoming(y, size));
       convolve(chunk.pooled, hidden, true, scratch.transformed[layer + 1], depth,
-               (Epilogue){.bias = weights + bias_at(stage, layer + 1), .residual = x}, y, scratch.planes);
+               (Epilogue){.bias = weights + bias_at(stage, layer + 1), .residual = x}, y, scratch.planes,
+               upcoming(block ? saved_after(stage, saved).x[0] : saved.hidden[1], (block + 1) * size));
     }
   }
 }
@@ -206,7 +211,8 @@ static void convolve_and_pool_backward(const Stage *stage, Chunk chunk, Saved sa
     if (stage->input_kind == IMAGES) {
       const long at = part.first * frame_size(part.input);
       convolve_backward(part.input, (const float *)stage->input + at, false, scratch->unpooled, stage->depth,
-                        layer, (Epilogue){0}, d_input + at, scratch->planes);
+                        layer, (Epilogue){0}, d_input + at, scratch->planes,
+                        upcoming((const float *)stage->input + at + total_size(part.input), total_size(part.input)));
     } else {
       load_frame(stage, part.first, scratch->frame);
       convolve_first_backward(part.input, scratch->frame, scratch->unpooled, stage->depth, kernel_gradient,
@@ -232,15 +238,18 @@ EXPORT void stage_backward(const Stage *stage, float *d_output, float *gradients
 
   for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames; chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
     const Saved saved = saved_of(stage, chunk);
+    const long size = total_size(chunk.pooled);
     float *dx = d_output + chunk.first * frame_size(chunk.pooled);
     for (int block = 1; block >= 0; block--) {
       const int layer = 1 + 2 * block;
       const float *x = saved.x[block], *hidden = saved.hidden[block];
       // What dropout dropped is zero in `hidden`, so the ReLU's gate is the mask too.
       convolve_backward(chunk.pooled, hidden, true, dx, depth, layers[layer + 1],
-                        (Epilogue){.dropout = {keys_of(stage, chunk), NULL}, .gate = hidden}, scratch.d_hidden, scratch.planes);
+                        (Epilogue){.dropout = {keys_of(stage, chunk), NULL}, .gate = hidden}, scratch.d_hidden, scratch.planes,
+                        upcoming(x, size));
       convolve_backward(chunk.pooled, x, true, scratch.d_hidden, depth, layers[layer],
-                        (Epilogue){.gate = x, .residual = dx}, dx, scratch.planes);
+                        (Epilogue){.gate = x, .residual = dx}, dx, scratch.planes,
+                        upcoming(block ? saved.hidden[0] : saved_after(stage, saved).hidden[1], size));
     }
     convolve_and_pool_backward(stage, chunk, saved, &scratch, dx, layers[0], gradients, d_input);
   }

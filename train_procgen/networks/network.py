@@ -145,7 +145,7 @@ class Network:
     def using_weights(self, weights: Mapping[str, Array]) -> Iterator[None]:
         """Run the block with other weights, such as an earlier policy's."""
         present = self.get_weights()
-        self.set_weights(weights)
+        self.set_weights(present | dict(weights))
         try:
             yield
         finally:

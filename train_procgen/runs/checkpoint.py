@@ -97,6 +97,8 @@ def _checksum(manifest: str, arrays: dict[str, Array]) -> str:
 
 def _detach(tree: Any, name: str, arrays: dict[str, Array]) -> Any:
     if isinstance(tree, np.ndarray):
+        while name[1:] in arrays:  # a user's key may have a slash in it
+            name += "'"
         arrays[name[1:]] = np.require(tree, requirements="C")
         return {"array": name[1:]}
     if isinstance(tree, dict):

@@ -47,6 +47,7 @@ class Saver:
                 self.save()  # evaluation reads whole updates only
             self._is_mid_phase = True
             self._copy(elapsed, best)
+        self._progress["phase_is_over"] = is_over  # then a resume must not run it again
         if not is_over:
             self._own = self._own | self._agent.export_state()
             self._progress, self._is_unsaved = self._progress | {"elapsed": elapsed}, True

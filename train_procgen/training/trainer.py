@@ -46,6 +46,7 @@ class Trainer:
         state = self._restore_agent(progress) if progress else None
         assert agent.algorithm is not None
         self._algorithm = agent.algorithm
+        self._phase_done_before = done if progress and progress.get("phase_is_over") else None
 
         def stream(name: str) -> np.random.Generator:
             return workers.random_stream(config.seed, name, done)
@@ -55,7 +56,7 @@ class Trainer:
             Sampler(agent, agent.rng, agent.dropout, updates_normalizer=workers.is_learner),
             config.nsteps,
             wrappers=wrappers_of(agent.addons, stream, evaluating=not workers.is_learner),
-            needs=agent.needs if workers.is_learner else (),
+            needs=agent.needs,
             stopwatch=agent.stopwatch,
         )
         if (shape := self.runner.memory.obs.shape[1:]) != agent.network.obs_shape:
@@ -76,7 +77,8 @@ class Trainer:
         agent, config, start = self.agent, self.plan.config, time.perf_counter()
         agent.scheduled = {name: self._scheduled(name) for name in SCHEDULED}
         with agent.stopwatch.timing("allreduce"):  # time that no inner phase claims is waiting
-            if type(self._algorithm).extra_phase is not Algorithm.extra_phase:
+            has_phase = type(self._algorithm).extra_phase is not Algorithm.extra_phase
+            if has_phase and self.update != self._phase_done_before:
                 self._run_extra_phase(on_phase)
             with agent.workers.world.together(), agent.workers.peers.together():
                 metrics = self._collect_and_learn()
@@ -116,12 +118,15 @@ class Trainer:
         is_kept = agent.workers.is_learner and algorithm.buffer.capacity
         start = self.runner.export_state() if is_kept else None
         rollout = self.runner.run(agent.poll)
+        if "next_obs" in agent.needs:
+            last = agent.network.normalizer(self.runner.memory.obs)
+            rollout["next_obs"] = np.concatenate([rollout["obs"][:, 1:], last[:, None]], axis=1)
         with agent.stopwatch.timing("gradient"):
             if agent.workers.is_learner:
                 metrics = self._learn(rollout)
             else:
                 rollout |= algorithm.advantages(rollout)
-                metrics = algorithm.test_metrics(rollout)
+                _add_columns(metrics := {}, algorithm.test_metrics(rollout), algorithm)
         if start:
             algorithm.buffer.append(rollout, start)
         fit = explained_variance(rollout["values"], rollout["returns"])
@@ -129,9 +134,6 @@ class Trainer:
 
     def _learn(self, rollout: Batch) -> Metrics:
         agent, algorithm = self.agent, self._algorithm
-        if "next_obs" in agent.needs:
-            last = agent.network.normalizer(self.runner.memory.obs)
-            rollout["next_obs"] = np.concatenate([rollout["obs"][:, 1:], last[:, None]], axis=1)
         for addon in agent.addons:
             rewards = np.asarray(addon.rewards(rollout), np.float64)
             if rewards.shape != rollout["dones"].shape:
