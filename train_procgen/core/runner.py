@@ -60,7 +60,10 @@ class Sampler:
         inputs = self._inputs(obs, states, masks)
         logits, values, states = self.agent.forward(inputs, pad=self.pad)
         kind = network.distribution
-        actions = kind.mode(logits) if self.deterministic else kind.sample(logits, self.rng)
+        if self.deterministic:
+            actions = kind.mode(logits)
+        else:
+            actions = kind.sample(logits, kind.draw_noise(logits, self.rng))
         neglogps = kind.neglogp(logits, actions)
         step = {"obs": inputs["obs"], "actions": actions, "values": values, "neglogps": neglogps}
         if self.dropout and self.agent.config.dropout_masks == "rollout":

@@ -59,7 +59,8 @@ class Actor:
         if self._config.deterministic:
             return distribution.mode(logits)
         rows = zip(logits[:, None], running, strict=True)
-        return np.concatenate([distribution.sample(row, each.action_rng) for row, each in rows])
+        noise = [distribution.draw_noise(row, each.action_rng) for row, each in rows]
+        return distribution.sample(logits, np.concatenate(noise))
 
     def _run_network(
         self, running: Sequence[RunningEpisode], dropout_keys: Array | None

@@ -48,7 +48,9 @@ INLINE long plane_size(int inputs, int outputs) {
 }
 
 // The floats of scratch space that either direction needs.
-INLINE long planes_size(int inputs, int outputs) { return 2 * POINTS * plane_size(inputs, outputs); }
+INLINE long planes_size(int inputs, int outputs) {
+  return 2 * POINTS * plane_size(inputs, outputs);
+}
 
 // Where the first plane has one tile's value of one channel.
 INLINE long slot(int tile, int channel) { return column_at(channel, GROUP) + tile * BLOCK; }
@@ -65,7 +67,8 @@ INLINE void load_patches(Shape s, const float *images, bool rectify, Tile tile, 
       float *to = planes + slot(t, c);
       if (totals) {
         vec rows[TILE] = {0};
-        UNROLL for (int n = 0; n < TILE * TILE; n++) rows[n / TILE] += load(from + n / TILE * row + n % TILE * BLOCK);
+        UNROLL for (int n = 0; n < TILE * TILE; n++)
+          rows[n / TILE] += load(from + n / TILE * row + n % TILE * BLOCK);
         store(totals + c, load(totals + c) + ((rows[0] + rows[1]) + (rows[2] + rows[3])));
       }
       TRANSFORM_SQUARE(patch_to_points, PATCH, PATCH,
@@ -95,7 +98,8 @@ INLINE void drop(vec y[TILE][TILE], const int32_t key[3], const int32_t *labels,
   EACH_PIXEL y[i][j] *= scale;
   if (!labels) return;
   EACH_PIXEL {
-    uvec hash = (*(const uvec *)(labels + i * row + j * BLOCK) ^ (uint32_t)key[1]) * (uint32_t)key[0];
+    uvec hash =
+        (*(const uvec *)(labels + i * row + j * BLOCK) ^ (uint32_t)key[1]) * (uint32_t)key[0];
     y[i][j] = where((ivec)hash >= key[2], y[i][j]);
   }
 }
@@ -110,10 +114,14 @@ INLINE Tile store_tiles(Shape s, float *images, const Epilogue *then, Tile tile,
       const long at = tile_at(s, tile, c), in_frame = at - tile.frame * frame_size(s);
       const float *from = planes + slot(t, c);
       vec y[TILE][TILE];
-      TRANSFORM_SQUARE(points_to_tile, PATCH, TILE, load(from + (i * PATCH + j) * plane), y[i][j] = result);
+      TRANSFORM_SQUARE(points_to_tile, PATCH, TILE, load(from + (i * PATCH + j) * plane),
+                       y[i][j] = result);
       if (then->bias) EACH_PIXEL y[i][j] += load(then->bias + c);
-      if (dropout.keys) drop(y, dropout.keys + 3 * tile.frame, dropout.labels ? dropout.labels + in_frame : NULL, row);
-      if (then->gate) EACH_PIXEL y[i][j] = where(load(then->gate + at + i * row + j * BLOCK) > 0, y[i][j]);
+      if (dropout.keys)
+        drop(y, dropout.keys + 3 * tile.frame, dropout.labels ? dropout.labels + in_frame : NULL,
+             row);
+      if (then->gate)
+        EACH_PIXEL y[i][j] = where(load(then->gate + at + i * row + j * BLOCK) > 0, y[i][j]);
       if (then->residual) EACH_PIXEL y[i][j] += load(then->residual + at + i * row + j * BLOCK);
       EACH_PIXEL store(images + at + i * row + j * BLOCK, y[i][j]);
     }
@@ -123,6 +131,7 @@ INLINE Tile store_tiles(Shape s, float *images, const Epilogue *then, Tile tile,
 #undef EACH_PIXEL
 
 // y = then(convolution(x)), where `rectify` applies a ReLU to x first. `s` is the shape of x.
+// Meanwhile it fetches `ahead` into the cache.
 INLINE void convolve(Shape s, const float *x, bool rectify, const float *transformed, int outputs,
                      Epilogue then, float *y, float *scratch, Upcoming ahead) {
   const long plane = plane_size(s.channels, outputs), matrix = (long)s.channels * outputs;
@@ -135,7 +144,8 @@ INLINE void convolve(Shape s, const float *x, bool rectify, const float *transfo
     load_patches(s, x, rectify, tile, count, patches, plane, NULL);
     for (int p = 0; p < POINTS; p++) {
       prefetch(&ahead, lines);
-      multiply(patches + p * plane, s.channels, transformed + p * matrix, outputs, products + p * plane);
+      multiply(patches + p * plane, s.channels, transformed + p * matrix, outputs,
+               products + p * plane);
     }
     tile = store_tiles(with_channels(s, outputs), y, &then, tile, count, products, plane);
   }
@@ -151,19 +161,23 @@ typedef struct {
 // Adds to the layer's gradients, and stores dx = then(the input's gradient). Both gradients are
 // products with the patches of dy, which are therefore transformed only once.
 INLINE void convolve_backward(Shape s, const float *x, bool rectify, const float *dy, int outputs,
-                              Gradients layer, Epilogue then, float *dx, float *scratch, Upcoming ahead) {
+                              Gradients layer, Epilogue then, float *dx, float *scratch,
+                              Upcoming ahead) {
   const long plane = plane_size(s.channels, outputs), matrix = (long)s.channels * outputs;
   float *patches = scratch, *tiles = scratch + POINTS * plane;
   const long lines = lines_per_point(ahead, s);
   Tile tile = {0};
   for (long left = tile_count(s); left > 0; left -= GROUP) {
     const int count = left < GROUP ? left : GROUP;
-    load_patches(with_channels(s, outputs), dy, false, tile, count, patches, plane, layer.bias_gradient);
+    load_patches(with_channels(s, outputs), dy, false, tile, count, patches, plane,
+                 layer.bias_gradient);
     load_tiles(s, x, rectify, tile, count, tiles, plane);
     for (int p = 0; p < POINTS; p++) {
       prefetch(&ahead, lines);
-      correlate(tiles + p * plane, count, s.channels, patches + p * plane, outputs, layer.kernel_sums + p * matrix);
-      multiply(patches + p * plane, outputs, layer.mirrored + p * matrix, s.channels, tiles + p * plane);
+      correlate(tiles + p * plane, count, s.channels, patches + p * plane, outputs,
+                layer.kernel_sums + p * matrix);
+      multiply(patches + p * plane, outputs, layer.mirrored + p * matrix, s.channels,
+               tiles + p * plane);
     }
     tile = store_tiles(s, dx, &then, tile, count, tiles, plane);
   }

@@ -7,14 +7,16 @@
 
 enum { RUN = 8 };  // neighbouring pixels that are computed at once; it divides the width
 
-INLINE long planes_of_frame_size(Shape s) { return (long)s.channels * (s.height + 2) * (s.width + 2); }
+INLINE long planes_of_frame_size(Shape s) {
+  return (long)s.channels * (s.height + 2) * (s.width + 2);
+}
 
 // The offset, in the planes, of the top left corner of the 3x3 window around a pixel.
 INLINE long window_at(Shape s, int channel, int y, int x) {
   return ((long)channel * (s.height + 2) + y) * (s.width + 2) + x;
 }
 
-// Defines a function from a frame of [height][width][channel], from 0 to 255, to planes from 0 to 1.
+// Defines a function from a frame of [height][width][channel], 0 to 255, to planes of 0 to 1.
 #define DEFINE_TO_PLANES(name, type)                                        \
   static void name(Shape s, const type *frame, float *planes) {             \
     for (int y = 0; y < s.height; y++)                                      \
@@ -43,7 +45,8 @@ static void convolve_first(Shape s, const float *planes, const float *kernel, co
             const float *pixels = planes + window_at(s, c, y + i, x);
             const float *weights = kernel + 3 * i * tap + c * outputs + k;
             UNROLL for (int j = 0; j < 3; j++)
-              UNROLL for (int n = 0; n < RUN; n++) sums[n] += pixels[n + j] * load(weights + j * tap);
+              UNROLL for (int n = 0; n < RUN; n++)
+                sums[n] += pixels[n + j] * load(weights + j * tap);
           }
         float *to = image + tile_at(out, (Tile){0, y, x}, k);
         UNROLL for (int n = 0; n < RUN; n++) store(to + n * BLOCK, sums[n]);
@@ -58,12 +61,14 @@ static void convolve_first_backward(Shape s, const float *planes, const float *d
     for (int c = 0; c < s.channels; c++) {
       vec sums[9] = {0}, total = {0};
       for (int y = 0; y < s.height; y++) {
-        const float *from = dy + tile_at(out, (Tile){0, y, 0}, k), *pixels = planes + window_at(s, c, y, 0);
+        const float *from = dy + tile_at(out, (Tile){0, y, 0}, k);
+        const float *pixels = planes + window_at(s, c, y, 0);
 #pragma GCC unroll 4
         for (int x = 0; x < s.width; x++) {
           const vec d = load(from + x * BLOCK);
           total += d;
-          UNROLL for (int n = 0; n < 9; n++) sums[n] += pixels[n / 3 * (s.width + 2L) + x + n % 3] * d;
+          UNROLL for (int n = 0; n < 9; n++)
+            sums[n] += pixels[n / 3 * (s.width + 2L) + x + n % 3] * d;
         }
       }
       UNROLL for (int n = 0; n < 9; n++) {

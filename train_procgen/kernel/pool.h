@@ -51,7 +51,9 @@ typedef struct {
   ivec winner;
 } Window;
 
-INLINE vec share_of(Window window, int place) { return where(window.winner == place, window.gradient); }
+INLINE vec share_of(Window window, int place) {
+  return where(window.winner == place, window.gradient);
+}
 
 // Sends each pooled pixel's gradient to the pixel that won. Each 2x2 square of `dx` lies in its own
 // window, and in part in the windows to its left and above.
@@ -66,11 +68,13 @@ static void pool_backward(Shape s, const float *dy, const int32_t *winners, floa
         for (int first = 0; first < out.width; first += 4) {
           // Above the first row, the gradient is the border's zero, so any winners will do.
           const ivec packed = *(const ivec *)(winners + winners_at(out, block, y, first) + lane);
-          const ivec packed_above = *(const ivec *)(winners + winners_at(out, block, y ? y - 1 : 0, first) + lane);
+          const ivec packed_above =
+              *(const ivec *)(winners + winners_at(out, block, y ? y - 1 : 0, first) + lane);
           UNROLL for (int n = 0; n < 4; n++, from += BLOCK, to += 2 * BLOCK) {
             const Window own = {load(from), packed >> 8 * n & 255};
             const Window above = {load(from - row_size(out)), packed_above >> 8 * n & 255};
-            store(to, share_of(own, 0) + share_of(left, 2) + share_of(above, 6) + share_of(above_left, 8));
+            store(to, share_of(own, 0) + share_of(left, 2) + share_of(above, 6) +
+                          share_of(above_left, 8));
             store(to + BLOCK, share_of(own, 1) + share_of(above, 7));
             store(to + row_size(s), share_of(own, 3) + share_of(left, 5));
             store(to + row_size(s) + BLOCK, share_of(own, 4));

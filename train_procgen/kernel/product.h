@@ -28,7 +28,8 @@ INLINE void accumulate(vec sums[][2], int rows, int vectors, const float *a, int
 #define FOR_EACH_PART(part, outputs, ...)                                        \
   for (int k = 0; k < outputs; k += 2 * LANES)                                   \
     if (REGISTERS < 32)                                                          \
-      part(0, 6, k, 2, __VA_ARGS__), part(6, 5, k, 2, __VA_ARGS__), part(11, 5, k, 2, __VA_ARGS__); \
+      part(0, 6, k, 2, __VA_ARGS__), part(6, 5, k, 2, __VA_ARGS__),              \
+          part(11, 5, k, 2, __VA_ARGS__);                                        \
     else if (k + 2 * LANES <= outputs)                                           \
       part(0, 8, k, 2, __VA_ARGS__), part(8, 8, k, 2, __VA_ARGS__);              \
     else                                                                         \

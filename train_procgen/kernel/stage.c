@@ -31,14 +31,19 @@ typedef struct {
   float *scratch;   // `scratch_size` floats, at first zero
 } Stage;
 
-static int inputs_of(const Stage *stage, int layer) { return layer ? stage->depth : stage->input_shape.channels; }
+static int inputs_of(const Stage *stage, int layer) {
+  return layer ? stage->depth : stage->input_shape.channels;
+}
 
 // The offset of a layer's kernel among the weights, and likewise among their gradients.
 static long kernel_at(const Stage *stage, int layer) {
-  return layer ? kernel_at(stage, layer - 1) + (9L * inputs_of(stage, layer - 1) + 1) * stage->depth : 0;
+  if (!layer) return 0;
+  return kernel_at(stage, layer - 1) + (9L * inputs_of(stage, layer - 1) + 1) * stage->depth;
 }
 
-static long bias_at(const Stage *stage, int layer) { return kernel_at(stage, layer + 1) - stage->depth; }
+static long bias_at(const Stage *stage, int layer) {
+  return kernel_at(stage, layer + 1) - stage->depth;
+}
 
 // The frames that go through the stage together, and their shapes before and after the pool.
 typedef struct {
@@ -114,7 +119,8 @@ typedef struct {
 
 static Scratch lay_out_scratch(const Stage *stage, float *base) {
   const Chunk chunk = whole_chunk(stage);
-  const int depth = stage->depth, widest = depth > chunk.input.channels ? depth : chunk.input.channels;
+  const int depth = stage->depth;
+  const int widest = depth > chunk.input.channels ? depth : chunk.input.channels;
   Arena arena = {base, 0};
   Scratch scratch;
   for (int layer = 0; layer < LAYERS; layer++) {
@@ -141,21 +147,24 @@ EXPORT long saved_size(const Stage *stage) {
 static void load_frame(const Stage *stage, long frame, float *planes) {
   const Shape s = stage->input_shape;
   const long at = frame * s.height * s.width * s.channels;
-  if (stage->input_kind == BYTE_FRAMES) bytes_to_planes(s, (const uint8_t *)stage->input + at, planes);
-  else floats_to_planes(s, (const float *)stage->input + at, planes);
+  if (stage->input_kind == BYTE_FRAMES)
+    bytes_to_planes(s, (const uint8_t *)stage->input + at, planes);
+  else
+    floats_to_planes(s, (const float *)stage->input + at, planes);
 }
 
 static const int32_t *keys_of(const Stage *stage, Chunk chunk) {
   return stage->dropout_keys ? stage->dropout_keys + 3L * chunk.first : NULL;
 }
 
-// The convolution and the pool go by the fewest frames that fill a group, as their images are large.
+// The images before the pool are large, so they go by the fewest frames that fill a group.
 static int frames_per_pool(Chunk chunk) {
   const long tiles = tile_count(chunk.unpooled) / chunk.unpooled.frames;
   return (GROUP + tiles - 1) / tiles;
 }
 
-static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved, const Scratch *scratch) {
+static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved,
+                              const Scratch *scratch) {
   const float *kernel = stage->weights, *bias = stage->weights + bias_at(stage, 0);
   const int step = stage->input_kind == IMAGES ? frames_per_pool(chunk) : 1;
   for (int done = 0; done < chunk.input.frames; done += step) {
@@ -163,14 +172,16 @@ static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved, cons
     const Chunk part = chunk_of(stage, chunk.first + done, left < step ? left : step);
     if (stage->input_kind == IMAGES) {
       const float *input = (const float *)stage->input + part.first * frame_size(part.input);
-      convolve(part.input, input, false, scratch->transformed[0], stage->depth, (Epilogue){.bias = bias},
-               scratch->unpooled, scratch->planes, upcoming(input + total_size(part.input), total_size(part.input)));
+      convolve(part.input, input, false, scratch->transformed[0], stage->depth,
+               (Epilogue){.bias = bias}, scratch->unpooled, scratch->planes,
+               upcoming(input + total_size(part.input), total_size(part.input)));
     } else {
       load_frame(stage, part.first, scratch->frame);
       convolve_first(part.input, scratch->frame, kernel, bias, stage->depth, scratch->unpooled);
     }
     const long winners = winners_size(chunk_of(stage, 0, done).pooled);
-    pool(part.unpooled, scratch->unpooled, saved.x[0] + done * frame_size(part.pooled), saved.winners + winners);
+    pool(part.unpooled, scratch->unpooled, saved.x[0] + done * frame_size(part.pooled),
+         saved.winners + winners);
   }
 }
 
@@ -180,9 +191,11 @@ EXPORT void stage_forward(const Stage *stage, float *output) {
   const float *weights = stage->weights;
   const int depth = stage->depth;
   for (int layer = stage->input_kind != IMAGES; layer < LAYERS; layer++)
-    transform_kernel(weights + kernel_at(stage, layer), inputs_of(stage, layer), depth, scratch.transformed[layer]);
+    transform_kernel(weights + kernel_at(stage, layer), inputs_of(stage, layer), depth,
+                     scratch.transformed[layer]);
 
-  for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames; chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
+  for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames;
+       chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
     const Saved saved = saved_of(stage, chunk);
     const long size = total_size(chunk.pooled);
     convolve_and_pool(stage, chunk, saved, &scratch);
@@ -192,37 +205,43 @@ EXPORT void stage_forward(const Stage *stage, float *output) {
       float *y = block ? output + chunk.first * frame_size(chunk.pooled) : saved.x[1];
       const Dropout dropout = {keys_of(stage, chunk), stage->dropout_labels[block]};
       convolve(chunk.pooled, x, true, scratch.transformed[layer], depth,
-               (Epilogue){.bias = weights + bias_at(stage, layer), .dropout = dropout}, hidden, scratch.planes, upcoming(y, size));
+               (Epilogue){.bias = weights + bias_at(stage, layer), .dropout = dropout}, hidden,
+               scratch.planes, upcoming(y, size));
       convolve(chunk.pooled, hidden, true, scratch.transformed[layer + 1], depth,
-               (Epilogue){.bias = weights + bias_at(stage, layer + 1), .residual = x}, y, scratch.planes,
-               upcoming(block ? saved_after(stage, saved).x[0] : saved.hidden[1], (block + 1) * size));
+               (Epilogue){.bias = weights + bias_at(stage, layer + 1), .residual = x}, y,
+               scratch.planes,
+               upcoming(block ? saved_after(stage, saved).x[0] : saved.hidden[1],
+                        (block + 1) * size));
     }
   }
 }
 
-static void convolve_and_pool_backward(const Stage *stage, Chunk chunk, Saved saved, const Scratch *scratch,
-                                       const float *dx, Gradients layer, float *kernel_gradient, float *d_input) {
+static void convolve_and_pool_backward(const Stage *stage, Chunk chunk, Saved saved,
+                                       const Scratch *scratch, const float *dx, Gradients layer,
+                                       float *kernel_gradient, float *d_input) {
   const int step = stage->input_kind == IMAGES ? frames_per_pool(chunk) : 1;
   for (int done = 0; done < chunk.input.frames; done += step) {
     const int left = chunk.input.frames - done;
     const Chunk part = chunk_of(stage, chunk.first + done, left < step ? left : step);
     const long winners = winners_size(chunk_of(stage, 0, done).pooled);
-    pool_backward(part.unpooled, dx + done * frame_size(part.pooled), saved.winners + winners, scratch->unpooled);
+    pool_backward(part.unpooled, dx + done * frame_size(part.pooled), saved.winners + winners,
+                  scratch->unpooled);
     if (stage->input_kind == IMAGES) {
       const long at = part.first * frame_size(part.input);
-      convolve_backward(part.input, (const float *)stage->input + at, false, scratch->unpooled, stage->depth,
-                        layer, (Epilogue){0}, d_input + at, scratch->planes,
-                        upcoming((const float *)stage->input + at + total_size(part.input), total_size(part.input)));
+      const float *input = (const float *)stage->input + at;
+      convolve_backward(part.input, input, false, scratch->unpooled, stage->depth, layer,
+                        (Epilogue){0}, d_input + at, scratch->planes,
+                        upcoming(input + total_size(part.input), total_size(part.input)));
     } else {
       load_frame(stage, part.first, scratch->frame);
-      convolve_first_backward(part.input, scratch->frame, scratch->unpooled, stage->depth, kernel_gradient,
-                              layer.bias_gradient);
+      convolve_first_backward(part.input, scratch->frame, scratch->unpooled, stage->depth,
+                              kernel_gradient, layer.bias_gradient);
     }
   }
 }
 
-// Follows a forward pass that kept `saved`. It overwrites `d_output`, and fills `gradients`, which is
-// laid out as the weights are. If the input is images, it also fills `d_input`.
+// Follows a forward pass that kept `saved`. It overwrites `d_output`, and fills `gradients`, which
+// is laid out as the weights are. If the input is images, it also fills `d_input`.
 EXPORT void stage_backward(const Stage *stage, float *d_output, float *gradients, float *d_input) {
   const Scratch scratch = lay_out_scratch(stage, stage->scratch);
   const int depth = stage->depth, first_transformed = stage->input_kind != IMAGES;
@@ -230,30 +249,35 @@ EXPORT void stage_backward(const Stage *stage, float *d_output, float *gradients
   memset(gradients, 0, kernel_at(stage, LAYERS) * sizeof(float));
   for (int layer = 0; layer < LAYERS; layer++) {
     const int inputs = inputs_of(stage, layer);
-    layers[layer] = (Gradients){scratch.transformed[layer], scratch.kernel_sums[layer], gradients + bias_at(stage, layer)};
+    layers[layer] = (Gradients){scratch.transformed[layer], scratch.kernel_sums[layer],
+                                gradients + bias_at(stage, layer)};
     if (layer < first_transformed) continue;
-    transform_mirrored(stage->weights + kernel_at(stage, layer), inputs, depth, scratch.kernel, scratch.transformed[layer]);
+    transform_mirrored(stage->weights + kernel_at(stage, layer), inputs, depth, scratch.kernel,
+                       scratch.transformed[layer]);
     memset(scratch.kernel_sums[layer], 0, transformed_size(inputs, depth) * sizeof(float));
   }
 
-  for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames; chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
+  for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames;
+       chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
     const Saved saved = saved_of(stage, chunk);
     const long size = total_size(chunk.pooled);
     float *dx = d_output + chunk.first * frame_size(chunk.pooled);
     for (int block = 1; block >= 0; block--) {
       const int layer = 1 + 2 * block;
       const float *x = saved.x[block], *hidden = saved.hidden[block];
+      const float *next = block ? saved.hidden[0] : saved_after(stage, saved).hidden[1];
       // What dropout dropped is zero in `hidden`, so the ReLU's gate is the mask too.
       convolve_backward(chunk.pooled, hidden, true, dx, depth, layers[layer + 1],
-                        (Epilogue){.dropout = {keys_of(stage, chunk), NULL}, .gate = hidden}, scratch.d_hidden, scratch.planes,
-                        upcoming(x, size));
+                        (Epilogue){.dropout = {keys_of(stage, chunk), NULL}, .gate = hidden},
+                        scratch.d_hidden, scratch.planes, upcoming(x, size));
       convolve_backward(chunk.pooled, x, true, scratch.d_hidden, depth, layers[layer],
                         (Epilogue){.gate = x, .residual = dx}, dx, scratch.planes,
-                        upcoming(block ? saved.hidden[0] : saved_after(stage, saved).hidden[1], size));
+                        upcoming(next, size));
     }
     convolve_and_pool_backward(stage, chunk, saved, &scratch, dx, layers[0], gradients, d_input);
   }
 
   for (int layer = first_transformed; layer < LAYERS; layer++)
-    untransform_gradient(scratch.kernel_sums[layer], inputs_of(stage, layer), depth, gradients + kernel_at(stage, layer));
+    untransform_gradient(scratch.kernel_sums[layer], inputs_of(stage, layer), depth,
+                         gradients + kernel_at(stage, layer));
 }

@@ -11,7 +11,7 @@ enum { LANES = 4, REGISTERS = 16 };
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));  // also a comparison's mask
+typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));  // also a mask
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4)));
 
 #define INLINE static inline __attribute__((always_inline))

@@ -2,6 +2,7 @@
 
 An instance is a batch of distributions inside a loss, and its methods return one number per sample.
 Sampling is done in NumPy, whose random streams can be saved, so those methods are static.
+`sample` takes its random numbers from `draw_noise`, so that each row can have a stream of its own.
 """
 
 from __future__ import annotations
@@ -32,8 +33,12 @@ class Categorical:
         return tf.reduce_sum(tf.exp(self._logps) * (self._logps - other), axis=1)
 
     @staticmethod
-    def sample(logits: Array, rng: np.random.Generator) -> Array:
-        return invert_cdf(np.exp(log_softmax(logits)), rng.random(len(logits)))
+    def draw_noise(logits: Array, rng: np.random.Generator) -> Array:
+        return rng.random(len(logits))
+
+    @staticmethod
+    def sample(logits: Array, noise: Array) -> Array:
+        return invert_cdf(np.exp(log_softmax(logits)), noise)
 
     @staticmethod
     def neglogp(logits: Array, actions: Array) -> Array:
@@ -66,9 +71,13 @@ class Gaussian:
         return tf.reduce_sum(log_stds - self._log_stds + (spread / tf.exp(2 * log_stds) - 1) / 2, 1)
 
     @staticmethod
-    def sample(logits: Array, rng: np.random.Generator) -> Array:
+    def draw_noise(logits: Array, rng: np.random.Generator) -> Array:
+        return rng.normal(size=(len(logits), logits.shape[1] // 2))
+
+    @staticmethod
+    def sample(logits: Array, noise: Array) -> Array:
         means, log_stds = np.split(logits, 2, axis=-1)
-        actions: Array = means + np.exp(log_stds) * rng.normal(size=means.shape)
+        actions: Array = means + np.exp(log_stds) * noise
         return actions.astype(np.float32)
 
     @staticmethod
