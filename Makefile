@@ -33,10 +33,10 @@ demo: install
 	$(BIN)/train-procgen render $(DEMO) --output $(DEMO)/agent.mp4
 
 # Tests that run in pytest's own process use one core each. The others need all cores.
-IN_PARALLEL := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+IN_PARALLEL := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 quick: install
-	$(IN_PARALLEL) -m 'not (slow or process or learning)'
+	$(IN_PARALLEL) -m 'not (slow or process or learning or xla)'
 
 test: install
 	$(IN_PARALLEL) -m 'not (slow or process)'

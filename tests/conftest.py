@@ -15,6 +15,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if item.name.endswith("[xla]"):
+        item.add_marker("xla")
+
+
 def pytest_collection_finish():
     load_tensorflow()
     gc.freeze()  # or every full collection walks all of TensorFlow's objects

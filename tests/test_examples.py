@@ -73,6 +73,7 @@ def test_rad_paints_one_rectangle_per_environment_and_rollout():
     assert draws == [draws[0]] * 4 + [draws[4]] * 4 and draws[0] != draws[4]
 
 
+@pytest.mark.xla
 def test_mixreg_blends_pairs_before_standardising_on_every_path():
     batch, config = as_batch(), {"addon": [MixReg]}
     mixed = MixReg(make_agent(spec=SMALL).config).transform(batch, np.random.default_rng(0))

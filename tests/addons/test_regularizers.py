@@ -41,6 +41,7 @@ def test_l2_adds_the_weighted_kernels_to_the_gradient():
     assert terms[-1] == pytest.approx(np.square(kernels).sum() / 2, rel=1e-5)
 
 
+@pytest.mark.xla
 def test_drac_is_the_papers_two_terms_on_every_path():
     agent = small_agent(size=5, regularizer="drac")
     gradient, terms = gradient_of(agent, as_batch())

@@ -53,6 +53,7 @@ def test_forward_pass_gradient_and_three_adam_steps(path):
         assert_outputs(agent, "_after", allowed["after"])
 
 
+@pytest.mark.xla
 def test_microbatches_change_only_rounding_and_threads_change_nothing():
     def gradient(path="direct", **compute):
         agent = make_agent(path, weights=seeded_weights(), **compute)

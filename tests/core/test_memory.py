@@ -45,6 +45,7 @@ def test_the_lstm_is_baselines():
     np.testing.assert_allclose(found, np.stack(expected, 1).reshape(10, 6), atol=1e-6)
 
 
+@pytest.mark.xla
 def test_microbatches_keep_sequences_whole_on_every_path():
     runner = Runner(
         env=CueGame(6, delay=2),

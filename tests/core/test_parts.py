@@ -313,6 +313,7 @@ def keras_agent(trunk, path="direct", threads=1, **config):
     )
 
 
+@pytest.mark.xla
 def test_a_trunk_keeps_its_results_until_it_or_its_user_opts_in():
     trunk = keras_trunk(kernel_regularizer=keras.regularizers.L2(0.5))
     plain = gradient_of(keras_agent(keras_trunk()), as_batch())[0]

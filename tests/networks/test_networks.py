@@ -74,6 +74,7 @@ def test_masks_drop_the_rate_independently_and_keep_the_mean():
     assert (masks(1, np.tile(NO_DROPOUT, (2000, 1))) == 1).all()
 
 
+@pytest.mark.xla
 def test_a_key_gives_the_same_mask_on_every_path():
     frames, keys = ONE_RANK["obs"][:4], draw_keys(np.random.default_rng(0), 4, 0.3)
     direct, *others = (make_agent(p, weights=seeded_weights()) for p in ("direct", "native", "xla"))
