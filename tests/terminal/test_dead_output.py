@@ -28,7 +28,8 @@ def logged(folder):
 def test_a_closed_terminal_and_then_sighup_save_the_run(tmp_path):
     ours, theirs = pty.openpty()
     options = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
-    with started(training(tmp_path, 10**6), **options) as job:
+    without_nohup = ["env", "--default-signal=HUP"]  # in case the tests themselves run under it
+    with started([*without_nohup, *training(tmp_path, 10**6)], **options) as job:
         os.close(theirs)
         while not logged(tmp_path):
             if select.select([ours], [], [], 0.02)[0]:
