@@ -121,8 +121,12 @@ def evaluation(_: str) -> Iterator[Row]:
     yield "that against `--kernel tensorflow` in float32", ratio(native, by_tensorflow)
 
 
+def ceiling(_: str) -> Iterator[Row]:
+    yield "the host's ceiling on the GPU's path, in steps/s", spread(probes.host_ceiling())
+
+
 def main() -> None:
-    functions = (headline, width, kernels, rivals, ranks, environments, evaluation)
+    functions = (headline, width, kernels, rivals, ranks, environments, evaluation, ceiling)
     parts = {part.__name__: part for part in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sb3_python", help="the Python that has Stable-Baselines3")

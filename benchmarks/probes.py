@@ -1,5 +1,6 @@
 """The measures that are not training jobs: the machine's limit, MPI, evaluation and the games."""
 
+import csv
 import math
 import subprocess
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.contenders import Measure, on_ranks
+from benchmarks.contenders import Measure, on_ranks, ours
 from train_procgen.build import build
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.games import FRAME_SHAPE
@@ -79,6 +80,21 @@ def allreduce(ranks: int, cores: Sequence[int]) -> Measure:
     """Milliseconds, with no rank waiting for another's gradient."""
     argv = [*on_ranks(ranks, cores), "-m", "benchmarks.allreduce"]
     return lambda: float(subprocess.check_output(argv, stdin=subprocess.DEVNULL))
+
+
+def host_ceiling(updates: int = 12) -> list[float]:
+    """Each update's steps per second on the GPU's path, with a free trunk and free games."""
+    steps = TrainConfig().batch
+    flags = f"--xla --network benchmarks.free_trunk:trunk --total_timesteps {updates * steps}"
+    with tempfile.TemporaryDirectory() as scratch:
+        argv, root = [*ours(flags), "--log_dir", scratch], Path(__file__).parent.parent
+        subprocess.check_output(argv, cwd=root, stdin=subprocess.DEVNULL)
+        with Path(scratch, "progress.csv").open() as file:
+            rows = list(csv.DictReader(file))[1:]  # the first update compiles
+    elapsed, games = (
+        [float(r[name]) for r in rows] for name in ("misc/time_elapsed", "time/games")
+    )
+    return list(steps / (np.diff(elapsed) - games[1:]))
 
 
 def evaluation() -> dict[str, Measure]:

@@ -1,4 +1,4 @@
-"""RunMetadata a video of a stored agent, as MP4 or GIF. No display is needed."""
+"""Record a video of a stored agent, as MP4 or GIF. No display is needed."""
 
 from collections.abc import Sequence
 from typing import Any
