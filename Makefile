@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install system-libraries demo quick test test-full lint bench
+.PHONY: install system-libraries gpu-if-any demo quick test test-full lint bench
 
 install: system-libraries $(INSTALLED)
 
@@ -25,7 +25,14 @@ ifeq ($(shell uname -sm),Linux x86_64)
 		{ echo "Procgen needs libGL and glib. On Debian and Ubuntu: sudo apt-get install $(LIBRARIES)"; exit 1; }
 endif
 
-demo: install
+gpu-if-any: install
+	@! $(PYTHON) -c 'from ctypes import CDLL; CDLL("libcuda.so.1")' 2>/dev/null || $(MAKE) $(VENV)/.gpu
+
+$(VENV)/.gpu: pyproject.toml requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.txt -e '.[gpu]'
+	@touch $@
+
+demo: gpu-if-any
 	$(BIN)/mpiexec -np 4 $(BIN)/train-procgen train --log_dir $(DEMO) \
 		--env_name starpilot --distribution_mode easy --num_levels 200 --test_worker_interval 4 \
 		--num_envs 8 --nsteps 64 --nminibatches 4 --timesteps_per_proc 3072
@@ -42,7 +49,13 @@ test: install
 	$(IN_PARALLEL) -m 'not (slow or process)'
 	$(BIN)/pytest -m 'process and not slow'
 
-test-full: install
+# The gpu extra, 7 GB, for the tests that load it beside a stand-in for NVIDIA's driver.
+.venv-gpu/.installed: pyproject.toml requirements.txt
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --disable-pip-version-check --no-compile -c requirements.txt -e '.[gpu]'
+	@touch $@
+
+test-full: install .venv-gpu/.installed
 	$(BIN)/pytest -m 'slow or not slow' -rP
 
 lint: install

@@ -1,4 +1,5 @@
 import gc
+import os
 
 import joblib
 import pytest
@@ -11,6 +12,7 @@ from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel.backend import load_tensorflow
 from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # exact results are a promise for CPUs
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

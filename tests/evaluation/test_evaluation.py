@@ -1,8 +1,10 @@
 """Unbiased scores: the choice of episodes, the statistics, and the two commands."""
 
 import json
+import zlib
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,9 +16,10 @@ from scipy import stats
 from support import ROOT, STORED_RUN, call, latest, needs_procgen, python, rows, run
 
 from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import LEVEL_LIMIT
+from train_procgen.config.games import GAMES, LEVEL_LIMIT
 from train_procgen.config.level_history import extended
 from train_procgen.core.memory import ActorMemory
+from train_procgen.envs.procgen_pool import PooledGame
 from train_procgen.evaluation.actors import disagreements
 from train_procgen.evaluation.episodes import (
     Episode,
@@ -44,7 +47,8 @@ def uniform(batch_size, make_env=make_episode_env):
     def act(running):
         return np.array([int(15 * each.action_rng.random()) for each in running])
 
-    return SimpleNamespace(batch_size=batch_size, start=start, act=act, step=RunningEpisode.step)
+    step = RunningEpisode.step
+    return SimpleNamespace(batch_size=batch_size, threads=2, start=start, act=act, step=step)
 
 
 def variant(path, **settings):
@@ -107,6 +111,36 @@ def test_the_level_planned_is_played_whatever_the_batch():
     episodes = play_episodes(tasks, uniform(4))
     assert episodes == play_episodes(tasks, uniform(1))
     assert {(e.won, e.total, e.length == 500) for e in episodes} == {(1, 10, 0), (0, 0, 1)}
+
+
+@needs_procgen
+@pytest.mark.parametrize(
+    ("games", "count", "batch"),
+    [(",".join(GAMES), 32, 20), ("starpilot", 40, 24)],
+    ids=["all", "one"],
+)
+def test_games_stepped_as_a_batch_equal_games_stepped_alone(games, count, batch):
+    """Frame for frame, while games come and go, and the batch grows and shrinks."""
+
+    def play(make_env):
+        frames = dict.fromkeys(range(count), 0)
+
+        def start(task):
+            memory = partial(ActorMemory, frame_stack=1, states=None)
+            return RunningEpisode(task, make_env(task), memory, max_steps=10 + 3 * task.index)
+
+        def step(running, action):
+            frames[running.task.index] = zlib.crc32(running.memory.obs, frames[running.task.index])
+            running.step(action)
+
+        actor = uniform(batch)
+        actor.start, actor.step = start, step
+        tasks = tasks_for(count, env_name=games, distribution_mode="easy")
+        return play_episodes(tasks, actor), frames
+
+    episodes, frames = play(lambda task: PooledGame(task.single_level()))
+    assert (episodes, frames) == play(make_episode_env)
+    assert {episode.capped for episode in episodes} == {True, False}
 
 
 def test_intervals_agree_with_scipy():

@@ -34,8 +34,8 @@ def test_actions_follow_their_probabilities():
 def test_gaussian_actions_agree_with_scipy():
     means, stds = np.array([0.5, -2]), np.array([0.3, 2])
     logits = np.tile(np.concatenate([means, np.log(stds)]), (20_000, 1)).astype("f4")
-    actions = Gaussian.sample(logits, Gaussian.draw_noise(logits, np.random.default_rng(0)))
-    neglogps = Gaussian.neglogp(logits, actions)
+    noise = Gaussian.draw_noise(logits, np.random.default_rng(0))
+    actions, neglogps = Gaussian.sample(logits, noise)
     np.testing.assert_allclose([actions.mean(0), actions.std(0)], [means, stds], atol=0.05)
     exact, policy = stats.norm(means, stds), Gaussian(tf.constant(logits))
     logps = policy.log_prob(actions)

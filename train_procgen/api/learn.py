@@ -201,7 +201,8 @@ def _evaluating(agent: Agent, env: VecEnv) -> Callable[[], Metrics]:
     """Play one rollout per update, without dropout, and from a random stream of its own."""
     stream = partial(agent.workers.random_stream, agent.config.seed)
     wrappers = wrappers_of(agent.addons, lambda name: stream(f"eval_{name}"), evaluating=True)
-    runner = Runner(env, Sampler(agent, stream("eval_env")), agent.config.nsteps, wrappers=wrappers)
+    sampler = Sampler(agent, stream("eval_env"), returns_obs=False)
+    runner = Runner(env, sampler, agent.config.nsteps, wrappers=wrappers)
 
     def evaluate() -> Metrics:
         runner.run()

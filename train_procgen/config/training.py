@@ -33,8 +33,9 @@ class ComputeConfig(Options):
 
     precision: str = option(
         "auto",
-        Choice(("auto", "float32", "bfloat16")),
-        "auto is float32, unless the native kernel is not in use and the CPU has bfloat16",
+        Choice(("auto", "float32", "tf32", "bfloat16")),
+        "auto is float32, unless the native kernel is not in use and the CPU has bfloat16; tf32 "
+        "uses a GPU's tensor cores",
         may_change=True,
     )
     kernel: str = option(
@@ -52,7 +53,7 @@ class ComputeConfig(Options):
     microbatch_size: int | None = option(
         None,
         Whole(),
-        "frames per pass through the network (default: cache-sized on a CPU, all on a GPU)",
+        "frames per pass through the network (default: cache-sized on a CPU, what fits on a GPU)",
         may_change=True,
     )
     xla: bool = option(

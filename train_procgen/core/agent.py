@@ -10,7 +10,8 @@ from train_procgen.arrays import Array, Batch, Metrics, State
 from train_procgen.config.level_history import History
 from train_procgen.config.training import TrainConfig
 from train_procgen.core.batch import leading_shape
-from train_procgen.core.engines import StreamEngine, XlaEngine
+from train_procgen.core.device_rollout import ObsStore
+from train_procgen.core.engines import CompiledFunction, StreamEngine, XlaEngine
 from train_procgen.core.learner import Learner
 from train_procgen.core.parts import MAIN_LEARNER, Addon, Algorithm, key_of
 from train_procgen.core.state import checked_copy
@@ -88,25 +89,44 @@ class Agent:
         parts = self.parts if self.workers.is_learner else filter(None, [self.algorithm])
         return {entry for part in parts for entry in part.needs}
 
+    @property
+    def reads_obs_on_host(self) -> bool:
+        """Whether any of this rank's parts may read a rollout's observations outside a loss."""
+        parts = self.parts if self.workers.is_learner else filter(None, [self.algorithm])
+        return "next_obs" in self.needs or any(part._may_read_obs() for part in parts)
+
     def random_stream(self, name: str) -> np.random.Generator:
         """This rank's stream of that name, which is saved with the run."""
         if name not in self._streams:
             self._streams[name] = self.workers.random_stream(self.config.seed, name)
         return self._streams[name]
 
-    def forward(self, inputs: Batch, *, pad: bool = False) -> tuple[Array, Array, Array | None]:
+    def forward(
+        self, inputs: Batch, *, pad: bool = False, compiled: CompiledFunction | None = None
+    ) -> tuple[Array, Array, Array | None]:
         """Run the network for one step, and return the logits, values and next LSTM states.
 
-        `inputs` has normalised "obs", and may have "dropout_keys" and "states".
+        `inputs` has normalised "obs", and may have "dropout_keys" and "states". `compiled` is a
+        function from `compile_recording`.
         """
         given = {name: value for name, value in inputs.items() if value is not None}
-        output, size = self._forward.concatenate(given, pad=pad), 2 * self.network.spec.lstm
+        output = (compiled or self._forward).concatenate(given, pad=pad)
+        size = 2 * self.network.spec.lstm
         if not np.isfinite(output).all():
             raise RunError(
                 "the network's output is not finite. Either the observations are not, or the "
                 "weights have diverged: the learning rate may be too high"
             )
         return output[:, size:-1], output[:, -1].copy(), output[:, :size].copy() if size else None
+
+    def compile_recording(self, store: ObsStore) -> CompiledFunction:
+        """A forward pass that, in the same call, leaves its observations in `store`."""
+
+        def trace(inputs: Batch) -> tf.Tensor:
+            store.record(inputs["obs"])
+            return self._trace_forward(inputs)
+
+        return self.engine.compile(trace)
 
     def _trace_forward(self, inputs: Batch) -> tf.Tensor:
         """All outputs as one tensor, so that they leave a GPU in one transfer."""

@@ -8,7 +8,6 @@ at the start of each sequence, so it has one row per sequence.
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
-from train_procgen.parallel.backend import tf
 
 _NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
 
@@ -35,12 +34,7 @@ def sequence_length(batch: Batch) -> int:
 
 def take(batch: Batch, rows: Array | slice) -> Batch:
     """Select samples of a flat batch. With an LSTM, `rows` must consist of whole sequences."""
-    taken = {
-        name: a[rows]
-        if isinstance(a, np.ndarray) or isinstance(rows, slice)
-        else tf.gather(a, rows)
-        for name, a in per_sample(batch).items()
-    }
+    taken = {name: a[rows] for name, a in per_sample(batch).items()}
     if "states" in batch:
         length = sequence_length(batch)
         firsts = np.arange(leading_shape(batch)[0])[rows][::length]

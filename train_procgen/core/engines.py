@@ -6,6 +6,7 @@ into micro-batches, and either concatenates or sums their results.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -15,13 +16,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
-from train_procgen.core.batch import in_32_bits, leading_shape, split, take
-from train_procgen.parallel.backend import tf
+from train_procgen.core.batch import in_32_bits, leading_shape, sequence_length, split, take
+from train_procgen.core.device_rollout import DeviceRows
+from train_procgen.parallel.backend import lean_call, tf
 from train_procgen.parallel.compute import CPU, Compute
 from train_procgen.parallel.stopping import Poll, never
 
 BatchFunction = Callable[[Batch], "tf.Tensor"]
-_XLA_FORWARD_SIZE = 2048  # a forward pass of this many frames needs less memory than a gradient
+_PADDED_SIZES = (16, 64, 256, 1024)  # XLA compiles each size anew, which takes seconds
 
 
 class CompiledFunction(Protocol):
@@ -125,35 +127,75 @@ class XlaEngine:
     def compile(self, function: BatchFunction) -> CompiledFunction:
         return _XlaFunction(function, self._compute)
 
-    def upload(self, array: Array) -> tf.Tensor:
-        """Copy an array to the device, so that minibatches are gathered there."""
+    def upload(self, array: Array | DeviceRows) -> DeviceRows:
+        """Copy an array to the device unless it is there. Minibatches are gathered there."""
+        if isinstance(array, DeviceRows):
+            return array
         with tf.device(self._compute.device):
-            return tf.identity(array)
+            return DeviceRows(tf.identity(array), np.arange(len(array), dtype=np.int32))
 
 
 class _XlaFunction:
     def __init__(self, function: BatchFunction, compute: Compute) -> None:
-        self._compute = compute
-        self._function = tf.function(
-            function, autograph=False, jit_compile=True, reduce_retracing=True
-        )
+        self._function, self._compute = function, compute
+        self._microbatch_size = compute.microbatch_size
+        self._compiled: dict[tuple[Any, ...], Any] = {}  # by input signature
 
     def concatenate(self, batch: Batch, poll: Poll = never, *, pad: bool = False) -> Array:
-        count = leading_shape(batch)[0]
-        if pad and count & (count - 1):
-            batch = take(batch, np.arange(1 << count.bit_length()) % count)
-        results = self._map(batch, _XLA_FORWARD_SIZE, poll)
-        rows: Array = np.concatenate([result.numpy() for result in results])
-        return rows[:count]
+        count, largest = leading_shape(batch)[0], _PADDED_SIZES[-1]
+        if pad:
+            step = min((size for size in _PADDED_SIZES if size >= count), default=largest)
+            if count % step:
+                batch = take(batch, np.arange(count + -count % step) % count)
+        parts = [batch] if count <= largest else split(batch, largest)
+        results = [np.asarray(memoryview(self._call(part, poll))) for part in parts]
+        return np.concatenate(results)[:count]
 
     def sum(self, batch: Batch, poll: Poll = never) -> tf.Tensor:
-        results = self._map(batch, self._compute.microbatch_size, poll)
-        with tf.device(self._compute.device):
-            return sum(results, start=next(results))
+        while True:
+            try:
+                results = (self._call(part, poll) for part in split(batch, self._microbatch_size))
+                with tf.device(self._compute.device):
+                    return sum(results, start=next(results))
+            except tf.errors.ResourceExhaustedError:
+                count = leading_shape(batch)[0]
+                if (size := min(count, self._microbatch_size or count)) <= sequence_length(batch):
+                    raise
+                self._microbatch_size = -(-size // 2)
+                warnings.warn(
+                    f"the device has no memory for {size} frames at once, so the run goes on with "
+                    f"--microbatch_size {self._microbatch_size}",
+                    stacklevel=1,
+                )
 
-    def _map(self, batch: Batch, size: int | None, poll: Poll) -> Iterator[tf.Tensor]:
-        for microbatch in split(in_32_bits(batch), size):
-            poll()
-            with tf.device(self._compute.device):
-                result = self._function(microbatch)
-            yield result
+    def _call(self, batch: Batch, poll: Poll) -> tf.Tensor:
+        poll()
+        batch, values = in_32_bits(batch), []
+        for value in batch.values():
+            values += (value.source, value.rows) if isinstance(value, DeviceRows) else (value,)
+        key = (*batch, *((type(value), value.dtype, tuple(value.shape)) for value in values))
+        # This setting is the process's own, and XLA reads it as it compiles.
+        tf.config.experimental.enable_tensor_float_32_execution(self._compute.precision == "tf32")
+        with tf.device(self._compute.device):
+            if key not in self._compiled:
+                self._compiled[key] = lean_call(self._trace(batch, values))
+            return self._compiled[key](values)
+
+    def _trace(self, batch: Batch, values: list[Any]) -> Any:
+        is_gathered = {name: isinstance(value, DeviceRows) for name, value in batch.items()}
+
+        def function(*tensors: tf.Tensor) -> tf.Tensor:
+            rest = iter(tensors)
+            return self._function(
+                {
+                    name: tf.gather(next(rest), next(rest)) if gathered else next(rest)
+                    for name, gathered in is_gathered.items()
+                }
+            )
+
+        specs = [
+            v if isinstance(v, tf.Variable) else tf.TensorSpec(v.shape, v.dtype) for v in values
+        ]
+        return tf.function(function, autograph=False, jit_compile=True).get_concrete_function(
+            *specs
+        )

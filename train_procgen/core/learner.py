@@ -14,6 +14,7 @@ import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics
 from train_procgen.core.batch import flatten, leading_shape, per_sample, take
+from train_procgen.core.device_rollout import is_ours
 from train_procgen.core.optimizers import Optimizer
 from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.keras_module import TrainingPass
@@ -74,7 +75,7 @@ class Learner:
             raise UsageError(
                 f"{minibatches} minibatches do not divide {envs * steps // length} rows"
             )
-        if "obs" in batch and not self._transforms:  # these work on the host
+        if "obs" in batch and not self._transforms and is_ours(self._prepare or flatten):
             batch["obs"] = self._agent.engine.upload(batch["obs"])
 
         def shuffled() -> Iterator[Batch]:

@@ -17,6 +17,7 @@ from train_procgen.config.options import convert
 from train_procgen.config.training import TrainConfig
 from train_procgen.core.batch import flatten, leading_shape
 from train_procgen.core.buffer import RolloutBuffer
+from train_procgen.core.device_rollout import is_ours
 from train_procgen.core.learner import Learner, Loss, Terms
 from train_procgen.core.optimizers import Optimizer
 from train_procgen.envs.vec_env import VecEnv
@@ -62,6 +63,9 @@ class Part:
         self._agent, self.network = agent, agent.network
         self.rng = agent.random_stream(key_of(self))
         self.setup()
+
+    def _may_read_obs(self) -> bool:
+        raise NotImplementedError
 
     def check(self) -> None:
         """Raise ValueError if the settings cannot work. This runs before anything is built."""
@@ -163,6 +167,14 @@ class Algorithm(Part):
         super().__init__(config)
         self.buffer = RolloutBuffer(self.buffer_size, self.buffer_entries, config.normalize_obs)
 
+    def _may_read_obs(self) -> bool:
+        """Ours read them only from `buffer`. Any method of a user's but these two may get them."""
+        methods = [
+            f for kind in type(self).__mro__[:-1] for f in vars(kind).values() if callable(f)
+        ]
+        theirs = {getattr(f, "__name__", "") for f in methods if not is_ours(f)}
+        return bool(self.buffer.capacity or theirs - {"loss", "check"})
+
     @property
     def value_network(self) -> str:
         """What the value head reads: "shared", "detached" (no gradient) or "separate" features."""
@@ -204,6 +216,9 @@ class Addon(Part):
     """
 
     wraps_evaluation: ClassVar[bool] = False
+
+    def _may_read_obs(self) -> bool:
+        return not all(map(is_ours, (self.rewards, self.transform, self.after_update)))
 
     def wrap_env(self, env: VecEnv, rng: np.random.Generator) -> VecEnv:
         """Return an `EnvWrapper` around the environment."""

@@ -8,6 +8,9 @@ import numpy as np
 
 from train_procgen.arrays import Array, Batch, State
 from train_procgen.core.agent import Agent
+from train_procgen.core.batch import in_32_bits
+from train_procgen.core.device_rollout import ObsStore
+from train_procgen.core.engines import CompiledFunction
 from train_procgen.core.memory import ActorMemory, forget
 from train_procgen.core.state import checked_copy
 from train_procgen.core.stopwatch import Stopwatch
@@ -43,9 +46,18 @@ class Sampler:
     updates_normalizer: bool = False
     deterministic: bool = False  # take the likeliest actions
     pad: bool = False  # as in `CompiledFunction.concatenate`
+    returns_obs: bool = True  # or the rollout has no copy of them on the host
 
     def __post_init__(self) -> None:
         self.frame_stack = self.agent.network.spec.frame_stack
+        self._recording: CompiledFunction | None = None
+
+    def keep_on_device(self, first_obs: Array, nsteps: int) -> ObsStore:
+        """From now on, leave the observations of each rollout on the device."""
+        step = in_32_bits({"obs": self.agent.network.normalizer(first_obs)})["obs"]
+        store = ObsStore(self.agent.compute.device, step.shape, step.dtype.name, nsteps)
+        self._recording = self.agent.compile_recording(store)
+        return store
 
     def needs_transposed(self, env: VecEnv) -> bool:
         return self.agent.network.spec.needs_transposed(env.spaces)
@@ -58,14 +70,15 @@ class Sampler:
         if self.updates_normalizer:
             network.normalizer.update(obs)
         inputs = self._inputs(obs, states, masks)
-        logits, values, states = self.agent.forward(inputs, pad=self.pad)
+        logits, values, states = self.agent.forward(inputs, pad=self.pad, compiled=self._recording)
         kind = network.distribution
         if self.deterministic:
             actions = kind.mode(logits)
+            neglogps = kind.neglogp(logits, actions)
         else:
-            actions = kind.sample(logits, kind.draw_noise(logits, self.rng))
-        neglogps = kind.neglogp(logits, actions)
-        step = {"obs": inputs["obs"], "actions": actions, "values": values, "neglogps": neglogps}
+            actions, neglogps = kind.sample(logits, kind.draw_noise(logits, self.rng))
+        step = {"obs": inputs["obs"]} if self.returns_obs else {}
+        step |= {"actions": actions, "values": values, "neglogps": neglogps}
         if self.dropout and self.agent.config.dropout_masks == "rollout":
             step["dropout_keys"] = inputs["dropout_keys"]
         return step, states
@@ -107,8 +120,8 @@ class Runner:
         states = policy.initial_states(env.num_envs)
         self.memory = ActorMemory(self.env.obs, policy.frame_stack, states)
 
-    def run(self, poll: Poll = never) -> Batch:
-        """Play `nsteps` steps, and return these arrays as [env, step, ...]:
+    def run(self, poll: Poll = never, is_late: Callable[[], bool] = lambda: False) -> Batch:
+        """Play `nsteps` steps, or fewer once it `is_late`. Return these as [env, step, ...]:
 
         obs, actions, values, neglogps   what the policy saw and did
         masks          whether `obs` is the first of an episode
@@ -130,6 +143,9 @@ class Runner:
                         shape = (len(rows), self._nsteps, *rows.shape[1:])
                         rollout[name] = np.empty(shape, rows.dtype)
                     rollout[name][:, t] = rows
+                if is_late():
+                    rollout = {name: rows[:, : t + 1] for name, rows in rollout.items()}
+                    break
             last_values = self._policy.value(memory.obs, memory.states, memory.masks)
         rollout["next_values"] = np.c_[rollout["values"][:, 1:], np.float32(last_values)]
         return rollout | first_states

@@ -176,11 +176,12 @@ class EpisodeMonitor(EnvWrapper):
         rewards, dones = self.env.step(actions)
         self._returns += rewards
         self._lengths += 1
-        now = round(time.monotonic() - self._start, 6)
-        for total, length in zip(self._returns[dones], self._lengths[dones], strict=True):
-            self.finished.append(EpisodeInfo(r=float(total), l=int(length), t=now))
-            self.recent.append((float(total), int(length)))
-        self._returns[dones], self._lengths[dones] = 0, 0
+        for index in np.flatnonzero(dones):
+            total, length = float(self._returns[index]), int(self._lengths[index])
+            now = round(time.monotonic() - self._start, 6)
+            self.finished.append(EpisodeInfo(r=total, l=length, t=now))
+            self.recent.append((total, length))
+            self._returns[index], self._lengths[index] = 0, 0
         return rewards, dones
 
     def observation(self, obs: Array) -> Array:

@@ -10,6 +10,7 @@ from train_procgen.config.evaluation import AgentConfig
 from train_procgen.core.agent import Agent
 from train_procgen.core.memory import ActorMemory
 from train_procgen.core.parts import Addon
+from train_procgen.envs.procgen_pool import PooledGame
 from train_procgen.evaluation.episodes import RunningEpisode, make_episode_env
 from train_procgen.evaluation.levels import Task
 from train_procgen.networks.distributions import log_softmax
@@ -30,9 +31,16 @@ class Actor:
         self.batch_size = 256 if compute.xla or compute.kernel == "native" else 64 * compute.threads
         self._agent, self._config = agent, config or AgentConfig()
         self._passes = 1  # through the network, for each observation
+        self.threads = compute.threads
 
     def start(self, task: Task, *, render: bool = False) -> RunningEpisode:
-        game, spec = make_episode_env(task, render=render), self._agent.network.spec
+        """The game is stepped in a batch with the others, unless a wrapper needs to step it."""
+        is_wrapped = any(addon.wraps_evaluation for addon in self._addons)
+        is_pooled = PooledGame.can_play(task.env) and not (render or is_wrapped)
+        game = (
+            PooledGame(task.single_level()) if is_pooled else make_episode_env(task, render=render)
+        )
+        spec = self._agent.network.spec
         states = self._agent.network.initial_states(self._passes)
         return RunningEpisode(
             task,
@@ -60,7 +68,7 @@ class Actor:
             return distribution.mode(logits)
         rows = zip(logits[:, None], running, strict=True)
         noise = [distribution.draw_noise(row, each.action_rng) for row, each in rows]
-        return distribution.sample(logits, np.concatenate(noise))
+        return distribution.sample(logits, np.concatenate(noise))[0]
 
     def _run_network(
         self, running: Sequence[RunningEpisode], dropout_keys: Array | None
@@ -68,7 +76,8 @@ class Actor:
         """Logits and values as [episode, pass, ...]. Each pass has an LSTM state of its own."""
         network, memories = self._agent.network, [each.memory for each in running]
         obs = network.normalizer(np.concatenate([memory.obs for memory in memories]))
-        inputs = {"obs": obs.repeat(self._passes, axis=0), "dropout_keys": dropout_keys}
+        obs = obs.repeat(self._passes, axis=0) if self._passes > 1 else obs
+        inputs = {"obs": obs, "dropout_keys": dropout_keys}
         if network.spec.lstm:
             inputs["states"] = np.concatenate([memory.states for memory in memories])
         logits, values, states = self._agent.forward(inputs, pad=True)

@@ -1,10 +1,11 @@
 """Plays a fixed list of episodes to their ends.
 
 Taking the first N episodes that finish in a batch of environments would favour short ones. Here
-each episode has an environment of its own, and is played to its end.
+each episode has a level and random streams of its own, and is played to its end.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -17,6 +18,7 @@ from train_procgen.config.evaluation import STEP_CAP
 from train_procgen.core.memory import ActorMemory
 from train_procgen.core.parts import Addon
 from train_procgen.envs.factory import make_env
+from train_procgen.envs.procgen_pool import PooledGame, ProcgenPool
 from train_procgen.envs.vec_env import EnvWrapper, VecEnv, checked_step, wrapped
 from train_procgen.evaluation.levels import Task
 from train_procgen.methods import wrappers_of
@@ -91,12 +93,14 @@ class RunningEpisode:
         return self._score.done
 
     def step(self, action: Array) -> None:
-        _, dones = checked_step(self.env, action)
+        is_bare = self.env is self._score
+        _, dones = self.env.step(action) if is_bare else checked_step(self.env, action)
         self.memory.observe(self.env.obs, dones)
 
 
 class EpisodeActor(Protocol):
     batch_size: int  # how many episodes it plays at once
+    threads: int  # that may step their games
 
     def start(self, task: Task) -> RunningEpisode: ...
 
@@ -120,20 +124,23 @@ def play_episodes(
     waiting = map(actor.start, tasks)
     episodes: list[Episode] = []
     running: list[RunningEpisode] = []
-    while True:
-        for started in islice(waiting, actor.batch_size - len(running)):
+    with closing(ProcgenPool(actor.threads)) as pool:
+        while True:
+            for started in islice(waiting, actor.batch_size - len(running)):
+                poll()
+                running.append(started)
+                episodes.append(started.episode)
+            if not running:
+                return episodes
             poll()
-            running.append(started)
-            episodes.append(started.episode)
-        if not running:
-            return episodes
-        poll()
-        for each, action in zip(running, actor.act(running)[:, None], strict=True):
-            actor.step(each, action)
-            if each.done:
-                each.game.close()
-        running = [each for each in running if not each.done]
-        on_progress(len(episodes) - len(running))
+            actions = actor.act(running)
+            pool.step([e.game for e in running if isinstance(e.game, PooledGame)], actions)
+            for each, action in zip(running, actions[:, None], strict=True):
+                actor.step(each, action)
+                if each.done:
+                    each.game.close()
+            running = [each for each in running if not each.done]
+            on_progress(len(episodes) - len(running))
 
 
 def play_on_ranks(

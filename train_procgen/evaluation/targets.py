@@ -65,7 +65,8 @@ def open_targets(
     code = UserCode(given)
     targets, notes = list[EvalTarget](), list[str]()
     which = AgentConfig.pick(code.settings).checkpoint
-    refuse_absent_gpu(ComputeConfig.pick(given).device)
+    hardware = ComputeConfig.pick(given)
+    refuse_absent_gpu(hardware.device, hardware.precision)
     code.check()
     for run in given["paths"]:
         newest_first: list[EvalTarget] = []

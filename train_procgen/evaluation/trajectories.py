@@ -26,7 +26,7 @@ class TrajectoryRecorder:
     prefix: str  # of the files' names
 
     def __post_init__(self) -> None:
-        self.batch_size = self.actor.batch_size
+        self.batch_size, self.threads = self.actor.batch_size, self.actor.threads
         self._steps: dict[RunningEpisode, list[tuple[Array, ...]]] = {}
 
     def start(self, task: Task) -> RunningEpisode:

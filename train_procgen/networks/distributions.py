@@ -37,8 +37,11 @@ class Categorical:
         return rng.random(len(logits))
 
     @staticmethod
-    def sample(logits: Array, noise: Array) -> Array:
-        return invert_cdf(np.exp(log_softmax(logits)), noise)
+    def sample(logits: Array, noise: Array) -> tuple[Array, Array]:
+        """Return the actions and their negative log-probabilities."""
+        logps = log_softmax(logits)
+        actions = invert_cdf(np.exp(logps), noise)
+        return actions, -logps[np.arange(len(logps)), actions].astype(np.float32)
 
     @staticmethod
     def neglogp(logits: Array, actions: Array) -> Array:
@@ -75,10 +78,10 @@ class Gaussian:
         return rng.normal(size=(len(logits), logits.shape[1] // 2))
 
     @staticmethod
-    def sample(logits: Array, noise: Array) -> Array:
+    def sample(logits: Array, noise: Array) -> tuple[Array, Array]:
         means, log_stds = np.split(logits, 2, axis=-1)
-        actions: Array = means + np.exp(log_stds) * noise
-        return actions.astype(np.float32)
+        actions = (means + np.exp(log_stds) * noise).astype(np.float32)
+        return actions, Gaussian.neglogp(logits, actions)
 
     @staticmethod
     def neglogp(logits: Array, actions: Array) -> Array:

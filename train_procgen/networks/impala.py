@@ -58,7 +58,7 @@ class Impala:
             for name, shape in spec.impala_shapes().items()
         }
         self._averages, self._first_place = spec.trunk == IMPOOLA, first_place
-        self._dtype = tf.as_dtype(compute.precision)
+        self._dtype = tf.bfloat16 if compute.precision == "bfloat16" else tf.float32
         path = compute.instructions and path_of(compute.instructions)
         self._native = NativeConvolutions(path, convolutions) if path else None
 

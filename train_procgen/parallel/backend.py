@@ -7,12 +7,14 @@ refused, before that. Some of TensorFlow's settings must be in the environment b
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["load_tensorflow", "quietly", "tf"]
+from train_procgen.parallel import cuda
+
+__all__ = ["lean_call", "load_tensorflow", "quietly", "tf"]
 
 if "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" not in os.environ:
     warnings.warn(
@@ -23,6 +25,7 @@ if "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" not in os.environ:
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow's default depends on the CPU
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # lets ranks share a GPU
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+cuda.prepare()  # now, as a user's module may start TensorFlow before we do
 
 
 @contextmanager
@@ -52,6 +55,27 @@ def load_tensorflow() -> Any:
         if is_hidden:
             del sys.modules["keras"]
     return tensorflow
+
+
+def lean_call(traced: Any) -> Callable[[Sequence[Any]], Any]:
+    """Call a concrete function of one result, on arrays, tensors and variables that fit it.
+
+    TensorFlow's public call checks and converts its arguments for longer than a GPU needs to act.
+    These internals are those of the one minor version that we depend on.
+    """
+    from tensorflow.python.eager.context import context
+    from tensorflow.python.framework.constant_op import convert_to_eager_tensor
+
+    eager, name, captured = context(), traced.name, traced.captured_inputs
+
+    def call(values: Sequence[Any], _keep_alive: Any = traced) -> Any:
+        tensors = [
+            value.handle if hasattr(value, "handle") else convert_to_eager_tensor(value, eager)
+            for value in values
+        ]
+        return eager.call_function(name, tensors + captured, 1)[0]
+
+    return call
 
 
 class _LazyTensorFlow:

@@ -1,18 +1,27 @@
 """Decides where and how this rank computes: device, kernel, precision, threads and micro-batch."""
 
+import math
+import socket
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from train_procgen.config.network import CONVOLUTIONAL, MLP, Spaces
-from train_procgen.config.training import ComputeConfig
+import numpy as np
+
+from train_procgen.config.games import FRAME_SHAPE
+from train_procgen.config.network import CONVOLUTIONAL, DEPTHS, MLP, Spaces
+from train_procgen.config.training import ComputeConfig, TrainConfig
 from train_procgen.errors import UsageError
 from train_procgen.kernel.library import usable_builds, why_unsupported
-from train_procgen.parallel import host
-from train_procgen.parallel.backend import quietly, tf
+from train_procgen.parallel import cuda, host
+from train_procgen.parallel.backend import tf
+from train_procgen.parallel.gpus import Gpu, choose_gpu, hide_gpus
+from train_procgen.parallel.launcher import is_own_process
 from train_procgen.parallel.workers import WorkerGroup
 
 CPU = "/device:CPU:0"
+_XLA_BYTES_PER_FRAME = 3.4 * 2**30 / 2048  # of a gradient on a GPU, at the default depths
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,8 @@ class Compute:
 
     def describe(self) -> str:
         if self.device != CPU:
-            return "GPU, XLA"
+            parts = f", micro-batches of {self.microbatch_size}" if self.microbatch_size else ""
+            return f"GPU, XLA{parts}"
         return "CPU, XLA" if self.xla else f"CPU, {self.threads} thread(s) on the first learner"
 
 
@@ -51,8 +61,8 @@ def why_not_native(config: ComputeConfig, network: TrunkFacts) -> str | None:
         why = f"it is for impala and impoola, and the network is {network.trunk}"
     elif config.xla or config.device.startswith("gpu"):
         why = "it runs on a CPU, without --xla"
-    elif config.precision == "bfloat16":
-        why = "it computes in float32, and --precision is bfloat16"
+    elif config.precision in ("bfloat16", "tf32"):
+        why = f"it computes in float32, and --precision is {config.precision}"
     elif shape := why_unsupported(network.input_shape, network.depths):
         why = f"it cannot run this network: {shape}"
     elif not usable_builds():
@@ -62,49 +72,64 @@ def why_not_native(config: ComputeConfig, network: TrunkFacts) -> str | None:
     return why
 
 
-def choose_compute(config: ComputeConfig, workers: WorkerGroup, network: TrunkFacts) -> Compute:
+def choose_compute(config: TrainConfig, workers: WorkerGroup, network: TrunkFacts) -> Compute:
     """All ranks call this together, so that they divide their host and agree on a precision."""
-    share = host.share_host(workers)
     if not config.xla and not tf.config.threading.get_intra_op_parallelism_threads():
         # Each stream is one thread. A program that has started TensorFlow keeps its own setting.
         with suppress(RuntimeError):
             tf.config.threading.set_intra_op_parallelism_threads(1)
-    device = _choose_device("cpu" if config.kernel == "native" else config.device, share.turn)
-    is_native = (
-        device == CPU and config.kernel != "tensorflow" and not why_not_native(config, network)
-    )
+    gpu = _gpu_or_none(config, workers)
+    threads = host.share_host(workers, on_gpu=bool(gpu)).threads
+    is_native = not gpu and config.kernel != "tensorflow" and not why_not_native(config, network)
     # The kernel's float32 is faster than TensorFlow's bfloat16, and that than its float32.
-    gains_by_bfloat16 = device == CPU and host.has_bfloat16() and not is_native
+    gains_by_bfloat16 = not gpu and host.has_bfloat16() and not is_native
     precision = config.precision
     if all(workers.world.exchange(gains_by_bfloat16)) and precision == "auto":
         precision = "bfloat16"
-    if precision == "auto" or network.trunk == MLP:
+    if precision == "auto" or (precision == "bfloat16" and network.trunk == MLP):
         precision = "float32"
-    xla = config.xla or device != CPU
-    microbatch_size = config.microbatch_size or (
-        None if xla else 64 if network.spaces.has_images else 2048
-    )
+    xla, size = config.xla or bool(gpu), config.microbatch_size
+    if not size and not xla:
+        size = 64 if network.spaces.has_images else 2048
+    elif not size and gpu and workers.is_learner:
+        frame = math.prod(network.input_shape) * np.dtype(network.spaces.dtype).itemsize
+        per_frame = _XLA_BYTES_PER_FRAME * relative_activations(network)
+        minibatch = config.batch // config.nminibatches
+        size = gpu.microbatch_size(minibatch, per_frame, config.batch * frame)
     kernel = ("native", usable_builds()[0]) if is_native else ("tensorflow", None)
-    return Compute(device, precision, share.threads, microbatch_size, xla, *kernel)
+    return Compute(gpu.device if gpu else CPU, precision, threads, size, xla, *kernel)
 
 
-def _choose_device(wanted: str, turn: int) -> str:
-    with quietly():
-        gpus = tf.config.list_physical_devices("GPU")
-    if wanted == "cpu" or (wanted == "auto" and not gpus):
-        return CPU
-    number = wanted.partition(":")[2]
-    if len(gpus) <= int(number or 0):
+def relative_activations(network: TrunkFacts) -> float:
+    """The size of a frame's activations, over the default network's. It is 0 if it is not known."""
+    if network.trunk not in CONVOLUTIONAL:
+        return 0
+    pixels = math.prod(network.input_shape[:2]) / math.prod(FRAME_SHAPE[:2])
+    return pixels * network.depths[0] / DEPTHS[0]
+
+
+def _gpu_or_none(config: ComputeConfig, workers: WorkerGroup) -> Gpu | None:
+    """Refuse what needs a GPU if there is none, and warn of one that lies idle unasked."""
+    share, is_wanted = (
+        host.share_host(workers),
+        config.device != "cpu" and config.kernel != "native",
+    )
+    found = choose_gpu(config.device, share) if is_wanted else "this run is set to use the CPU"
+    gpu = found if isinstance(found, Gpu) else None
+    if not gpu and is_wanted and config.device != "auto":
+        raise UsageError(f"--device {config.device} is not allowed: {found}")
+    if config.precision == "tf32" and not (gpu and gpu.card and gpu.card.capability >= (8, 0)):
+        why = f"this one is {gpu.card.name if gpu.card else 'of another make'}" if gpu else found
         raise UsageError(
-            f"--device {wanted} is not allowed: TensorFlow sees {len(gpus)} GPU(s). "
-            "For CUDA, install this package with its gpu extra"
+            f"--precision tf32 needs an NVIDIA GPU of compute capability 8.0 or later, and {why}"
         )
-    gpu = gpus[int(number) if number else turn % len(gpus)]
-    with suppress(RuntimeError):  # too late if TensorFlow has started; then all stay visible
-        tf.config.set_visible_devices(gpu, "GPU")
-    visible = tf.config.get_visible_devices("GPU")
-    if gpu not in visible:
-        raise UsageError(f"--device {wanted} is not allowed: this process uses another GPU")
-    # Recent GPUs would otherwise multiply "float32" with 10 bits of mantissa.
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    return f"/device:GPU:{visible.index(gpu)}"
+    is_idle = is_wanted and not gpu and cuda.has_driver() and not cuda.is_switched_off()
+    everyone = workers.world.gather(is_idle and (socket.gethostname(), found))
+    for name, why in dict.fromkeys(filter(None, everyone)):
+        warnings.warn(
+            f"{name} has an NVIDIA driver but no usable GPU, so it computes on its CPU: {why}",
+            stacklevel=1,
+        )
+    if not gpu and is_own_process():  # a user's program may want them for another model
+        hide_gpus()
+    return gpu

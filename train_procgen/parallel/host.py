@@ -14,6 +14,7 @@ import psutil
 from numpy.core._multiarray_umath import __cpu_features__
 
 from train_procgen.errors import UsageError
+from train_procgen.parallel import cuda
 from train_procgen.parallel.workers import WorkerGroup
 
 _MAPPED_CODE = 1.5e9  # the least address space that the libraries map without using the memory
@@ -50,13 +51,17 @@ def process_memory_limit() -> float:
 
 
 def has_gpu_driver() -> bool:
-    """Look for a driver's device files. Asking TensorFlow would take seconds."""
-    return any(glob.glob(pattern) for pattern in ("/dev/nvidia*", "/dev/dxg", "/dev/kfd"))
+    """Look for a driver's device files, or ask NVIDIA's. Asking TensorFlow would take seconds."""
+    has_files = any(glob.glob(pattern) for pattern in ("/dev/nvidia*", "/dev/dxg", "/dev/kfd"))
+    return has_files or bool(cuda.cards())
 
 
-def refuse_absent_gpu(device: str) -> None:
-    if device.startswith("gpu") and not has_gpu_driver():
-        raise UsageError(f"--device {device} is not allowed: the host has no GPU; use auto or cpu")
+def refuse_absent_gpu(device: str, precision: str) -> None:
+    """Refuse the settings that need a GPU, if the host has none."""
+    if (device.startswith("gpu") or precision == "tf32") and not has_gpu_driver():
+        flag = f"--device {device}" if device.startswith("gpu") else f"--precision {precision}"
+        why = f" ({cuda.why_none_is_listed()})" if cuda.has_driver() else ""
+        raise UsageError(f"{flag} is not allowed: the host has no GPU{why}; use auto")
 
 
 @dataclass(frozen=True)
@@ -69,22 +74,29 @@ class Share:
     learners: int  # of those
 
 
-def divide_cores(cores: int, learners: int, index: int) -> int:
-    """The threads of learner `index`: all cores are used, and every learner gets at least one."""
-    return max(1, cores // learners + (index < cores % learners))
+def divide_cores(cores: int, ranks: int, index: int) -> int:
+    """The threads of rank `index`: all cores are used, and every rank gets at least one."""
+    return max(1, cores // ranks + (index < cores % ranks))
 
 
-def share_host(workers: WorkerGroup) -> Share:
-    """All ranks call this together. Learners divide their cores, and test workers get one each."""
+def share_host(workers: WorkerGroup, *, on_gpu: bool = False) -> Share:
+    """All ranks call this together. Ranks that may use the same cores divide them.
+
+    Learners on the CPU divide them all, so that test workers change none of their results. Playing
+    is under a quarter of their work, so a test worker takes a quarter of a learner's threads on
+    top. With learners on GPUs, every rank needs cores only for its games, and gets an equal share.
+    """
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     host, me = socket.gethostname(), workers.world.rank
-    everyone = workers.world.exchange((host, allowed, workers.is_learner))
-    local = [rank for rank, (name, _, _) in enumerate(everyone) if name == host]
+    everyone = workers.world.exchange((host, allowed, workers.is_learner, on_gpu))
+    local = [rank for rank, (name, *_) in enumerate(everyone) if name == host]
     learners = [rank for rank in local if everyone[rank][2]]
-    turn = (learners + [rank for rank in local if rank not in learners]).index(me)
-    if not workers.is_learner:
-        return Share(1, turn, len(local), len(learners))
-    rivals = [rank for rank in learners if everyone[rank][1] == allowed]
-    # joblib counts the cores that affinity and a container's quota leave to this process.
-    threads = divide_cores(joblib.cpu_count(), len(rivals), rivals.index(me))
-    return Share(threads, turn, len(local), len(learners))
+    in_turn = learners + [rank for rank in local if rank not in learners]
+    rivals = [rank for rank in in_turn if everyone[rank][1] == allowed]
+    rivals = [rank for rank in rivals if rank in learners and not everyone[rank][3]] or rivals
+    cores = joblib.cpu_count()  # those that affinity and a container's quota leave to this process
+    if me in rivals:
+        threads = divide_cores(cores, len(rivals), rivals.index(me))
+    else:
+        threads = math.ceil(cores / len(rivals) / 4)
+    return Share(threads, in_turn.index(me), len(local), len(learners))

@@ -51,6 +51,13 @@ def die_with_launcher() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def is_own_process() -> bool:
+    """Whether this process is one of our commands or one rank of many, and not a user's script."""
+    main = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
+    script = Path(sys.argv[0] if sys.argv else "").name
+    return Ranks().size > 1 or main.startswith("train_procgen.") or script == "train-procgen"
+
+
 def terminal_width() -> int | None:
     """The width of the terminal on which this rank's output ends up, or None if there is none.
 

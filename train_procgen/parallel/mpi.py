@@ -9,6 +9,10 @@ __all__ = ["MPI"]
 
 os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # or MPI's transport takes SIGHUP for itself
 _under_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
+if "PMI_SIZE" in os.environ:
+    # MPICH's mpiexec starts its ranks through srun, which may add these. MPICH would then abort.
+    for _name in [name for name in os.environ if name.startswith("PMIX_")]:
+        del os.environ[_name]
 if _under_open_mpi:
     mpi4py.rc(initialize=False, finalize=True)
 

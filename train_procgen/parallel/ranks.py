@@ -54,6 +54,18 @@ class Ranks:
         _wait(self.comm.Iallreduce(MPI.IN_PLACE, values, op=MPI.SUM))
         return values
 
+    @contextmanager
+    def racing(self, *, sets_the_pace: bool) -> Iterator[Callable[[], bool]]:
+        """Yield a function that says whether all ranks that set the pace have left the block."""
+        if not sets_the_pace:
+            request = self.comm.Ibarrier()
+        try:
+            yield (lambda: False) if sets_the_pace else request.Test
+        except Interrupted:  # any other exception ends the job, and must not wait for it
+            _wait(self.comm.Ibarrier() if sets_the_pace else request)
+            raise
+        _wait(self.comm.Ibarrier() if sets_the_pace else request)
+
     def broadcast(self, value: T | None) -> T:
         """The root's value, on every rank."""
         if self.size == 1:

@@ -2,8 +2,10 @@
 
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import IO, Any, NoReturn, cast
 
 from train_procgen.errors import EXIT_FAILED, EXIT_RESUME_ME, Interrupted, RunError, UsageError
@@ -19,6 +21,7 @@ Work = Callable[[dict[str, Any], Ranks], object]
 def run_command(flags: Flags, work: Work, argv: Sequence[str] | None) -> None:
     """Call `work` with the flags that were typed and with all ranks."""
     out, err = cast(list[IO[str]], [SafeStream(sys.stdout), SafeStream(sys.stderr, 2)])
+    warnings.formatwarning = _format_warning
     with redirect_stdout(out), redirect_stderr(err):  # a user's own prints are then safe too
         try:
             _run(flags, work, sys.argv[1:] if argv is None else argv)
@@ -50,6 +53,15 @@ def _run(flags: Flags, work: Work, arguments: Sequence[str]) -> None:
             raise
         advice = "Use fewer environments, a smaller network or a smaller --microbatch_size"
         end_job(f"error{where}: there is not enough memory. {advice}", EXIT_FAILED)
+
+
+def _format_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, line: object = None
+) -> str:
+    """Ours are for the user, who has no use for their place in our code."""
+    is_ours = category is UserWarning and "train_procgen" in Path(filename).parts
+    place = "" if is_ours else f"{filename}:{lineno}: {category.__name__}: "
+    return f"warning: {place}{message}\n"
 
 
 def _unwind(number: int, _frame: object) -> NoReturn:

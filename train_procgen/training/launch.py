@@ -56,6 +56,8 @@ def launch(
                 say(f"{folder.path} is complete: {start.done} updates are done")
             return None
         workers = WorkerGroup(world, float(start.plan.roles[world.rank] == LEARNER))
+        if start.stored and "precision" not in code.settings:
+            start = replace(start, plan=_in_a_precision_that_can_run(start, workers))
         check_hosts(start.plan.config, workers, start.network, code)
         world.from_root(claim_folder)
         loop = make_loop(start, workers, code, folder)
@@ -76,12 +78,6 @@ def make_loop(
 ) -> TrainingLoop:
     """Build the agent, restore it if there is a checkpoint, and set up its training loop."""
     config, launches = start.plan.config, start.stored.launches if start.stored else []
-    was_on_a_cpu = bool(launches) and launches[-1]["device"] == CPU
-    if was_on_a_cpu and config.precision == "bfloat16" and "precision" not in code.settings:
-        is_on_a_cpu = config.device == "cpu" or not host.has_gpu_driver()
-        can_keep = is_on_a_cpu and host.has_bfloat16() and config.kernel != "native"
-        if not all(workers.world.exchange(can_keep)):
-            config = replace(config, precision="float32")
     agent = build(config, start.network, workers, code)
     progress = (start.checkpoint.progress or {}) if start.checkpoint else {}
     notes = _inexactness(start.plan, agent.compute, launches[-1], progress) if progress else []
@@ -110,6 +106,17 @@ def make_loop(
     run_id = start.stored.run_id if start.stored else uuid.uuid4().hex
     metadata = RunMetadata(made_by, settings, list(plan.roles), launches, run_id)
     return TrainingLoop(trainer, metadata, folder, progress)
+
+
+def _in_a_precision_that_can_run(start: StartState, workers: WorkerGroup) -> Plan:
+    """A resumed run keeps its precision, unless that was for hardware that it has left."""
+    config = start.plan.config
+    is_on_a_cpu = config.device == "cpu" or config.kernel == "native" or not host.has_gpu_driver()
+    can_keep = not (config.precision == "tf32" and is_on_a_cpu)
+    if config.precision == "bfloat16" and start.stored.launches[-1]["device"] == CPU:  # type: ignore[union-attr]
+        can_keep = is_on_a_cpu and host.has_bfloat16() and config.kernel != "native"
+    is_kept = all(workers.world.exchange(can_keep))
+    return start.plan if is_kept else start.plan.changed(precision="float32")
 
 
 def _inexactness(plan: Plan, compute: Compute, before: State, progress: State) -> list[str]:

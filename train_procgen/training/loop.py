@@ -2,6 +2,7 @@
 
 import shlex
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 
 from train_procgen.arrays import Metrics, State
 from train_procgen.config.level_history import why_none_is_unseen
+from train_procgen.config.plan import TEST_WORKER
 from train_procgen.errors import Interrupted
 from train_procgen.parallel.stopping import StopRequest
 from train_procgen.runs.folder import RunFolder
@@ -117,6 +119,7 @@ class TrainingLoop:
                 with stopwatch.timing("logging"):
                     is_due = trainer.update % self.log_interval == 0 or trainer.update == 1
                     rows = self._log(metrics) if is_due else {}
+                    self._warn_of_a_slow_test_worker(rows)
                     if self._wandb and rows:
                         self._wandb.log(rows, validator.video)
                 with stopwatch.timing("saving"):
@@ -126,6 +129,15 @@ class TrainingLoop:
                     display.show_update(rows)
                 if self.after_update:
                     self.after_update(trainer.update)
+
+    def _warn_of_a_slow_test_worker(self, rows: dict[str, Metrics]) -> None:
+        nsteps = self.trainer.plan.config.nsteps
+        if rows.get(TEST_WORKER, {}).get("misc/rollout_steps", nsteps) < nsteps / 2:
+            warnings.warn(
+                "the test workers play under half of their steps before the learners go on, so "
+                "their returns lag (see misc/rollout_steps). Give them more cores, or a GPU",
+                stacklevel=1,
+            )
 
     def _log(self, metrics: Metrics) -> dict[str, Metrics]:
         """Write one row for the learners and one for the test workers. Rank 0 gets them back."""

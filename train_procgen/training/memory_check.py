@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from train_procgen.config.network import CONVOLUTIONAL, DEPTHS
+from train_procgen.config.network import CONVOLUTIONAL
 from train_procgen.config.training import TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.errors import UsageError
 from train_procgen.methods import make_parts
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.parallel import host
-from train_procgen.parallel.compute import why_not_native
+from train_procgen.parallel.compute import relative_activations, why_not_native
 from train_procgen.parallel.workers import WorkerGroup
 
 # Lower bounds in bytes, so that no run is refused that would have fitted.
@@ -31,7 +31,7 @@ def check_hosts(
     algorithm, addons = make_parts(config, code)
     has_next_obs = any("next_obs" in part.needs for part in (algorithm, *addons))
     try:
-        host.refuse_absent_gpu(config.device)
+        host.refuse_absent_gpu(config.device, config.precision)
         why_not_native(config, network)  # it refuses a --kernel native that cannot be had
         _check_memory(config, share, network, max(1, algorithm.buffer_size) + has_next_obs)
     except UsageError as refusal:
@@ -58,7 +58,7 @@ def _check_memory(
     on_cpu = config.device == "cpu" or not host.has_gpu_driver()
     if on_cpu and network.trunk in CONVOLUTIONAL:
         size = config.microbatch_size or _LEAST_MICROBATCH
-        scale = math.prod(network.obs_shape[:2]) * network.depths[0] / (64 * 64 * DEPTHS[0])
+        scale = relative_activations(network)
         need += min(size, config.batch // config.nminibatches) * _ACTIVATIONS_PER_FRAME * scale
         flags += f" with --microbatch_size {size}" if config.microbatch_size else ""
     kept = (rollouts - 1) * rollout

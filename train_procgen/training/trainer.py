@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import SupportsFloat
 
 import numpy as np
@@ -18,6 +19,7 @@ from train_procgen.envs.factory import make_env
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
 from train_procgen.methods import wrappers_of
+from train_procgen.parallel.compute import CPU
 
 Schedule = Callable[[float], float]  # from the fraction of the run that is left to a value
 PhaseProgress = tuple[int, int] | None  # how much of an extra phase is done; None once it is over
@@ -51,9 +53,21 @@ class Trainer:
         def stream(name: str) -> np.random.Generator:
             return workers.random_stream(config.seed, name, done)
 
+        # On CPUs the learners wait for the test workers, so that a run repeats exactly.
+        self._is_racing = workers.has_test_workers and any(
+            workers.world.exchange(workers.is_learner and is_on_a_gpu(agent))
+        )
+        on_host = agent.reads_obs_on_host or (workers.is_learner and not agent.compute.xla)
+        sampler = Sampler(
+            agent,
+            agent.rng,
+            agent.dropout,
+            updates_normalizer=workers.is_learner,
+            returns_obs=on_host,
+        )
         self.runner = Runner(
             env or self._make_env(),
-            Sampler(agent, agent.rng, agent.dropout, updates_normalizer=workers.is_learner),
+            sampler,
             config.nsteps,
             wrappers=wrappers_of(agent.addons, stream, evaluating=not workers.is_learner),
             needs=agent.needs,
@@ -64,6 +78,9 @@ class Trainer:
                 f"the wrapped environment has observations of {shape}, and the network takes "
                 f"{agent.network.obs_shape}. An add-on that changes them needs wraps_evaluation"
             )
+        self._store = None
+        if workers.is_learner and not on_host:
+            self._store = sampler.keep_on_device(self.runner.memory.obs, config.nsteps)
         if state:
             if state["env"] is not None:
                 self._algorithm.buffer.restore_state(state.get("buffer", []), self.runner)
@@ -80,8 +97,11 @@ class Trainer:
             has_phase = type(self._algorithm).extra_phase is not Algorithm.extra_phase
             if has_phase and self.update != self._phase_done_before:
                 self._run_extra_phase(on_phase)
-            with agent.workers.world.together(), agent.workers.peers.together():
-                metrics = self._collect_and_learn()
+            world, peers = agent.workers.world, agent.workers.peers
+            race = world.racing(sets_the_pace=agent.workers.is_learner)
+            pace = race if self._is_racing else nullcontext(lambda: False)
+            with world.together(), pace as is_late, peers.together():
+                metrics = self._collect_and_learn(is_late)
             # Test workers need this. It also keeps learners identical on hosts that round apart.
             agent.share_weights()
         self.update += 1
@@ -113,11 +133,13 @@ class Trainer:
             self.agent.share_weights()
             on_phase(None)
 
-    def _collect_and_learn(self) -> Metrics:
+    def _collect_and_learn(self, is_late: Callable[[], bool]) -> Metrics:
         agent, algorithm = self.agent, self._algorithm
         is_kept = agent.workers.is_learner and algorithm.buffer.capacity
         start = self.runner.export_state() if is_kept else None
-        rollout = self.runner.run(agent.poll)
+        rollout = self.runner.run(agent.poll, is_late)
+        if self._store:
+            rollout["obs"] = self._store.rollout()
         if "next_obs" in agent.needs:
             last = agent.network.normalizer(self.runner.memory.obs)
             rollout["next_obs"] = np.concatenate([rollout["obs"][:, 1:], last[:, None]], axis=1)
@@ -126,7 +148,10 @@ class Trainer:
                 metrics = self._learn(rollout)
             else:
                 rollout |= algorithm.advantages(rollout)
-                _add_columns(metrics := {}, algorithm.test_metrics(rollout), algorithm)
+                metrics = (
+                    {"misc/rollout_steps": rollout["dones"].shape[1]} if self._is_racing else {}
+                )
+                _add_columns(metrics, algorithm.test_metrics(rollout), algorithm)
         if start:
             algorithm.buffer.append(rollout, start)
         fit = explained_variance(rollout["values"], rollout["returns"])
@@ -186,6 +211,10 @@ class Trainer:
             "env": None,
             "episodes": state["episodes"] if role == workers.role else {"recent": []},
         }
+
+
+def is_on_a_gpu(agent: Agent) -> bool:
+    return agent.compute.device != CPU
 
 
 def _add_columns(metrics: Metrics, more: Metrics | None, part: object) -> None:

@@ -1,0 +1,134 @@
+"""Compares each rank's device and kernel with TensorFlow's float32 on the CPU, and times them.
+
+That path is the one that the tests hold to the original program's outputs.
+"""
+
+import socket
+import time
+from dataclasses import replace
+from typing import Any
+
+import joblib
+import numpy as np
+
+from train_procgen.arrays import Array, Batch
+from train_procgen.build import build
+from train_procgen.config.plan import LEARNER, plan_for_roles
+from train_procgen.config.training import ComputeConfig, TrainConfig
+from train_procgen.config.user_code import UserCode
+from train_procgen.core.agent import Agent
+from train_procgen.core.batch import flatten
+from train_procgen.core.parts import MAIN_LEARNER
+from train_procgen.core.runner import Runner, Sampler
+from train_procgen.envs.factory import make_env
+from train_procgen.errors import RunError
+from train_procgen.networks.spec import NetworkSpec
+from train_procgen.parallel import host
+from train_procgen.parallel.compute import CPU, Compute, choose_compute
+from train_procgen.parallel.gpus import name_of_gpu
+from train_procgen.parallel.ranks import Ranks
+from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runs.metadata import package_versions
+from train_procgen.terminal.screen import say, show_table
+from train_procgen.training.trainer import Trainer
+
+# The largest relative errors allowed. A near-tie in a pool or a ReLU may flip, and so move the
+# gradient by far more than rounding does.
+TOLERANCES = {
+    "float32": {"forward": 2e-5, "gradient": 5e-3, "step": 1e-3},
+    "tf32": {"forward": 5e-3, "gradient": 0.1, "step": 1e-3},
+    "bfloat16": {"forward": 0.06, "gradient": 0.25, "step": 1e-3},
+}
+_GAME = {"env_name": "starpilot", "distribution_mode": "easy", "seed": 0}
+_SHORT_UPDATE = {"nsteps": 4, "nminibatches": 1}  # a CPU's speed does not depend on the batch
+
+
+def check(hardware: ComputeConfig, world: Ranks) -> None:
+    """All ranks call this together. They take devices and cores as learners would."""
+    host.refuse_absent_gpu(hardware.device, hardware.precision)
+    if world.is_root:
+        say("\n".join(f"{name:<16}{version}" for name, version in package_versions().items()))
+    config = TrainConfig(**hardware.as_dict() | _GAME)
+    compute = choose_compute(config, WorkerGroup(world), NetworkSpec())
+    if compute.device == CPU:
+        config = replace(config, **_SHORT_UPDATE)
+    agent = _agent_on(compute, config)
+    errors = _errors(agent, _agent_on(Compute(CPU, "float32", 1, None, xla=False), config))
+    failed = [
+        name for name, most in TOLERANCES[compute.precision].items() if not errors[name] <= most
+    ]
+    if world.sum(np.array([world.rank + 1.0]))[0] != world.size * (world.size + 1) / 2:
+        failed.append("all-reduce")
+    row = [
+        *(str(world.rank), socket.gethostname(), f"{compute.threads} of {joblib.cpu_count()}"),
+        ("CPU" if compute.device == CPU else name_of_gpu(compute.device)) + ", XLA" * compute.xla,
+        ", ".join(filter(None, (compute.kernel, compute.instructions))),
+        compute.precision,
+        *(f"{error:.0e}{' WRONG' * (name in failed)}" for name, error in errors.items()),
+        f"{_speed(agent, world):,.0f}",
+    ]
+    _report(world.gather(row), world.exchange(failed), world)
+
+
+def _agent_on(compute: Compute, config: TrainConfig) -> Agent:
+    return build(config, NetworkSpec(), WorkerGroup(Ranks.alone()), UserCode({}), compute=compute)
+
+
+def _errors(agent: Agent, oracle: Agent) -> dict[str, float]:
+    """The relative errors of `agent`. Both have the same weights, as they have the same seed."""
+    minibatch = _minibatch(oracle, agent.config.num_envs)
+    gradients = [np.asarray(a.learners[MAIN_LEARNER].gradient(minibatch)) for a in (agent, oracle)]
+    weights = sum(weight.size for weight in oracle.network.get_weights().values())
+
+    def outputs(each: Agent) -> Array:
+        return np.column_stack(each.forward({"obs": minibatch["obs"]})[:2])
+
+    def change(each: Agent) -> Array:
+        """Both step along the same gradient, as Adam's first step magnifies any difference."""
+        before = each.network.get_weights()
+        each.learners[MAIN_LEARNER].optimizer.apply(gradients[1], each.config.lr)
+        after = each.network.get_weights()
+        return np.concatenate([(after[name] - before[name]).ravel() for name in before])
+
+    return {
+        "forward": _relative(outputs(agent), outputs(oracle)),
+        "gradient": _relative(gradients[0][:weights], gradients[1][:weights]),
+        "step": _relative(change(agent), change(oracle)),
+    }
+
+
+def _minibatch(agent: Agent, count: int) -> Batch:
+    """Real frames, with the agent's own actions and values, and made-up advantages."""
+    rng = np.random.default_rng(0)
+    batch = flatten(Runner(make_env(agent.config, count, 0), Sampler(agent, rng), 1).run())
+    advantages = rng.normal(size=count).astype(np.float32)
+    constants: dict[str, Any] = {n: getattr(agent.config, n) for n in ("cliprange", "ent_coef")}
+    return batch | constants | {"advantages": advantages, "returns": batch["values"] + advantages}
+
+
+def _relative(found: Array, expected: Array) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def _speed(agent: Agent, world: Ranks) -> float:
+    """The steps per second of a second update, as the first compiles. All ranks train at once."""
+    trainer = Trainer(agent, plan_for_roles(agent.config.as_dict(), [LEARNER]))
+    trainer.run_update()
+    world.exchange(None)
+    start = time.perf_counter()
+    trainer.run_update()
+    return agent.config.batch / (time.perf_counter() - start)
+
+
+def _report(rows: list[list[str]], failures: list[list[str]], world: Ranks) -> None:
+    if world.is_root:
+        say("")
+        header = ["rank", "host", "threads", "device", "kernel", "precision"]
+        show_table([*header, *TOLERANCES["float32"], "steps/s"], rows, text_columns=len(header))
+        say("The errors are relative to TensorFlow's float32 on the CPU.")
+        if wrong := [f"rank {r}: {', '.join(names)}" for r, names in enumerate(failures) if names]:
+            raise RunError(
+                f"these do not agree with the CPU, so do not train on them: {'; '.join(wrong)}"
+            )
+        say("All agree.")
+    world.exchange(None)
