@@ -52,7 +52,7 @@ test: install
 # The gpu extra, 7 GB, for the tests that load it beside a stand-in for NVIDIA's driver.
 .venv-gpu/.installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install --quiet --disable-pip-version-check --no-compile -c requirements.txt -e '.[gpu]'
+	.venv-gpu/bin/pip install --quiet --disable-pip-version-check -c requirements.txt -e '.[gpu]'
 	@touch $@
 
 test-full: install .venv-gpu/.installed

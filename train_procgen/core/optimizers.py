@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from train_procgen.arrays import Array, State
 from train_procgen.errors import UsageError
 from train_procgen.networks.spec import check_arrays
-from train_procgen.parallel.backend import tf
+from train_procgen.parallel.backend import lean_call, tf
 from train_procgen.parallel.compute import Compute
 
 BETA1, BETA2, DECAY = 0.9, 0.999, 0.99
@@ -97,7 +98,14 @@ class Optimizer:
                 variable.assign_sub(tf.reshape(part, variable.shape))
             return finite
 
-        self._apply = tf.function(apply, autograph=False, jit_compile=compute.xla)
+        @cache
+        def compiled_for(size: int) -> Any:
+            function = tf.function(apply, autograph=False, jit_compile=compute.xla)
+            return lean_call(
+                function.get_concrete_function(tf.TensorSpec([size]), tf.TensorSpec([]))
+            )
+
+        self._compiled_for = compiled_for
 
     def apply(self, gradient_and_stats: Array | tf.Tensor, lr: float) -> tf.Tensor:
         """Take one step, unless the buffer holds anything non-finite. Return whether it did.
@@ -105,7 +113,8 @@ class Optimizer:
         The answer stays on the device, so that a GPU is not waited for after each minibatch.
         """
         with tf.device(self._device):
-            return self._apply(gradient_and_stats, np.array(lr, np.float32))
+            compiled = self._compiled_for(len(gradient_and_stats))
+            return compiled([gradient_and_stats, np.array(lr, np.float32)])
 
     def export_state(self) -> State:
         def by_name(slot: tf.Variable) -> dict[str, Array]:

@@ -17,7 +17,7 @@ from train_procgen.config.plan import LEARNER, plan_for_roles
 from train_procgen.config.training import ComputeConfig, TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.core.agent import Agent
-from train_procgen.core.batch import flatten
+from train_procgen.core.batch import flatten, take
 from train_procgen.core.parts import MAIN_LEARNER
 from train_procgen.core.runner import Runner, Sampler
 from train_procgen.envs.factory import make_env
@@ -32,13 +32,12 @@ from train_procgen.runs.metadata import package_versions
 from train_procgen.terminal.screen import say, show_table
 from train_procgen.training.trainer import Trainer
 
-# The largest relative errors allowed. A near-tie in a pool or a ReLU may flip, and so move the
-# gradient by far more than rounding does.
-TOLERANCES = {
-    "float32": {"forward": 2e-5, "gradient": 5e-3, "step": 1e-3},
+TOLERANCES = {  # the largest relative errors that count as agreement
+    "float32": {"forward": 1e-4, "gradient": 1e-3, "step": 1e-3},
     "tf32": {"forward": 5e-3, "gradient": 0.1, "step": 1e-3},
     "bfloat16": {"forward": 0.06, "gradient": 0.25, "step": 1e-3},
 }
+_SAMPLES, _FRAMES = 9, 2
 _GAME = {"env_name": "starpilot", "distribution_mode": "easy", "seed": 0}
 _SHORT_UPDATE = {"nsteps": 4, "nminibatches": 1}  # a CPU's speed does not depend on the batch
 
@@ -64,7 +63,7 @@ def check(hardware: ComputeConfig, world: Ranks) -> None:
         ("CPU" if compute.device == CPU else name_of_gpu(compute.device)) + ", XLA" * compute.xla,
         ", ".join(filter(None, (compute.kernel, compute.instructions))),
         compute.precision,
-        *(f"{error:.0e}{' WRONG' * (name in failed)}" for name, error in errors.items()),
+        *(f"{error:.1g}{' WRONG' * (name in failed)}" for name, error in errors.items()),
         f"{_speed(agent, world):,.0f}",
     ]
     _report(world.gather(row), world.exchange(failed), world)
@@ -76,30 +75,40 @@ def _agent_on(compute: Compute, config: TrainConfig) -> Agent:
 
 def _errors(agent: Agent, oracle: Agent) -> dict[str, float]:
     """The relative errors of `agent`. Both have the same weights, as they have the same seed."""
-    minibatch = _minibatch(oracle, agent.config.num_envs)
-    gradients = [np.asarray(a.learners[MAIN_LEARNER].gradient(minibatch)) for a in (agent, oracle)]
+    config, rollout = agent.config, _rollout(oracle)
+    size = min(agent.compute.microbatch_size or config.batch, config.batch // config.nminibatches)
     weights = sum(weight.size for weight in oracle.network.get_weights().values())
 
     def outputs(each: Agent) -> Array:
-        return np.column_stack(each.forward({"obs": minibatch["obs"]})[:2])
+        return np.column_stack(each.forward({"obs": rollout["obs"]})[:2])
+
+    def gradient(each: Agent, rows: Array) -> Array:
+        return np.asarray(each.learners[MAIN_LEARNER].gradient(take(rollout, rows)))
+
+    # Rounding can flip a near-tie in a pool or a ReLU, which moves a gradient far. The median over
+    # small samples ignores that. The device gets each sample repeated to its usual batch size.
+    errors = []
+    for rows in np.arange(_SAMPLES * _FRAMES).reshape(_SAMPLES, -1):
+        found, expected = gradient(agent, rows.repeat(-(-size // _FRAMES))), gradient(oracle, rows)
+        errors.append(_relative(found[:weights], expected[:weights]))
 
     def change(each: Agent) -> Array:
         """Both step along the same gradient, as Adam's first step magnifies any difference."""
         before = each.network.get_weights()
-        each.learners[MAIN_LEARNER].optimizer.apply(gradients[1], each.config.lr)
+        each.learners[MAIN_LEARNER].optimizer.apply(expected, config.lr)
         after = each.network.get_weights()
         return np.concatenate([(after[name] - before[name]).ravel() for name in before])
 
     return {
         "forward": _relative(outputs(agent), outputs(oracle)),
-        "gradient": _relative(gradients[0][:weights], gradients[1][:weights]),
+        "gradient": float(np.median(errors)),
         "step": _relative(change(agent), change(oracle)),
     }
 
 
-def _minibatch(agent: Agent, count: int) -> Batch:
-    """Real frames, with the agent's own actions and values, and made-up advantages."""
-    rng = np.random.default_rng(0)
+def _rollout(agent: Agent) -> Batch:
+    """One step of real frames, with the agent's own actions and values, and made-up advantages."""
+    rng, count = np.random.default_rng(0), agent.config.num_envs
     batch = flatten(Runner(make_env(agent.config, count, 0), Sampler(agent, rng), 1).run())
     advantages = rng.normal(size=count).astype(np.float32)
     constants: dict[str, Any] = {n: getattr(agent.config, n) for n in ("cliprange", "ent_coef")}

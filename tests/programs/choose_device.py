@@ -1,0 +1,26 @@
+"""Prints what each rank would compute on, with the settings in the first argument."""
+
+import json
+import os
+import sys
+
+import joblib
+
+from train_procgen.config.training import TrainConfig
+from train_procgen.errors import UsageError
+from train_procgen.networks.spec import NetworkSpec
+from train_procgen.parallel.backend import tf
+from train_procgen.parallel.compute import choose_compute
+from train_procgen.parallel.ranks import Ranks
+from train_procgen.parallel.workers import WorkerGroup
+
+joblib.cpu_count = lambda: 12
+world, config = Ranks(), TrainConfig(**json.loads(sys.argv[1]))
+try:
+    found = vars(choose_compute(config, WorkerGroup(world, float(world.rank < 2)), NetworkSpec()))
+except UsageError as error:
+    found = {"error": str(error)}
+visible = [gpu.name[-1] for gpu in tf.config.get_visible_devices("GPU")]
+everyone = world.gather(found | {"visible": visible, "flags": os.environ.get("XLA_FLAGS")})
+if world.is_root:
+    print(json.dumps(everyone))

@@ -1,0 +1,14 @@
+"""Trains as if the learner were on a GPU, beside a test worker that needs a second per step."""
+
+import time
+
+from train_procgen import train
+from train_procgen.envs.procgen import Gym3Env
+from train_procgen.parallel.ranks import Ranks
+from train_procgen.training import trainer
+
+trainer.is_on_a_gpu = lambda _: True
+if Ranks().rank == 1:
+    step = Gym3Env.step
+    Gym3Env.step = lambda *arguments: time.sleep(1) or step(*arguments)
+train.main()
