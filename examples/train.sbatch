@@ -15,5 +15,6 @@ trap 'signalled=1; kill -USR1 "$job"' USR1
 trap 'signalled=1; cancelled=1; kill -USR1 "$job"' TERM
 while signalled=; wait "$job"; code=$?; [ "$signalled" ]; do :; done  # a signal ends a wait early
 
-if [ "$code" = 75 ] && [ -z "$cancelled" ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+task=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+if [ "$code" = 75 ] && [ -z "$cancelled" ]; then scontrol requeue "$task"; fi
 exit "$code"

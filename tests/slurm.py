@@ -60,7 +60,7 @@ class Slurm:
     def start_again(self, job):
         """Slurm holds a requeued job back for two minutes."""
         self.wait_for(job, "PENDING")
-        self("scontrol", "update", f"JobId={job}", "StartTime=now")
+        self("scontrol", "update", f"JobId={job}", "StartTime=now+3")
 
 
 @contextmanager
