@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from train_procgen.algorithms.ppo2 import PPO2, gae
     from train_procgen.api.experiment import evaluate_policy, run_experiment
     from train_procgen.api.learn import learn
+    from train_procgen.api.logs import read_logs
     from train_procgen.api.model import Model, load_model
     from train_procgen.api.runner import Runner
     from train_procgen.config.options import part_option as option
@@ -29,6 +30,7 @@ __all__ = [
     "learn",
     "load_model",
     "option",
+    "read_logs",
     "run_experiment",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     "learn": "api.learn.learn",
     "load_model": "api.model.load_model",
     "option": "config.options.part_option",
+    "read_logs": "api.logs.read_logs",
     "run_experiment": "api.experiment.run_experiment",
 }
 
@@ -53,6 +56,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     backend = import_module(f"{__name__}.parallel.backend")  # this switches oneDNN on
     module, _, attribute = _HOMES[name].rpartition(".")
-    if module.startswith("api."):
+    if module.startswith("api.") and name != "read_logs":
         backend.load_tensorflow()  # quietly, before the caller's own import of it
     return getattr(import_module(f"{__name__}.{module}"), attribute)

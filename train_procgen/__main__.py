@@ -12,6 +12,7 @@ _COMMANDS = {
     "dropout": "compare an agent's scores with dropout off, on and averaged",
     "render": "record a video of an agent",
     "graph": "draw learning curves and tabulate final scores",
+    "sweep": "train and evaluate methods x games x seeds from one file",
     "check": "check each rank's device against the CPU, and time it",
 }
 

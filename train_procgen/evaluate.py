@@ -7,8 +7,8 @@ from train_procgen.config.evaluation import EvaluateConfig
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.report import evaluate
 from train_procgen.evaluation.targets import open_targets
-from train_procgen.evaluation.trajectories import require_empty
 from train_procgen.parallel.ranks import Ranks
+from train_procgen.runs.exports import require_empty
 from train_procgen.terminal.command import run_command
 from train_procgen.terminal.flags import evaluation_flags
 
@@ -19,7 +19,7 @@ def _evaluate(given: dict[str, Any], world: Ranks) -> None:
     config = EvaluateConfig.pick(given)
     outputs = {"json": config.json, "csv": config.csv}
     if folder := config.trajectories:
-        world.from_root(lambda: require_empty(folder))
+        world.from_root(lambda: require_empty("trajectories", folder))
     targets = world.from_root(lambda: open_targets(given, outputs))
     evaluate(Evaluator(given, world), targets, config)
 

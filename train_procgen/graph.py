@@ -1,8 +1,8 @@
-"""Draw learning curves, a panel per game, and tabulate the final scores."""
+"""Draw learning curves, a panel per game, and tabulate and compare the final scores."""
 
 from collections.abc import Sequence
 
-from train_procgen.results.options import ForeignConfig, GraphConfig
+from train_procgen.results.options import GraphConfig, OutputConfig, ReadingConfig
 from train_procgen.results.report import graph
 from train_procgen.terminal.command import run_command
 from train_procgen.terminal.flags import Flags
@@ -12,9 +12,9 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Flags("graph", f"{__doc__} With no PATH, it shows OpenAI's results.")
-    flags.add_paths("[PATH ...]", "a run folder, a folder of them, or a CSV log")
-    flags.add_group(GraphConfig)
-    flags.add_group(ForeignConfig)
+    flags.add_paths("[PATH ...]", "a run folder, a folder of them, a CSV log or evaluate's JSON")
+    for group in (GraphConfig, OutputConfig, ReadingConfig):
+        flags.add_group(group)
     run_command(flags, lambda given, world: world.from_root(lambda: graph(given)), argv)
 
 

@@ -54,7 +54,7 @@ def user_options(given: Mapping[str, Any]) -> dict[str, Fields]:
 
 
 def built_in_options() -> dict[str, Fields]:
-    return {f"With --algorithm {name}": options_of(kind) for name, kind in ALGORITHMS.items()}
+    return {name: options_of(kind) for name, kind in ALGORITHMS.items()}
 
 
 def with_method(given: Mapping[str, Any], code: UserCode) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Record a video of a stored agent, as MP4 or GIF. No display is needed."""
+"""Record a video of a stored agent, as MP4, GIF or PNG frames. No display is needed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.targets import open_targets
 from train_procgen.evaluation.video import render
 from train_procgen.parallel.ranks import Ranks
+from train_procgen.runs.exports import require_empty
 from train_procgen.terminal.command import run_command
 from train_procgen.terminal.flags import evaluation_flags
 
@@ -22,14 +23,19 @@ def _render(given: dict[str, Any], world: Ranks) -> None:
         raise UsageError(f"a video shows one run folder or checkpoint, not {len(given['paths'])}")
     if given.get("checkpoint") == "all":
         raise UsageError("--checkpoint all is not allowed for one video: use latest or best")
-    if config.level is not None and given.keys() & {"start_level", "num_levels"}:
-        raise UsageError(
-            f"--level {config.level} is not allowed with --start_level or --num_levels"
-        )
-    [target] = world.from_root(lambda: open_targets(given, {"output": config.output}))
+    if folder := config.frames:
+        world.from_root(lambda: require_empty("frames", folder))
+    has_video = "output" in given or not config.frames
+    outputs = {"output": config.output if has_video else None}
+    target, *others = world.from_root(lambda: open_targets(given, outputs))
+    if others:
+        raise UsageError(f"a video shows one run, and {given['paths'][0]} holds several")
+    if given.keys() & {"start_level", "num_levels"}:
+        for level in (level for level in config.chosen_levels if level not in target.env.levels):
+            raise UsageError(f"--level {level} is not among --start_level and --num_levels")
     world.from_root(lambda: spaces_of(target.env, render=True))
     if world.is_root:
-        render(Evaluator(given, Ranks.alone()), target, config)
+        render(Evaluator(given, Ranks.alone()), target, config, has_video=has_video)
     world.broadcast(None)  # the other ranks sleep here; in MPI's shutdown they would busy-wait
 
 

@@ -20,6 +20,7 @@ from train_procgen.parallel.ranks import Comm, Ranks
 from train_procgen.parallel.stopping import StopRequest
 from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.runs.folder import RunFolder
+from train_procgen.runs.settings_file import beneath_flags
 from train_procgen.terminal.command import run_command
 from train_procgen.terminal.flags import Flags
 from train_procgen.training.launch import launch
@@ -78,8 +79,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         "train",
         "Train on Procgen, alone or under mpiexec. Exit codes: 0 done, 1 failed, 2 bad input, "
         "75 stopped and saved (go on with --resume).",
+        complete=lambda typed: beneath_flags(typed, Ranks().size),
     )
     for group in (
+        training.FileConfig,
         EnvConfig,
         training.ExperimentConfig,
         training.FolderConfig,
@@ -92,8 +95,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         training.ComputeConfig,
     ):
         flags.add_group(group)
-    for title, fields in built_in_options().items():
-        flags.add_options(title, fields.values())
+    for name, fields in built_in_options().items():
+        flags.add_options(f"With --algorithm {name}", fields.values())
     run_command(flags, _train, argv)
 
 

@@ -1,13 +1,29 @@
 """Real games into real files, decoded again."""
 
+import shutil
+
 import av
 import numpy as np
 import pytest
-from support import ROOT, STORED_RUN, command, needs_procgen, python, run, started, wait_until
+from PIL import Image
+from support import (
+    ROOT,
+    STORED_RUN,
+    call,
+    command,
+    latest,
+    needs_procgen,
+    python,
+    rows,
+    run,
+    started,
+    wait_until,
+)
 from toys import make_agent
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.evaluation import AgentConfig, RenderConfig
+from train_procgen.envs.factory import make_env
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import make_episode_env, play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
@@ -81,3 +97,28 @@ def test_the_command_plays_the_level_asked_for(tmp_path):
         distance(frames[0][:, :512], make_episode_env(task, render=True).env.get_info()[0]["rgb"])
         < 4
     )
+
+
+def test_it_shows_the_very_episodes_that_evaluate_scored(tmp_path):
+    run = shutil.copytree(STORED_RUN, tmp_path / "run")
+    flags = ("--seed", 3, "--max_steps", 40)
+    outputs = ("--csv", "e.csv", "--json", "e.json", "--trajectories", "t")
+    call("evaluate", run, "--episodes", 3, *flags, *outputs, cwd=tmp_path)
+    episodes = rows(tmp_path / "e.csv")
+    chosen = [episodes[2], episodes[4]]
+    levels = ("--levels", *(episode["level"] for episode in chosen))
+    how = ("--of_episodes", 3, "--plain", "--frames", "f")
+    shown = call("render", run, *levels, *flags, *how, cwd=tmp_path).stdout
+    assert shown.count("(as in evaluate --episodes 3)") == 2 and not list(tmp_path.glob("*.mp4"))
+    for index, (episode, name) in enumerate(
+        zip(chosen, ("train-000002", "test-000001"), strict=True)
+    ):
+        frames = sorted(tmp_path.glob(f"f/{index:02d}-level-{episode['level']}-*.png"))
+        assert len(frames) == int(episode["length"])
+        env = EnvConfig.pick(latest(run).settings).on_levels(int(episode["level"]), 1)
+        game = make_env(env, 1, 0, render=True)
+        for action in np.load(tmp_path / "t" / f"0-{name}.npz")["actions"][:-1]:
+            game.step(action[None])
+        np.testing.assert_array_equal(Image.open(frames[-1]), game.render())
+    assert "from stored evaluations" in call("graph", "e.json", cwd=tmp_path).stdout
+    assert "use --json" in call("evaluate", run, "--store", "--num_levels", 5, code=2).stderr

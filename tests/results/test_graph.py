@@ -11,11 +11,11 @@ from PIL import Image
 from support import ROOT, SCRIPT, STORED_RUN, rows, run, without_tensorflow
 
 from train_procgen.errors import UsageError
-from train_procgen.results.log_file import NotALogError, read_log
+from train_procgen.results.log_file import read_log
 from train_procgen.results.plot import over_seeds
 from train_procgen.results.report import graph
 from train_procgen.results.series import Series
-from train_procgen.results.table import interquartile_mean, mean_over_games
+from train_procgen.results.statistics import interquartile_mean, mean_over_games
 
 HEADER = "eplenmean,eprewmean,misc/nupdates,misc/total_timesteps\n"
 
@@ -115,7 +115,7 @@ def test_our_runs_are_grouped_and_named_by_their_difference(table, tmp_path):
         ("lr 0.0005", 2, 64, 1),
         ("lr 0.001", 1, 64, 1),
     ]
-    assert "lr 0.001: test" in (tmp_path / "x.svg").read_text()
+    assert "lr 0.001" in (tmp_path / "x.svg").read_text()
 
 
 def test_only_numbered_runs_are_seeds(table, tmp_path):
@@ -195,15 +195,15 @@ def test_a_half_written_row_is_whole_or_left_out(tmp_path_factory, cut):
     [
         (TEXT.replace("16384.0", '"16,384"'), "line 2: total_timesteps is '16,384'"),
         (TEXT.replace("1.5", "1.690.000.057"), "line 2: eprewmean is '1.690.000.057'"),
+        (TEXT.replace("16384.0", "16.000"), "line 2: total_timesteps is '16.000'"),
         (TEXT.replace("1.5", "1,5"), "line 2: it has 5 cells"),
         (TEXT + "1,9,1,16384\n", "line 6: step 16384 is logged twice"),
     ],
 )
 def test_an_ambiguous_log_names_the_line(tmp_path, text, words):
     (tmp_path / "log.csv").write_text(text)
-    with pytest.raises(UsageError, match=words) as error:
+    with pytest.raises(UsageError, match=words):
         read_log(tmp_path / "log.csv")
-    assert not isinstance(error.value, NotALogError)
 
 
 def test_smoothing_counts_updates_and_the_mean_ends_with_the_shortest_run():

@@ -13,21 +13,20 @@ from train_procgen.config.algorithm import SCHEDULED
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.evaluation import AgentConfig, EvaluateConfig
 from train_procgen.config.options import Options, convert
-from train_procgen.config.training import ComputeConfig, TrainConfig
+from train_procgen.config.training import DERIVED, ComputeConfig, TrainConfig
 from train_procgen.config.user_code import UserCode
 from train_procgen.errors import EXIT_RESUME_ME, Interrupted, UsageError
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.report import evaluate
 from train_procgen.evaluation.targets import make_target, open_targets
-from train_procgen.evaluation.trajectories import require_empty
 from train_procgen.parallel.failure import join_job
 from train_procgen.parallel.ranks import Comm, Ranks
 from train_procgen.parallel.stopping import StopRequest
-from train_procgen.runs.exports import check_outputs
+from train_procgen.runs.exports import check_outputs, require_empty
 from train_procgen.training.launch import launch
 from train_procgen.training.start import start_or_resume
 
-_TRAIN_OPTIONS = [n for n in TrainConfig.names() if n not in ("part_options", "evaluation_addons")]
+_TRAIN_OPTIONS = [n for n in TrainConfig.names() if n not in DERIVED]
 _EVALUATE_GROUPS = (EvaluateConfig, AgentConfig, EnvConfig, ComputeConfig)
 _EVALUATE_OPTIONS = [name for group in _EVALUATE_GROUPS for name in group.names()]
 _EVALUATE_DEFAULTS = (
@@ -102,8 +101,10 @@ def evaluate_policy(
     config = EvaluateConfig.pick(given)
     outputs = {"json": config.json, "csv": config.csv}
     if folder := config.trajectories:
-        world.from_root(lambda: require_empty(folder))
+        world.from_root(lambda: require_empty("trajectories", folder))
     if isinstance(model, Model):
+        if config.store:
+            raise UsageError("store needs the path of a run folder, and not a model")
         world.from_root(lambda: check_outputs(outputs, {}))
         checkpoint = checkpoint_of(model._agent, model._settings)
         targets = [make_target("model", Path("the model"), checkpoint, UserCode(given), {})]

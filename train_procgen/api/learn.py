@@ -19,10 +19,10 @@ from train_procgen.config.level_history import extended
 from train_procgen.config.network import NetworkConfig
 from train_procgen.config.plan import Plan, plan_for_roles
 from train_procgen.config.training import ComputeConfig, CurriculumConfig, TrainConfig
-from train_procgen.config.user_code import UserCode, takes_arguments
+from train_procgen.config.user_code import UserCode, name_of, takes_arguments
 from train_procgen.core.agent import Agent
 from train_procgen.core.runner import Runner, Sampler
-from train_procgen.envs.factory import adapt
+from train_procgen.envs.factory import adapt, describe_origin
 from train_procgen.envs.procgen import settings_of
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
@@ -40,7 +40,7 @@ from train_procgen.training.trainer import Schedule
 _GROUPS = (MethodConfig, UpdateConfig, LossConfig, NetworkConfig, CurriculumConfig, ComputeConfig)
 _OPTIONS = [
     *(name for group in _GROUPS for name in group.names()),
-    *("seed", "load_path", "log_dir", "save_interval", "wandb_project"),
+    *("seed", "label", "load_path", "log_dir", "save_interval", "wandb_project"),
 ]
 # baselines' defaults, where they differ from the train command's.
 _DEFAULTS = {
@@ -86,6 +86,8 @@ def learn(
     num_envs = int(env.num_envs) if hasattr(env, "num_envs") else adapt(env).num_envs
     settings = _DEFAULTS | with_method(code.settings, code) | game
     settings |= {"num_envs": num_envs, "timesteps_per_proc": total_timesteps}
+    origin = describe_origin(env) | {name: name_of(options[name]) for name in schedules}
+    settings["origin"] = {k: v for k, v in origin.items() if k != "env" or not game} or None
     if only_loads := total_timesteps == 0:  # no batch is ever made, so any will do
         settings |= {"timesteps_per_proc": num_envs, "nsteps": 1, "nminibatches": 1}
     plan = _plan(settings, log_interval, workers).changed(
@@ -178,7 +180,7 @@ def _start(plan: Plan, code: UserCode, env: VecEnv, workers: WorkerGroup) -> Sta
     start = workers.world.from_root(
         lambda: start_new(plan, code, ["network", "env_name", *chosen], env)
     )
-    shared = {name: getattr(start.plan.config, name) for name in shaping}
+    shared = {name: getattr(start.plan.config, name) for name in (*shaping, "origin")}
     return replace(start, plan=plan.changed(**shared))
 
 

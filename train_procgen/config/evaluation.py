@@ -1,5 +1,6 @@
 """The options of `evaluate`, `dropout` and `render`."""
 
+import math
 from dataclasses import dataclass
 
 from train_procgen.config.algorithm import ADDON, DROP_RATE
@@ -47,6 +48,7 @@ class EvaluateConfig(Options):
     episodes: int = option(1000, EPISODES, "episodes per range of levels")
     json: str | None = option(None, Location(), "write the results to this file")
     csv: str | None = option(None, Location(), "write a row per episode to this file")
+    store: bool = option(False, Switch(), "keep the scores in each run folder, for graph")
     trajectories: str | None = option(
         None, Location(), "write each episode's steps to a file in this new or empty folder"
     )
@@ -73,7 +75,16 @@ class RenderConfig(Options):
 
     output: str = option("agent.mp4", Location((".mp4", ".gif")), "the file to write")
     level: int | None = option(None, LEVEL, "play this level (default: some of the run's levels)")
-    episodes: int = option(1, Whole(1, 10_000), "episodes, one after another")
+    levels: tuple[int, ...] | None = option(None, Listed(LEVEL), "play these levels in turn")
+    episodes: int = option(1, Whole(1, 10_000), "episodes, one after another; of each given level")
+    of_episodes: int = option(
+        EvaluateConfig.episodes,
+        EPISODES,
+        "given levels are played as evaluate plays them with this --episodes",
+    )
+    frames: str | None = option(
+        None, Location(), "write PNG frames to this new or empty folder; --output adds the video"
+    )
     grid: str | None = option(
         None,
         Pattern(r"[1-8]x[1-8]", "ROWSxCOLUMNS", "rows and columns from 1 to 8, as in 2x3"),
@@ -87,6 +98,14 @@ class RenderConfig(Options):
             raise UsageError(
                 f"--episodes {self.episodes} is not allowed with --grid, which plays one per cell"
             )
+        if self.level is not None and self.levels:
+            raise UsageError("--level and --levels both choose the levels: give one of them")
+        if self.grid and 1 < len(self.chosen_levels) != (cells := math.prod(self.cells)):
+            raise UsageError(f"--grid {self.grid} needs one level or {cells}, one for each cell")
+
+    @property
+    def chosen_levels(self) -> tuple[int, ...]:
+        return self.levels or (() if self.level is None else (self.level,))
 
     @property
     def cells(self) -> tuple[int, int]:

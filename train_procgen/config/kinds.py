@@ -118,6 +118,20 @@ class Listed(Several):
 
 
 @dataclass(frozen=True)
+class Repeated:
+    """One or more values. Each use of the flag gives one, which may hold commas and spaces."""
+
+    item: Kind
+
+    @property
+    def metavar(self) -> str:
+        return self.item.metavar
+
+    def convert(self, value: Any) -> tuple[Any, ...]:
+        return tuple(map(self.item.convert, value if isinstance(value, list | tuple) else [value]))
+
+
+@dataclass(frozen=True)
 class Truth:
     """True or false. As a flag it may stand alone, which means true."""
 

@@ -39,14 +39,6 @@ class Plan:
         return Plan(dataclasses.replace(self.config, **settings), self.roles, self.notes + notes)
 
 
-def experiment_settings(plan: Plan) -> dict[str, Any]:
-    """The settings that all runs of one experiment share, whatever their seeds and lengths."""
-    settings = {name: getattr(plan.config, name) for name in TrainConfig.experiment_names()}
-    settings |= settings.pop("part_options") or {}
-    budget = plan.updates * plan.global_batch if plan.config.has_linear_schedule else None
-    return settings | {"learners": plan.learners, "schedule_steps": budget}
-
-
 def assign_roles(ranks: int, interval: int) -> tuple[str, ...]:
     if interval == 1:
         raise UsageError(

@@ -25,6 +25,19 @@ from train_procgen.errors import UsageError
 _MOST_REPLAYED_LEVELS = 100_000  # choosing one takes time in proportion
 SEED = Whole(0, 2**64 - 1)
 EPISODES = Whole(1, 1_000_000)
+LABEL = Pattern(
+    r"(?!\s)[^\x00-\x1f\x7f\ud800-\udfff]{1,100}", "NAME", "one line of up to 100 characters"
+)
+DERIVED = ("part_options", "evaluation_addons", "origin")  # the settings that have no flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileConfig(Options):
+    """Settings from a file."""
+
+    config: str | None = option(
+        None, Location(), "a TOML file of these flags, or a run's config.json; flags override it"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +96,9 @@ class ExperimentConfig(Options):
         None, Whole(), "the budget over all learners, in place of the above", may_change=True
     )
     seed: int | None = option(None, SEED, "fixes the whole run (default: drawn and recorded)")
+    label: str | None = option(
+        None, LABEL, "the method's name in figures and tables", may_change=True
+    )
     load_path: str | None = option(
         None, Location(), "start from the weights, and optimizer if stored, of a run or checkpoint"
     )
@@ -160,11 +176,14 @@ class TrainConfig(
     ExperimentConfig,
     EnvConfig,
 ):
-    """All of a run's settings. The two below have no flags: they follow from the method."""
+    """All of a run's settings. Those below have no flags: they follow from the others."""
 
     part_options: Mapping[str, Any] | None = option(None, Table(), "the options of its parts")
     evaluation_addons: tuple[str, ...] | None = option(
         None, Listed(ADDON), "the add-ons whose wrappers the agent needs", may_change=True
+    )
+    origin: Mapping[str, Any] | None = option(
+        None, Table(), "what sets its experiment apart, and no flag says", may_change=True
     )
 
     def __post_init__(self) -> None:

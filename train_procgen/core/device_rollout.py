@@ -6,7 +6,6 @@ only the numbers of its rows cross to the device.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +59,6 @@ class ObsStore:
         return DeviceRows(self._obs, self._rows)
 
 
-def is_ours(function: Callable[..., Any]) -> bool:
+def is_ours(function: object) -> bool:
     """Whether this package defines it. A user's code is only ever given NumPy's arrays."""
     return str(getattr(function, "__module__", "")).startswith("train_procgen.")

@@ -149,7 +149,8 @@ class _XlaFunction:
                 batch = take(batch, np.arange(count + -count % step) % count)
         parts = [batch] if count <= largest else split(batch, largest)
         results = [np.asarray(memoryview(self._call(part, poll))) for part in parts]
-        return np.concatenate(results)[:count]
+        rows: Array = np.concatenate(results)[:count]
+        return rows
 
     def sum(self, batch: Batch, poll: Poll = never) -> tf.Tensor:
         while True:
@@ -170,7 +171,7 @@ class _XlaFunction:
 
     def _call(self, batch: Batch, poll: Poll) -> tf.Tensor:
         poll()
-        batch, values = in_32_bits(batch), []
+        batch, values = in_32_bits(batch), list[Any]()
         for value in batch.values():
             values += (value.source, value.rows) if isinstance(value, DeviceRows) else (value,)
         key = (*batch, *((type(value), value.dtype, tuple(value.shape)) for value in values))

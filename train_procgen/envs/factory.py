@@ -13,6 +13,12 @@ from train_procgen.envs.procgen import BaselinesEnv, Gym3Env, describe_spaces, m
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
 
+# These change nothing that an agent sees, or nothing that the environment's options do not say.
+_PLUMBING = (
+    *("ToBaselinesVecEnv", "SyncVectorEnv", "OrderEnforcing", "PassiveEnvChecker", "TimeLimit"),
+)
+_NO_OPTIONS = ("num_envs=", "vectorization_mode=", "render_mode=")
+
 
 def make_env(
     config: EnvConfig, num_envs: int, seed: int, *, threads: int = 1, render: bool = False
@@ -51,6 +57,25 @@ def adapt(env: Any, seed: int | None = None, argument: str = "env") -> VecEnv:
         f"{argument} must be a ProcgenEnv, a ProcgenGym3Env or a Gymnasium vector environment, not "
         f"{type(env).__name__}"
     )
+
+
+def describe_origin(env: Any) -> dict[str, Any]:
+    """Name a user's environment, its options and its wrappers, which tell experiments apart."""
+    layers: list[Any] = []
+    while env is not None and len(layers) < 100:
+        layers.append(env)
+        own = getattr(env, "__dict__", {})  # a wrapper would pass `getattr` on
+        env = own.get("env") or own.get("venv") or next(iter(own.get("envs") or ()), None)
+    *wrappers, core = (type(layer).__name__ for layer in layers)
+    specs = [layer.spec for layer in layers if hasattr(getattr(layer, "spec", None), "kwargs")]
+    options = {**specs[0].kwargs, "max_episode_steps": specs[0].max_episode_steps} if specs else {}
+    plain = [f"{k}={v}" for k, v in sorted(options.items()) if isinstance(v, int | float | str)]
+    found = {
+        "env": specs[0].id if specs else core,
+        "env_options": " ".join(word for word in plain if not word.startswith(_NO_OPTIONS)),
+        "wrappers": " ".join(name for name in wrappers if name not in _PLUMBING),
+    }
+    return {name: value for name, value in found.items() if value}
 
 
 def adapt_spaces(ob_space: Any, ac_space: Any) -> Spaces:

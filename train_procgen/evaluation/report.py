@@ -8,7 +8,7 @@ from typing import Any
 
 from train_procgen.config.evaluation import EvaluateConfig
 from train_procgen.config.plan import BUDGETS
-from train_procgen.config.training import TrainConfig
+from train_procgen.config.training import TrainConfig, ValidationConfig
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import Episode
 from train_procgen.evaluation.evaluator import Evaluator
@@ -16,13 +16,14 @@ from train_procgen.evaluation.levels import plan_episodes
 from train_procgen.evaluation.scores import difference, estimate, returns_of, score
 from train_procgen.evaluation.targets import EvalTarget
 from train_procgen.evaluation.trajectories import TrajectoryRecorder
+from train_procgen.runs.evaluations import store_evaluations
+from train_procgen.runs.experiment import Experiment, as_seeds, experiment_of
 from train_procgen.runs.exports import write_csv, write_json
 from train_procgen.terminal.results import show_evaluation
+from train_procgen.terminal.screen import say
 
 Entry = dict[str, Any]
-
-# Two runs that agree in these are the same experiment, whatever their seeds.
-_EXPERIMENT = [*TrainConfig.experiment_names(), *BUDGETS]
+Played = tuple[EvalTarget, list[list[Episode]]]  # the episodes of each of its ranges of levels
 
 
 def evaluate(
@@ -43,6 +44,9 @@ def evaluate(
             player = recorder if folder or keep_trajectories else actor
             sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, player))
         pairs.append((target, sets))
+        if config.store and target.metadata and evaluator.world.is_root:
+            run_folder, results = target.path.parent.parent, _results(target, sets)
+            store_evaluations(run_folder, target.metadata, results, evaluator.method())
     if not evaluator.world.is_root:
         return {}
     report = {
@@ -86,22 +90,40 @@ def _gap(target: EvalTarget, sets: list[list[Episode]]) -> Entry:
     return entry | {"gap": gap, "ci_low": low, "ci_high": high}
 
 
-def _summaries(
-    pairs: list[tuple[EvalTarget, list[list[Episode]]]], *, same_update: bool
-) -> list[Entry]:
-    """Average over runs that differ only in seed. The interval is over the runs' means."""
-    groups: dict[str, dict[int, tuple[EvalTarget, list[float]]]] = defaultdict(dict)
+def _experiment(target: EvalTarget) -> Experiment:
+    launches = target.metadata.launches if target.metadata else []
+    made_by_then = [each for each in launches if each["from_update"] < (target.update or 0)]
+    return experiment_of(target.settings, made_by_then)
+
+
+def _seed_groups(pairs: list[Played], *, same_update: bool) -> list[list[Played]]:
+    """Seeds of one experiment and game, which were also played at the same point of training."""
+    groups: dict[str, list[Played]] = defaultdict(list)
     for target, sets in pairs:
-        settings = target.settings
-        if settings.get("seed") is not None:
-            update = target.update if same_update else None
-            # A checkpoint from before an option existed was made with its default.
-            setup = [settings.get(name, getattr(TrainConfig, name)) for name in _EXPERIMENT]
-            key = json.dumps([update, target.no_gap, *setup])
-            means = [estimate(returns_of(episodes)).mean for episodes in sets]
-            groups[key].setdefault(settings["seed"], (target, means))
+        if target.settings.get("seed") is not None:
+            experiment, config = _experiment(target), TrainConfig.pick(target.settings)
+            chosen_by = [getattr(config, name) for name in (*BUDGETS, *ValidationConfig.names())]
+            when = target.update if same_update else chosen_by
+            key = json.dumps([experiment.key, experiment.game, when, target.no_gap])
+            groups[key].append((target, sets))
+    warnings: list[str] = []
+    seeds = [
+        as_seeds(group, lambda pair: (pair[0].run, _experiment(pair[0])), warnings.append)
+        for group in groups.values()
+    ]
+    for warning in dict.fromkeys(warnings):
+        say(warning)
+    return seeds
+
+
+def _summaries(pairs: list[Played], *, same_update: bool) -> list[Entry]:
+    """Average over runs that differ only in seed. The interval is over the runs' means."""
+    groups = [
+        {t.settings["seed"]: (t, [estimate(returns_of(e)).mean for e in sets]) for t, sets in seeds}
+        for seeds in _seed_groups(pairs, same_update=same_update)
+    ]
     entries = []
-    for group in (group for group in groups.values() if len(group) > 1):
+    for group in (group for group in groups if len(group) > 1):
         members = [target for target, _ in group.values()]
         columns = {
             levels.name: [means[index] for _, means in group.values()]

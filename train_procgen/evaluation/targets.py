@@ -23,13 +23,15 @@ from train_procgen.methods import evaluation_addons, evaluation_wrappers, wrappe
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.parallel.host import refuse_absent_gpu
 from train_procgen.runs.checkpoint import Checkpoint
+from train_procgen.runs.evaluations import read_evaluations
 from train_procgen.runs.exports import check_outputs
-from train_procgen.runs.lookup import find_checkpoints
-from train_procgen.runs.metadata import read_metadata
+from train_procgen.runs.lookup import find_checkpoints, runs_at
+from train_procgen.runs.metadata import RunMetadata, read_metadata
 from train_procgen.terminal.screen import say
 
 _LEVEL_FLAGS = ("start_level", "num_levels")
 _KEPT_IN_MEMORY = 8  # of each run's newest checkpoints, which a run that is going may soon prune
+_MOST_KEPT = 64  # over all runs
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class EvalTarget:
     level_sets: list[LevelSet]
     no_gap: str | None  # why no generalisation gap can be reported
     checkpoint: Checkpoint | None  # None if it is to be read again when its turn comes
+    metadata: RunMetadata | None  # of the run folder that the checkpoint is in
 
     def identify(self, levels: LevelSet) -> dict[str, Any]:
         """The fields that say whose result this is, and on which levels."""
@@ -68,12 +71,14 @@ def open_targets(
     hardware = ComputeConfig.pick(given)
     refuse_absent_gpu(hardware.device, hardware.precision)
     code.check()
-    for run in given["paths"]:
+    for run in [run for path in given["paths"] for run in runs_at(path, say)]:
         newest_first: list[EvalTarget] = []
         for path, stored in find_checkpoints(Path(run), which, say):
             checkpoint = with_trunk(path, stored, code)
             target = make_target(str(run), path, checkpoint, code, levels or {})
-            is_kept = len(newest_first) < _KEPT_IN_MEMORY
+            if given.get("store"):
+                _require_storable(target, checkpoint)
+            is_kept = len(newest_first) < _KEPT_IN_MEMORY and len(targets) < _MOST_KEPT
             newest_first.append(target if is_kept else replace(target, checkpoint=None))
             notes += _assumptions(target, checkpoint, code)
         targets += reversed(newest_first)
@@ -122,7 +127,29 @@ def make_target(
             no_gap = "exploration mode has one fixed level"
     facts = checkpoint.update, checkpoint.network, checkpoint.settings, history
     weights_only = replace(checkpoint, optimizer=None, progress=None)
-    return EvalTarget(run, path, *facts, env, sets, no_gap, weights_only)
+    return EvalTarget(run, path, *facts, env, sets, no_gap, weights_only, _metadata_beside(path))
+
+
+def _metadata_beside(checkpoint: Path) -> RunMetadata | None:
+    if checkpoint.parent.name == "checkpoints":
+        with suppress(UsageError):  # it may be baselines' folder, or the user's own
+            return read_metadata(checkpoint.parent.parent / "config.json")
+    return None
+
+
+def _require_storable(target: EvalTarget, checkpoint: Checkpoint) -> None:
+    """`graph` takes stored scores for the run's own, on its own game and levels."""
+    folder, metadata = target.path.parent.parent, target.metadata
+    if not metadata or target.update is None or metadata.disagreements(checkpoint):
+        raise UsageError(f"--store needs a run's own checkpoint, which {target.path} is not")
+    if target.level_sets[0].name == "chosen" or target.env != EnvConfig.pick(target.settings):
+        raise UsageError(
+            f"--store keeps scores on the run's own game and levels, which {folder} does not "
+            "record or the flags change: use --json"
+        )
+    if not os.access(folder, os.W_OK):
+        raise UsageError(f"--store is not allowed: {folder} cannot be written")
+    read_evaluations(folder, metadata)
 
 
 def _training_env(checkpoint: Checkpoint, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -163,7 +190,5 @@ def _assumptions(target: EvalTarget, checkpoint: Checkpoint, code: UserCode) -> 
             f"the checkpoint records no mode: assuming {EnvConfig.distribution_mode} "
             "(--distribution_mode chooses another)"
         )
-    with suppress(UsageError):  # most paths are not run folders
-        metadata = read_metadata(Path(os.path.expanduser(target.run), "config.json"))
-        if found := metadata.disagreements(checkpoint):
-            yield f"warning: {target.path} disagrees with its config.json on {', '.join(found)}"
+    if target.metadata and (found := target.metadata.disagreements(checkpoint)):
+        yield f"warning: {target.path} disagrees with its config.json on {', '.join(found)}"

@@ -1,7 +1,6 @@
 """Records the steps of evaluation episodes, in memory or as a data set of one file per episode."""
 
 import io
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.errors import UsageError
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import RunningEpisode
 from train_procgen.evaluation.levels import Task
-from train_procgen.runs.exports import belongs_to_a_run
 from train_procgen.runs.files import naming, write_whole
 
 
@@ -61,10 +58,3 @@ class TrajectoryRecorder:
                 self.folder.mkdir(parents=True, exist_ok=True)
             write_whole(path, content.getvalue())
             running.episode.trajectory = path.name
-
-
-def require_empty(folder: str) -> None:
-    if os.path.exists(folder) and not (os.path.isdir(folder) and not any(Path(folder).iterdir())):
-        raise UsageError(f"--trajectories {folder} is not allowed: use a new or empty folder")
-    if belongs_to_a_run(Path(folder, "0.npz")) or belongs_to_a_run(Path(folder)):
-        raise UsageError(f"--trajectories {folder} is not allowed: it belongs to a run")

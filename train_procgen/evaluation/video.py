@@ -1,12 +1,15 @@
 """Plays episodes at Procgen's full resolution, and records them as a video."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from train_procgen.arrays import Array
 from train_procgen.config.evaluation import RenderConfig
@@ -21,50 +24,82 @@ from train_procgen.evaluation.panel import MOST_BARS, Bar, draw_cell, draw_panel
 from train_procgen.evaluation.targets import EvalTarget
 from train_procgen.networks.distributions import log_softmax
 from train_procgen.parallel.stopping import Poll, never
-from train_procgen.runs.files import replacing
+from train_procgen.runs.files import naming, replacing
 from train_procgen.terminal.screen import progress_bar, say
 
 _SIDE, _GRID_SIDE = 512, 1024
 
 
-def render(evaluator: Evaluator, target: EvalTarget, config: RenderConfig) -> None:
-    """Record the video that `config` describes, and report its episodes."""
-    env = target.env if config.level is None else target.env.on_levels(config.level, 1)
-    episode_count = config.episodes * math.prod(config.cells)
-    tasks = plan_episodes(LevelSet("chosen", env), episode_count, evaluator.config.seed)
+def render(
+    evaluator: Evaluator, target: EvalTarget, config: RenderConfig, *, has_video: bool = True
+) -> None:
+    """Record what `config` describes, and report its episodes."""
+    tasks, scored = _plan(target, config, evaluator.config.seed)
     actor = Actor(evaluator.load(target), evaluator.config, evaluator.addons(target))
-    counter = count(1)
-    with replacing(Path(config.output)) as scratch, progress_bar("frames", None) as advance:
+    counter, video = count(1), replacing(Path(config.output)) if has_video else nullcontext()
+    with video as scratch, progress_bar("frames", None) as advance:
         episodes = record_video(actor, tasks, config, scratch, lambda: advance(next(counter), ""))
-    for episode in episodes:
+    for task, episode in zip(tasks, episodes, strict=True):
+        how = f" ({'as' if task in scored else 'not'} in evaluate --episodes {config.of_episodes})"
         say(
-            f"{replace(env, env_name=episode.game).title}, level {episode.level}: return "
+            f"{replace(target.env, env_name=episode.game).title}, level {episode.level}: return "
             f"{episode.total:g} in {episode.length} steps{', won' if episode.won else ''}"
-            f"{', cut off' if episode.capped else ''}"
+            f"{', cut off' if episode.capped else ''}{how if config.chosen_levels else ''}"
         )
     frames = next(counter) - 1
-    say(f"wrote {config.output}: {frames} frames, {frames / FRAMES_PER_SECOND:.1f} seconds")
+    written = " and ".join(filter(None, [config.output * has_video, config.frames]))
+    say(f"wrote {written}: {frames} frames, {frames / FRAMES_PER_SECOND:.1f} seconds")
+
+
+def _plan(target: EvalTarget, config: RenderConfig, seed: int) -> tuple[list[Task], list[Task]]:
+    """The episodes to record, and those of them that `evaluate` scores.
+
+    A chosen level gets evaluate's episodes on it, in their order, and then further ones.
+    """
+    levels, total = config.chosen_levels, config.episodes * math.prod(config.cells)
+    if not levels:
+        return plan_episodes(LevelSet("chosen", target.env), total, seed), []
+    each = config.episodes if len(levels) > 1 else total
+    planned = [t for s in target.level_sets for t in plan_episodes(s, config.of_episodes, seed)]
+    scored, tasks = [task for task in planned if task.level in levels], list[Task]()
+    for level in levels:
+        further = plan_episodes(LevelSet("chosen", target.env.on_levels(level, 1)), each, seed)
+        tasks += [*(task for task in scored if task.level == level), *further][:each]
+    return tasks, scored
 
 
 def record_video(
-    actor: Actor, tasks: Sequence[Task], config: RenderConfig, path: Path, poll: Poll = never
+    actor: Actor, tasks: Sequence[Task], config: RenderConfig, path: Path | None, poll: Poll = never
 ) -> list[Episode]:
-    """Write the video to `path`, in the format of `config.output`, and return its episodes."""
+    """Return the episodes. Any video goes to `path`, in the format of `config.output`."""
     episodes: list[Episode] = []
 
     def scene(together: Sequence[Task]) -> Iterator[Array]:
         started = [actor.start(task, render=True) for task in together]
+        name = "grid" if config.grid else f"{len(episodes):02d}-level-{together[0].level}"
         episodes.extend(each.episode for each in started)
-        for picture in _pictures(started, actor, config):
+        for step, picture in enumerate(_pictures(started, actor, config)):
             poll()
+            if config.frames:
+                _write_png(picture, Path(config.frames, f"{name}-{step:05d}.png"))
             yield picture
         for each in started:
             each.game.close()
 
     scenes = [tasks] if config.grid else [[task] for task in tasks]
     pictures = chain.from_iterable(map(scene, scenes))
-    encode(pictures, path, gif=config.output.lower().endswith(".gif"))
+    if path:
+        encode(pictures, path, gif=config.output.lower().endswith(".gif"))
+    else:
+        deque(pictures, maxlen=0)
     return episodes
+
+
+def _write_png(picture: Array, path: Path) -> None:
+    with naming(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        Image.fromarray(picture).save(scratch, "png", compress_level=1)
 
 
 def _pictures(

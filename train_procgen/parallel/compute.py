@@ -124,7 +124,7 @@ def _gpu_or_none(config: ComputeConfig, workers: WorkerGroup) -> Gpu | None:
             f"--precision tf32 needs an NVIDIA GPU of compute capability 8.0 or later, and {why}"
         )
     is_idle = is_wanted and not gpu and cuda.has_driver() and not cuda.is_switched_off()
-    everyone = workers.world.gather(is_idle and (socket.gethostname(), found))
+    everyone = workers.world.gather((socket.gethostname(), found) if is_idle else None)
     for name, why in dict.fromkeys(filter(None, everyone)):
         warnings.warn(
             f"{name} has an NVIDIA driver but no usable GPU, so it computes on its CPU: {why}",

@@ -47,8 +47,13 @@ def refuse_foreign_launcher() -> None:
 
 def die_with_launcher() -> None:
     """Have the kernel kill this rank with the launcher's proxy, which it would else outlive."""
-    if sys.platform == "linux" and _announcement():
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if _announcement():
+        on_death_of_parent(signal.SIGKILL)
+
+
+def on_death_of_parent(number: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def is_own_process() -> bool:

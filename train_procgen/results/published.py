@@ -14,7 +14,8 @@ import numpy as np
 
 from train_procgen.config.games import scoring_mode
 from train_procgen.config.presets import PRESETS
-from train_procgen.results.series import Run, Series
+from train_procgen.results.series import ROLLOUTS, Run, Series
+from train_procgen.runs.experiment import Experiment
 
 _RUNS = ("run0", "run1", "run2")
 
@@ -25,7 +26,7 @@ def paper_levels(mode: str | None, restricted: bool) -> int | None:
     return max(sizes, default=None) if restricted else 0
 
 
-def experiment_of(setup: Mapping[str, Any]) -> str | None:
+def paper_experiment(setup: Mapping[str, Any]) -> str | None:
     """The paper's experiment with the same mode and number of levels."""
     ours = (scoring_mode(setup), setup.get("num_levels"))
     return next(
@@ -41,7 +42,12 @@ def published_runs(experiment: str) -> list[Run]:
                 rows[row["game"]][row["split"]].append(row)
     setup = {"published": experiment, "distribution_mode": PRESETS[experiment].distribution_mode}
     return [
-        Run(run, game, setup, {split: _series(its, run) for split, its in splits.items()})
+        Run(
+            run,
+            Experiment(setup, game),
+            {(ROLLOUTS, split): _series(its, run) for split, its in splits.items()},
+            is_averaged=True,
+        )
         for game, splits in rows.items()
         for run in _RUNS
     ]

@@ -1,119 +1,195 @@
-"""Draws runs' learning curves, with OpenAI's if asked, and tabulates their final scores."""
+"""Draws runs' learning curves, with OpenAI's if asked, and tabulates and compares their scores."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from train_procgen.config.kinds import nearest
 from train_procgen.config.presets import PRESETS
 from train_procgen.errors import UsageError
+from train_procgen.results import estimators
+from train_procgen.results.foreign import LEVELS_ARE_A_GUESS, some_of
 from train_procgen.results.groups import Group, group_runs
-from train_procgen.results.options import ForeignConfig, GraphConfig
-from train_procgen.results.published import experiment_of, paper_levels, published_runs
-from train_procgen.results.series import Run
-from train_procgen.results.sources import find_runs, find_tables
+from train_procgen.results.options import GraphConfig, OutputConfig, ReadingConfig
+from train_procgen.results.published import paper_experiment, paper_levels, published_runs
+from train_procgen.results.series import EVALUATIONS, TEST, TRAIN, Run
+from train_procgen.results.sources import RunFinder
 from train_procgen.runs.exports import check_outputs, write_csv, write_json
-from train_procgen.runs.files import replacing
-from train_procgen.terminal.results import show_final_scores
+from train_procgen.runs.files import replacing, write_whole
+from train_procgen.runs.study import read_methods
+from train_procgen.terminal.results import show_paper_table
 from train_procgen.terminal.screen import say
+
+if TYPE_CHECKING:
+    from train_procgen.results.scores import Scores
 
 
 def graph(given: Mapping[str, Any]) -> None:
-    config, foreign = GraphConfig.pick(given), ForeignConfig.pick(given)
-    outputs = {"output": config.output, "csv": config.csv, "json": config.json}
-    check_outputs(outputs, {})  # at once, and again when the logs are known
-    runs, logs = find_runs(find_tables(given["paths"], say), foreign, say)
-    check_outputs(outputs, dict.fromkeys(logs, "a log"))
-    if given["paths"] and not runs:
-        raise UsageError(f"there is no log to draw in {', '.join(given['paths'])}")
-    runs = _until(runs or _openai_alone(foreign, config), config.max_steps)
-    if config.published and given["paths"]:
+    config, reading = GraphConfig.pick(given), ReadingConfig.pick(given)
+    files = OutputConfig.pick(given)
+    check_outputs(files.as_dict(), {})  # at once, and again when the logs are known
+    if config.column and config.normalize_and_reduce:
+        raise UsageError("--normalize_and_reduce is for returns, and not for --column")
+    finder, paths = RunFinder(reading, say, config.column), given["paths"]
+    runs = _until(finder.find(paths) or _openai_alone(reading, config), config.max_steps)
+    inputs = [*finder.files, *(Path(path) for path in paths)]
+    check_outputs(files.as_dict(), dict.fromkeys(inputs, "a log"))
+    if config.published and paths:
         runs += _openai_beside(runs)
-    groups = group_runs(runs)
-    if config.normalize_and_reduce:
-        _check_reducible(groups)
-    _explain(groups)
+    methods = [method for path in paths for method in read_methods(Path(path))]
+    groups = group_runs(runs, reading.group or (), say)
+    if not reading.group:
+        groups.sort(key=lambda g: methods.index(g.label) if g.label in methods else len(methods))
+    scored, drawn = _choose_sources(groups, config)
+    first_method = groups[0].label if groups[0].label in methods[:1] else None
+    _show(scored, drawn, config.baseline or first_method, config, files)
 
-    from train_procgen.results.plot import plot_curves  # matplotlib and SciPy are slow to load
-    from train_procgen.results.table import final_scores
 
-    rows = [row for group in groups for row in final_scores(group)]
-    smooth = [_smoothed(group, config.smoothing) for group in groups]
-    with replacing(Path(config.output)) as scratch:
-        file_format = config.output.rpartition(".")[2].lower()
-        plot_curves(smooth, scratch, file_format, reduce=config.normalize_and_reduce)
-    if config.csv:
-        write_csv(Path(config.csv), rows)
-    if config.json:
-        write_json(Path(config.json), {"rows": rows})
-    show_final_scores(rows)
-    say(f"wrote {config.output}")
+def _choose_sources(groups: list[Group], config: GraphConfig) -> tuple[list[Group], list[Group]]:
+    """The groups with the series to score, and with those to draw."""
+    ours = [group for group in groups if not group.published]
+    why = estimators.why_no_evaluations(ours, at_the_end=config.source == "auto")
+    if why and config.source == "evaluations":
+        raise UsageError(f"--source evaluations needs evaluate --store for every run, and {why}")
+    is_evaluated = bool(ours) and not why and config.source != "logs"
+    report = (lambda _: None) if is_evaluated else say
+    scored = drawn = [estimators.from_logs(group, report) for group in groups]
+    if is_evaluated:
+        pairs = zip(groups, drawn, strict=True)
+        scored = [logged if g.published else estimators.from_evaluations(g) for g, logged in pairs]
+        runs = [run for group in scored if not group.published for run in group.all_runs]
+        are_curves = all(len(run.series[TRAIN].steps) > 1 for run in runs)
+        if config.source == "evaluations" or are_curves or not any(g.runs for g in drawn):
+            drawn = scored
+    elif why and config.source == "auto":  # noqa: SIM102
+        if any((EVALUATIONS, TRAIN) in run.measured for g in ours for run in g.all_runs):
+            say(f"warning: the stored evaluations are not used, as {why}")
+    if config.column:
+        drawn = estimators.from_column(groups, config.column, say)
+    return [group for group in scored if group.runs], [group for group in drawn if group.runs]
+
+
+def _show(
+    scored: list[Group],
+    drawn: list[Group],
+    baseline: str | None,
+    config: GraphConfig,
+    files: OutputConfig,
+) -> None:
+    # matplotlib and SciPy are slow to load, so bad input is refused before them.
+    from train_procgen.results.caveats import caveats
+    from train_procgen.results.comparison_plot import plot_comparison
+    from train_procgen.results.plot import plot_curves
+    from train_procgen.results.scores import SPLITS, Scores, comparisons
+    from train_procgen.results.table import make_table
+
+    everyone = [Scores(group) for group in scored]
+    splits = [s for s in SPLITS if config.split in (None, s) and any(e.has(s) for e in everyone)]
+    if not splits:
+        raise UsageError(
+            f"no run has a {config.split or 'final'} score. Test workers, --eval_interval and evaluate "
+            "--store give one, on runs with a limited number of levels"
+        )
+    main = TEST if TEST in splits else splits[0]
+    for group in scored if config.normalize_and_reduce or files.comparison else ():
+        for game in group.runs:
+            group.normalise(game, 0)
+    if files.comparison and not any(scores.normalised(main) for scores in everyone):
+        raise UsageError(f"--comparison needs a method with a {main} score in each of its games")
+    compared = comparisons(everyone, _named(baseline, everyone)) if baseline else []
+    tables = {split: make_table(everyone, compared, split) for split in splits}
+    rows = [row for scores in everyone for row in scores.rows()]
+    more = {
+        "aggregates": [row for scores in everyone for row in scores.rows_of_aggregates()],
+        "comparisons": [row for comparison in compared for row in comparison.rows()],
+    }
+
+    smooth = [group.changed(lambda run: run.smoothed(config.smoothing)) for group in drawn]
+    curves = [config.split] if config.split in (TRAIN, TEST) else [TRAIN, TEST]
+    if not any(split in run.series for g in drawn for run in g.all_runs for split in curves):
+        say(f"warning: the logs have no {curves[0]} curve, so their other curves are drawn")
+        curves = [TRAIN, TEST]
+    writers: dict[str, Callable[[Path], None]] = {
+        "csv": lambda path: write_csv(path, rows),
+        "json": lambda path: write_json(path, {"rows": rows, **more}),
+        "seeds_csv": lambda path: write_csv(path, [r for s in everyone for r in s.rows_of_runs()]),
+        "latex": lambda path: write_whole(path, tables[main].latex().encode()),
+        "markdown": lambda path: write_whole(path, tables[main].markdown().encode()),
+        "output": lambda path: _save(plot_curves(smooth, curves, config), path),
+        "comparison": lambda path: _save(plot_comparison(everyone, compared, main), path),
+    }
+    written = [path for flag in writers if (path := getattr(files, flag))]
+    for flag, write in writers.items():
+        if path := getattr(files, flag):
+            write(Path(path))
+    for table in tables.values():
+        show_paper_table(table.about, table.header, table.blocks)
+    for warning in caveats(everyone):
+        say(warning)
+    sources = " and from ".join(dict.fromkeys(group.source for group in drawn))
+    say(f"The curves are from {sources}.\nwrote {', '.join(written)}")
+
+
+def _save(figure: Any, path: Path) -> None:
+    from matplotlib import rc_context
+
+    with replacing(path) as scratch, rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3
+        figure.savefig(scratch, format=path.suffix[1:].lower() or path.name[1:], dpi=150)
+
+
+def _named(label: str, everyone: Sequence[Scores]) -> Scores:
+    by_label = {scores.label: scores for scores in everyone}
+    if label not in by_label:
+        hint = nearest(label, by_label)
+        raise UsageError(f"--baseline {label} is not one of: {'; '.join(by_label)}{hint}")
+    return by_label[label]
 
 
 def _until(runs: Sequence[Run], steps: int | None) -> list[Run]:
-    kept = [cut for run in runs if (cut := run.until(steps or float("inf")))]
+    kept = [cut for run in runs if (cut := run.until(steps))] if steps else list(runs)
     if not kept:
         raise UsageError(f"--max_steps {steps} is before the first score of every run")
     return kept
 
 
-def _openai_alone(foreign: ForeignConfig, config: GraphConfig) -> list[Run]:
+def _openai_alone(reading: ReadingConfig, config: GraphConfig) -> list[Run]:
     """OpenAI's runs, cut at --max_steps or at the paper's budget. Their easy runs are longer."""
-    mode = foreign.distribution_mode or "easy"
-    levels = paper_levels(mode, foreign.restrict_training_set)
-    experiment = experiment_of({"distribution_mode": mode, "num_levels": levels})
+    mode, levels = reading.distribution_mode or "easy", reading.num_levels
+    levels = paper_levels(mode, reading.restrict_training_set) if levels is None else levels
+    experiment = paper_experiment({"distribution_mode": mode, "num_levels": levels})
     if experiment is None:
         raise UsageError(
-            f"OpenAI published nothing in --distribution_mode {mode}: use easy or hard"
+            f"OpenAI published nothing in --distribution_mode {mode} on these levels: use easy "
+            "with 0 or 200, or hard with 0 or 500"
         )
-    runs = [run for run in published_runs(experiment) if _is_among(run.game, foreign.env_name)]
+    games = (reading.env_name or "").split(",")
+    runs = [run for run in published_runs(experiment) if not reading.env_name or run.game in games]
     return _until(runs, config.max_steps or PRESETS[experiment].global_timesteps)
-
-
-def _is_among(game: str, names: str | None) -> bool:
-    return names is None or game in names.split(",")
 
 
 def _openai_beside(runs: Sequence[Run]) -> list[Run]:
     """OpenAI's runs of the same experiments and games, cut where the longest of `runs` ends."""
     ends: dict[str, dict[str, int]] = {}
+    warnings: dict[str, list[str]] = {}
     for run in runs:
-        if experiment := experiment_of(run.setup):
+        if experiment := paper_experiment(run.setup):
             by_game = ends.setdefault(experiment, {})
             by_game[run.game] = max(run.end, by_game.get(run.game, 0))
+            warning = f"the levels are a guess, that of {experiment}: give --num_levels"
+            if LEVELS_ARE_A_GUESS not in run.experiment.doubts:
+                continue
         elif run.setup.get("distribution_mode") is None:
-            say(f"warning: to find OpenAI's results for {run.name}, give --distribution_mode")
+            warning = "OpenAI's results cannot be found without --distribution_mode"
         else:
-            say(f"warning: OpenAI published no experiment with the mode and levels of {run.name}")
+            warning = "OpenAI published no experiment with that mode and those levels"
+        warnings.setdefault(warning, []).append(run.name)
+    for warning, names in warnings.items():
+        say(f"warning: for {some_of(names)}, {warning}")
     return [
         run.until(max(by_game[run.game], run.start)) or run
         for experiment, by_game in ends.items()
         for run in published_runs(experiment)
         if run.game in by_game
     ]
-
-
-def _check_reducible(groups: Sequence[Group]) -> None:
-    for group in groups:
-        for game in group.runs:
-            group.normalise(game, 0)
-    if len({tuple(group.runs) for group in groups}) > 1:
-        played = "; ".join(f"{group.label} has {', '.join(group.runs)}" for group in groups)
-        say(f"warning: the curves average different games: {played}")
-
-
-def _explain(groups: Sequence[Group]) -> None:
-    for runs in (runs for group in groups for runs in group.runs.values()):
-        if len(runs) > 1 and "logs" in runs[0].setup and not experiment_of(runs[0].setup):
-            say(f"taken for seeds of one experiment: {', '.join(run.name for run in runs)}")
-        shortest = min(runs, key=lambda run: run.end)
-        if any(run.end > shortest.end for run in runs):
-            say(
-                f"warning: {shortest.name} ends at {shortest.end:,} steps, before the other runs "
-                "of its group: their mean and their row of the table end there too"
-            )
-
-
-def _smoothed(group: Group, window: int) -> Group:
-    runs = {game: [run.smoothed(window) for run in its] for game, its in group.runs.items()}
-    return replace(group, runs=runs)

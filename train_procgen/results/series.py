@@ -1,13 +1,21 @@
-"""`Series` is one learning curve, and `Run` holds a run's training and test curves."""
+"""`Series` is one learning curve, and `Run` holds a run's curves."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from train_procgen.arrays import Array
+from train_procgen.runs.experiment import Experiment
 
-TRAIN, TEST = "train", "test"
+TRAIN, TEST, GAP = "train", "test", "gap"
+PAIRED = "paired"  # the training return that is measured as the test return is, for the gap
+
+# The ways in which a return is measured. A run's series are named by one of these and a split.
+ROLLOUTS = "eprewmean of the logs"
+VALIDATION = "evaluation while training"
+EVALUATIONS = "stored evaluations"
+COLUMN = "a column of the logs"
 
 
 @dataclass(frozen=True)
@@ -35,33 +43,45 @@ class Series:
 
 @dataclass(frozen=True)
 class Run:
+    """As it is read, it has `measured`. `estimators.py` then chooses its `series` among those."""
+
     name: str
-    game: str
-    setup: dict[str, Any]  # runs that agree in this are seeds of one experiment
-    series: dict[str, Series]  # TRAIN, TEST or both
+    experiment: Experiment
+    measured: dict[tuple[str, str], Series]  # by the way of measuring and the split
+    protocol: dict[str, Any] = field(default_factory=dict)  # of its newest stored evaluation
+    logs: dict[str, Any] = field(default_factory=dict)  # its `LogFile`s, by split
+    learners: int = 1  # by which the steps of those are multiplied
+    series: dict[str, Series] = field(default_factory=dict)  # any of TRAIN, TEST and PAIRED
+    is_averaged: bool = False  # whether each point of `series` is a score already
 
     @property
-    def published(self) -> bool:
-        """Whether it is one of OpenAI's, which have a few points that are already smoothed."""
-        return "published" in self.setup
+    def game(self) -> str:
+        return self.experiment.game
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        return self.experiment.setup
 
     @property
     def start(self) -> int:
-        return int(min(series.steps[0] for series in self.series.values()))
+        return int(min(series.steps[0] for series in self.measured.values()))
 
     @property
     def end(self) -> int:
-        return int((self.series.get(TRAIN) or self.series[TEST]).steps[-1])
+        """The last step of its chosen series, or before any are chosen, of all."""
+        if self.series:
+            return int((self.series.get(TRAIN) or self.series[TEST]).steps[-1])
+        return int(max((series.steps[-1] for series in self.measured.values()), default=0))
 
     def smoothed(self, window: int) -> "Run":
-        if self.published:
+        if self.is_averaged:
             return self
         return replace(self, series={s: each.smoothed(window) for s, each in self.series.items()})
 
     def until(self, steps: float) -> "Run | None":
-        cuts = {split: each.where(each.steps <= steps) for split, each in self.series.items()}
-        series = {split: cut for split, cut in cuts.items() if cut}
-        return replace(self, series=series) if series else None
+        cuts = {key: each.where(each.steps <= steps) for key, each in self.measured.items()}
+        measured = {key: cut for key, cut in cuts.items() if cut}
+        return replace(self, measured=measured) if measured else None
 
 
 def shared_steps(several: list[Series]) -> Array:

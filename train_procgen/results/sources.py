@@ -1,151 +1,193 @@
-"""Finds the runs under a user's paths. They may be ours, baselines' or in OpenAI's layout."""
+"""Finds and reads the runs under a user's paths. A file that cannot be used stops no other."""
 
 import os
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import GAMES
+import numpy as np
+
 from train_procgen.config.kinds import require_utf8
-from train_procgen.config.plan import experiment_settings
-from train_procgen.config.presets import PRESETS
-from train_procgen.config.training import ExperimentConfig, ValidationConfig
 from train_procgen.errors import UsageError
-from train_procgen.results.log_file import (
-    EVALUATED,
-    ON_TRAINING_LEVELS,
-    RETURN,
-    LogFile,
-    NotALogError,
-    read_log,
+from train_procgen.results.foreign import ForeignRuns, split_of
+from train_procgen.results.log_file import DEVIATION, ON_TRAINING_LEVELS, Columns, LogFile, read_log
+from train_procgen.results.options import ReadingConfig
+from train_procgen.results.series import (
+    COLUMN,
+    EVALUATIONS,
+    ROLLOUTS,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Run,
+    Series,
 )
-from train_procgen.results.options import ForeignConfig
-from train_procgen.results.published import paper_levels
-from train_procgen.results.series import TEST, TRAIN, Run
-from train_procgen.runs.lookup import Report
-from train_procgen.runs.metadata import read_metadata
+from train_procgen.runs.evaluations import PROTOCOL, Entry, read_evaluations, read_report
+from train_procgen.runs.experiment import UNKNOWN_GAME, experiment_of
+from train_procgen.runs.lookup import Report, walk
+from train_procgen.runs.metadata import RunMetadata, read_metadata
 
-_TEST_LOG = re.compile(r"[-_](test|rank\d+)$")
-_SPLIT = re.compile(r"[-_](train|test|rank\d+)$")
-_GAME = re.compile(rf"(?<![a-z])({'|'.join(GAMES)})(?![a-z])", re.IGNORECASE)
-_SEED = re.compile(r"(?<![a-z])(run|seed|s)[-_= ]?\d+|(?<![^/])\d(?![^/])", re.IGNORECASE)
+_OWN_LOGS = ("progress.csv", "progress-test.csv")
+_SPLITS = {"train": TRAIN, "all": TRAIN, "test": TEST}  # by evaluate's names of levels
+_MOST_LISTED = 10
 
 
-def find_tables(paths: Sequence[str], report: Report) -> list[Path]:
-    """List the files that are named, and the CSV files in and below the folders, once each."""
-    found = {file.resolve(): file for path in paths for file in _tables(Path(path), report)}
-    for file in found.values():
-        require_utf8(file)
-    return list(found.values())
+@dataclass
+class RunFinder:
+    config: ReadingConfig
+    report: Report
+    column: str | None = None  # one more to read
+    everything: bool = False  # whether to read all columns
+    files: list[Path] = field(default_factory=list)  # those that turned out to be logs
+    _problems: list[str] = field(default_factory=list)
 
+    def find(self, paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
+        """Refuse a file that is named and cannot be used, and paths that hold no run at all."""
+        named = [Path(path).expanduser() for path in paths]
+        evaluated: dict[Path, list[Entry]] = defaultdict(list)
+        for path in [path for path in named if path.suffix.lower() == ".json"]:
+            named.remove(path)
+            for folder, entries in read_report(path).items():
+                evaluated[folder.resolve()] += entries
+                named.append(folder)
+        tables = {file.resolve(): file for path in named for file in self._tables(path)}
+        by_run: dict[Path, dict[str, LogFile]] = defaultdict(dict)
+        for file, log in self._read_all(list(tables.values()), named).items():
+            stem, split = split_of(file)
+            if by_run[stem].setdefault(split, log) is not log:
+                self._pass_over(file, f"its run has another {split} log")
 
-def find_runs(
-    files: Sequence[Path], foreign: ForeignConfig, report: Report
-) -> tuple[list[Run], list[Path]]:
-    """Return the runs, and those of `files` that turned out to be logs."""
-    logs: dict[Path, dict[str, LogFile]] = defaultdict(dict)
-    read = []
-    for file in files:
-        split = TEST if _TEST_LOG.search(file.stem) else TRAIN
-        stem = file.with_name(_SPLIT.sub("", file.stem) or file.stem)
+        runs, foreign = [], ForeignRuns(self.config, by_run)
+        for stem, logs in by_run.items():
+            try:
+                if _is_ours(stem, logs):
+                    run = self._own(stem.parent, logs, evaluated.get(stem.parent.resolve()))
+                else:
+                    run = foreign.describe(stem, logs)
+                if not (measured := self._logged(run) | run.measured) and not self.everything:
+                    raise UsageError("it has logged no return yet")
+                runs.append(replace(run, measured=measured))
+            except UsageError as error:
+                self._pass_over(stem.parent if stem.name == "progress" else stem, error)
+        self._tell_problems(bool(runs), named)
+        foreign.tell_guesses(self.report)
+        return runs
+
+    def _tables(self, path: Path) -> list[Path]:
+        require_utf8(path)
+        if not os.path.isdir(path):
+            return [path]
+        tables = []
+        for folder, names in walk(path):
+            own = [name for name in names if name.lower().endswith(".csv")]
+            if "config.json" in names and _OWN_LOGS[0] in own and _is_a_run(folder):
+                for name in own:  # the others are copies, or results that were written there
+                    if name.startswith("progress") and name not in _OWN_LOGS:
+                        self._pass_over(folder / name, "it is not one of its run's two logs")
+                own = [name for name in own if name in _OWN_LOGS]
+            elif "config.json" in names and not own:
+                self._pass_over(folder, "it has no log yet")
+            tables += [folder / name for name in own]
+        return tables
+
+    def _read_all(self, files: list[Path], named: list[Path]) -> dict[Path, LogFile]:
+        config, usual = self.config, Columns()
+        wanted = Columns(
+            (*(config.train_column or ()), *usual.train),
+            (*(config.test_column or ()), *usual.test),
+            (*(config.steps_column or ()), *usual.steps),
+            config.steps_per_row,
+            [self.column] if self.column else [],
+            self.everything,
+        )
+        ours = replace(usual, extra=wanted.extra, everything=self.everything)
+
+        def read(file: Path) -> LogFile | UsageError:
+            try:
+                require_utf8(file)
+                is_ours = wanted != ours and file.name in _OWN_LOGS and _is_a_run(file.parent)
+                return read_log(file, ours if is_ours else wanted)
+            except UsageError as error:
+                return error
+
+        logs = {}
+        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:  # pandas parses in parallel
+            for file, log in zip(files, pool.map(read, files), strict=True):
+                if isinstance(log, LogFile):
+                    logs[file] = log
+                elif file in named:
+                    raise UsageError(f"cannot read {file}: {log}")
+                else:
+                    self._pass_over(file, log)
+        self.files += logs
+        return logs
+
+    def _own(self, folder: Path, logs: dict[str, LogFile], entries: list[Entry] | None) -> Run:
+        metadata = read_metadata(folder / "config.json")
+        experiment = experiment_of(metadata.settings, metadata.launches)
+        if experiment.game == UNKNOWN_GAME and self.config.env_name:
+            experiment = replace(experiment, game=self.config.env_name)
+        has_test = TEST in logs or logs[TRAIN].test
+        if has_test and (why := metadata.launches[-1].get("test_levels_not_unseen")):
+            self.report(f"warning: the test levels of {folder} may not be unseen: {why}")
         try:
-            log = read_log(file)
-        except NotALogError as why:
-            report(f"warning: passing over {file}: {why}")
-            continue
-        read.append(file)
-        if logs[stem].setdefault(split, log) is not log:
-            report(f"warning: passing over {file}: its run has another {split} log")
-    if any(TEST in its and not its[TEST].counts_all_learners for its in logs.values()):
-        foreign = replace(foreign, restrict_training_set=True)
-    runs = [
-        _own(stem, its, foreign, report) or _foreign(stem, its, foreign, report)
-        for stem, its in logs.items()
-    ]
-    return runs, read
+            entries = entries or read_evaluations(folder, metadata)
+        except UsageError as error:
+            self.report(f"warning: {error}")
+        protocol = {name: entries[-1].get(name) for name in PROTOCOL} if entries else {}
+        return Run(str(folder), experiment, _evaluated(entries or [], metadata), protocol, logs)
+
+    def _logged(self, run: Run) -> dict[tuple[str, str], Series]:
+        """Name each column of returns by how it was measured."""
+        found = {(ROLLOUTS, s): log.series(log.train, run.learners) for s, log in run.logs.items()}
+        found |= {(COLUMN, s): log.series(self.column, run.learners) for s, log in run.logs.items()}
+        main = run.logs.get(TRAIN) or run.logs[TEST]
+        on_training_levels = main.series(ON_TRAINING_LEVELS, run.learners)
+        # `learn` and other programs measure this column as they do eprewmean. `train` does not.
+        is_validation = on_training_levels or main.series(DEVIATION)
+        found[VALIDATION, TRAIN] = on_training_levels
+        if not found.get(key := (VALIDATION if is_validation else ROLLOUTS, TEST)):
+            found[key] = main.series(main.test, run.learners)
+        return {key: series for key, series in found.items() if series}
+
+    def _pass_over(self, path: Path, why: object) -> None:
+        self._problems.append(f"{path}: {why}")
+
+    def _tell_problems(self, has_runs: bool, paths: list[Path]) -> None:
+        shown, more = self._problems[:_MOST_LISTED], len(self._problems) - _MOST_LISTED
+        shown += [f"{more} more"] if more > 0 else []
+        if paths and not has_runs:
+            reasons = "".join(f"\n  {problem}" for problem in shown)
+            raise UsageError(f"there is no log to use in {', '.join(map(str, paths))}{reasons}")
+        for problem in shown:
+            self.report(f"warning: passing over {problem}")
 
 
-def _tables(path: Path, report: Report) -> Iterator[Path]:
-    path = path.expanduser()
-    if not os.path.isdir(path):
-        yield path
-        return
-    seen = set()
-    for folder, inner, names in os.walk(path, followlinks=True):
-        is_new = os.path.realpath(folder) not in seen
-        seen.add(os.path.realpath(folder))
-        inner[:] = sorted(n for n in inner if is_new and not n.startswith((".", "set-aside-")))
-        own = [name for name in sorted(names) if name.lower().endswith(".csv") and name[0] != "."]
-        yield from (Path(folder, name) for name in own)
-        if "config.json" in names and not own:
-            report(f"warning: passing over {folder}: it has no log yet")
+def _is_a_run(folder: Path) -> bool:
+    """Whether this program wrote the folder's log. Others write a config.json too."""
+    try:
+        with (folder / _OWN_LOGS[0]).open("rb") as log:
+            return b"global_timesteps" in log.read(2**16) and os.path.exists(folder / "config.json")
+    except OSError:
+        return False
 
 
-def _own(
-    stem: Path, logs: dict[str, LogFile], foreign: ForeignConfig, report: Report
-) -> Run | None:
-    path = stem.with_name("config.json")
-    is_ours = all(log.counts_all_learners for log in logs.values())
-    if not (is_ours and stem.name == "progress" and os.path.exists(path)):
-        return None
-    metadata = read_metadata(path)
-    game = metadata.settings.get("env_name") or foreign.env_name or "your environment"
-    unknown = [] if "env_name" in metadata.settings else EnvConfig.names()
-    idle = ("env_name", *unknown, *ValidationConfig.names())
-    setup = {k: v for k, v in experiment_settings(metadata.plan()).items() if k not in idle}
-    run = _run(stem, game, setup, logs, 1)
-    if TEST in run.series and (why := metadata.launches[-1].get("test_levels_not_unseen")):
-        report(f"warning: the test levels of {run.name} may not be unseen: {why}")
-    if setup["curriculum"] == "plr" and TRAIN in logs:
-        if evaluated := logs[TRAIN].series(ON_TRAINING_LEVELS, 1):
-            return replace(run, series=run.series | {TRAIN: evaluated})
-        report(f"warning: level replay biases the training returns of {run.name}")
-    return run
+def _is_ours(stem: Path, logs: dict[str, LogFile]) -> bool:
+    counts_as_we_do = all(log.counts_all_learners for log in logs.values())
+    return counts_as_we_do and stem.name == "progress" and stem.with_name("config.json").exists()
 
 
-def _foreign(stem: Path, logs: dict[str, LogFile], foreign: ForeignConfig, report: Report) -> Run:
-    """Describe another program's run. The path gives its game and experiment, or else the flags."""
-    names = [
-        stem.name,
-        *reversed(Path(os.path.relpath(stem.parent)).parts),
-        stem.resolve().parent.name,
-    ]
-    named = next((found for name in names if (found := _GAME.findall(name))), [])
-    game = ",".join(dict.fromkeys(named)).lower() or foreign.env_name
-    if not game:
-        raise UsageError(f"{_name(stem)} does not record its game: give --env_name")
-    mode, learners = foreign.distribution_mode, foreign.learners
-    levels = paper_levels(mode, foreign.restrict_training_set)
-    with suppress(StopIteration):
-        preset = next(PRESETS[key] for name in names for key in PRESETS if key in name)
-        mode, levels = preset.distribution_mode, preset.num_levels
-        if _GAME.search(stem.name):  # OpenAI's own layout, and so their number of learners
-            learners = preset.global_envs // ExperimentConfig.num_envs
-    for flag, value in (("env_name", game), ("distribution_mode", mode), ("learners", learners)):
-        if getattr(foreign, flag) not in (None, value):
-            report(f"warning: by its name {_name(stem)} has {flag} {value}, whatever --{flag} says")
-    if not learners and not all(log.counts_all_learners for log in logs.values()):
-        report(f"warning: {_name(stem)} is taken to have one learner; --learners says otherwise")
-    own_name = stem.with_name(stem.name.removeprefix("progress") or "_")
-    unnumbered = _SEED.sub("", _GAME.sub("", str(own_name)))
-    source = "/".join(filter(None, (part.strip("-_ .") for part in unnumbered.split("/"))))
-    setup = {"logs": source or "other logs", "distribution_mode": mode, "num_levels": levels}
-    return _run(stem, game, setup, logs, learners or 1)
-
-
-def _run(
-    stem: Path, game: str, setup: dict[str, Any], logs: dict[str, LogFile], learners: int
-) -> Run:
-    series = {split: log.series(RETURN, learners) for split, log in logs.items()}
-    if TEST not in logs:
-        series[TEST] = logs[TRAIN].series(EVALUATED, learners)
-    return Run(_name(stem), game, setup, {split: each for split, each in series.items() if each})
-
-
-def _name(stem: Path) -> str:
-    return str(stem.parent if stem.name == "progress" else stem)
+def _evaluated(entries: list[Entry], metadata: RunMetadata) -> dict[tuple[str, str], Series]:
+    returns: dict[str, dict[int, float]] = defaultdict(dict)
+    for entry in entries:
+        if split := _SPLITS.get(entry["levels"]):
+            returns[split][entry["update"]] = entry["mean_return"]
+    measured = {}
+    for split, by_update in returns.items():
+        updates, values = np.array(sorted(by_update.items())).T
+        measured[EVALUATIONS, split] = Series(
+            updates * metadata.plan().global_batch, updates, values
+        )
+    return measured

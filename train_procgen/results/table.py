@@ -1,98 +1,129 @@
-"""Final scores per game, and their normalised mean and interquartile mean over the games."""
+"""The paper's table: games by methods, with the aggregates beneath, as text, Markdown or LaTeX."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
-from scipy import stats
+from train_procgen.results.scores import COMPARISONS, Comparison, Scores
+from train_procgen.results.series import GAP, TEST, TRAIN
+from train_procgen.results.statistics import AGGREGATES, Estimate
 
-from train_procgen.arrays import Array
-from train_procgen.results.groups import Group
-from train_procgen.results.options import SCORE_UPDATES
-from train_procgen.results.series import TEST, TRAIN, Run
+_TITLES = {
+    TRAIN: "Return on training levels",
+    TEST: "Return on test levels",
+    GAP: "Generalisation gap",
+}
+_LATEX = r"""% {about}
+% Compile this file alone, or \input it into a table of your paper. It uses booktabs if you load it.
+\expandafter\ifx\csname @nodocument\endcsname\relax \def\finishtable{{}}\else
+  \documentclass{{article}}\usepackage[landscape,margin=1cm]{{geometry}}\usepackage{{booktabs}}
+  \def\finishtable{{\end{{document}}}}\begin{{document}}\pagestyle{{empty}}\noindent\fi
+\providecommand{{\toprule}}{{\hline}}\providecommand{{\midrule}}{{\hline}}%
+\providecommand{{\bottomrule}}{{\hline}}%
+\begin{{tabular}}{{l{columns}}}
+\toprule
+{body}
+\bottomrule
+\end{{tabular}}%
+\finishtable
+"""
 
-Row = dict[str, Any]
-MEASURES = (TRAIN, TEST, "gap")
-_RESAMPLES = 10_000
+
+@dataclass(frozen=True)
+class Table:
+    """A cell's interval, if it has one, follows a line break."""
+
+    about: str
+    header: list[str]
+    blocks: list[list[list[str]]]  # of rows, with a rule between two blocks
+
+    def markdown(self) -> str:
+        def line(cells: list[str], text: int) -> str:
+            safe = [re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", cell) for cell in cells[:text]]
+            return f"| {' | '.join(safe + cells[text:])} |".replace("\n", " ")
+
+        rule = f"| --- |{' ---: |' * (len(self.header) - 1)}"
+        rows = [line(row, 1) for block in self.blocks for row in block]
+        return "\n".join([line(self.header, len(self.header)), rule, *rows, "", self.about, ""])
+
+    def latex(self) -> str:
+        from pylatexenc.latexencode import unicode_to_latex
+
+        def text(words: str) -> str:
+            escaped = unicode_to_latex(
+                words, unknown_char_policy="unihex", unknown_char_warning=False
+            )
+            return str(escaped).replace("|", r"\textbar{}")
+
+        def lines(row: list[str]) -> str:
+            """An interval goes in small type beneath its value, which keeps the columns narrow."""
+            cells = [re.sub(r"-(?=\d)", "$-$", c).replace("±", r"$\pm$") for c in row[1:]]
+            values, _, intervals = zip(*(cell.partition("\n") for cell in cells), strict=True)
+            first = " & ".join([text(row[0]), *values]) + r" \\"
+            small = (rf"{{\scriptsize {each}}}" if each else "" for each in intervals)
+            return f"{first}[-2pt]\n & {' & '.join(small)} \\\\" if any(intervals) else first
+
+        header = " & ".join(map(text, self.header)) + r" \\"
+        body = "\n\\midrule\n".join([header, *("\n".join(map(lines, b)) for b in self.blocks)])
+        about = self.about.replace("±", "+-")
+        return _LATEX.format(about=about, columns="c" * (len(self.header) - 1), body=body)
 
 
-def final_scores(group: Group) -> list[Row]:
-    """Return one row per game in raw returns, then rows over all games in normalised returns.
-
-    All runs of a game are scored at the step where the shortest of them ends.
-    """
-    rows, scores = [], {}
-    for game, runs in group.runs.items():
-        end = min(run.end for run in runs)
-        scores[game] = _with_gap({split: _scores(runs, split, end) for split in (TRAIN, TEST)})
-        figures = {}
-        for name, values in scores[game].items():
-            values = _known(values)
-            figures[name] = (values.mean(), values.min(), values.max()) if len(values) else None
-        rows.append(_row(group, game, "return", len(runs), end, figures))
-    if not group.can_normalise():
-        return rows
-    normalised = [
-        _with_gap({split: group.normalise(game, its[split]) for split in (TRAIN, TEST)})
-        for game, its in scores.items()
+def make_table(everyone: Sequence[Scores], compared: Sequence[Comparison], split: str) -> Table:
+    games = sorted({game for scores in everyone for game in scores.steps})
+    usual = [_usual_count(scores, split) for scores in everyone]
+    by_game = [
+        [game, *(_over_seeds(s, game, split, n) for s, n in zip(everyone, usual, strict=True))]
+        for game in games
     ]
-    count, ends = sum(row["runs"] for row in rows), {row["steps"] for row in rows}
-    for name, statistic in (("mean", mean_over_games), ("iqm", interquartile_mean)):
-        figures = {m: _bootstrap([_known(g[m]) for g in normalised], statistic) for m in MEASURES}
-        steps = min(ends) if len(ends) == 1 else None
-        rows.append(_row(group, "all", f"normalised {name}", count, steps, figures))
-    return rows
+    aggregates = [
+        [name, *(_with_interval(scores.aggregates[split].get(name)) for scores in everyone)]
+        for name in AGGREGATES
+        if any(name in scores.aggregates[split] for scores in everyone)
+    ]
+    own = {each.label: each for each in compared if each.split == split}
+    against = [
+        [
+            f"{name} over {compared[0].baseline}",
+            *(
+                _with_interval(own[s.label].estimates[name] if s.label in own else None)
+                for s in everyone
+            ),
+        ]
+        for name in (COMPARISONS if own else ())
+    ]
+    facts = [["runs", *map(str, usual)], ["steps", *map(_steps, everyone)]]
+    if len({tuple(scores.steps) for scores in everyone}) > 1:
+        facts.insert(0, ["games", *(str(len(scores.steps)) for scores in everyone)])
+    sources = " and from ".join(dict.fromkeys(scores.group.source for scores in everyone))
+    about = f"{_TITLES[split]}, from {sources}: the mean ± the standard deviation over runs."
+    if aggregates:
+        about += " Aggregates are of normalised returns, with 95% stratified bootstrap intervals."
+    blocks = [block for block in (by_game, aggregates, against, facts) if block]
+    return Table(about, ["game", *(scores.label for scores in everyone)], blocks)
 
 
-def mean_over_games(*games: Array, axis: int = -1) -> Any:
-    return np.mean([runs.mean(axis) for runs in games], axis=0)
+def _usual_count(scores: Scores, split: str) -> int:
+    counts = Counter(filter(None, (len(scores.known(game, split)) for game in scores.steps)))
+    return counts.most_common(1)[0][0] if counts else 0
 
 
-def interquartile_mean(*games: Array, axis: int = -1) -> Any:
-    """The 25% trimmed mean of all runs (Agarwal et al., arXiv 2108.13264). Games weigh the same."""
-    each = min(math.lcm(*(runs.shape[axis] for runs in games)), 120)
-    even = [runs.repeat(max(1, round(each / runs.shape[axis])), axis) for runs in games]
-    return stats.trim_mean(np.concatenate(even, axis), 0.25, axis)
+def _over_seeds(scores: Scores, game: str, split: str, usual_count: int) -> str:
+    if not len(known := scores.known(game, split)):
+        return "-"
+    deviation = f" ± {known.std(ddof=1):.2f}" if len(known) > 1 else ""
+    count = f" ({len(known)} run{'s' * (len(known) > 1)})" if len(known) != usual_count else ""
+    return f"{known.mean():.2f}{deviation}{count}"
 
 
-def _bootstrap(games: Sequence[Array], statistic: Callable[..., Any]) -> tuple[Any, ...] | None:
-    """The statistic and its 95% percentile interval, resampling runs within each game."""
-    fewest = min(map(len, games))
-    if fewest < 2:
-        return (statistic(*games), None, None) if fewest else None
-    found = stats.bootstrap(
-        games, statistic, n_resamples=_RESAMPLES, batch=1000, method="percentile", random_state=0
-    )
-    return statistic(*games), *found.confidence_interval
+def _with_interval(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "-"
+    interval = "" if estimate.low is None else f"\n[{estimate.low:.3f}, {estimate.high:.3f}]"
+    return f"{estimate.value:.3f}{interval}"
 
 
-def _scores(runs: Sequence[Run], split: str, end: int) -> Array:
-    """Each run's score at `end`, or nan if it logged no value in its last ten updates."""
-    scores = np.full(len(runs), np.nan)
-    for index, run in enumerate(runs):
-        cut = run.smoothed(SCORE_UPDATES).until(end)
-        if cut and split in cut.series:
-            last = max(series.updates[-1] for series in cut.series.values())
-            if last - cut.series[split].updates[-1] < SCORE_UPDATES:
-                scores[index] = cut.series[split].returns[-1]
-    return scores
-
-
-def _known(scores: Array) -> Array:
-    result: Array = scores[np.isfinite(scores)]
-    return result
-
-
-def _with_gap(scores: dict[str, Array]) -> dict[str, Array]:
-    return scores | {"gap": scores[TRAIN] - scores[TEST]}
-
-
-def _row(
-    group: Group, game: str, measure: str, runs: int, steps: int | None, figures: dict[str, Any]
-) -> Row:
-    row = {"group": group.label, "game": game, "measure": measure, "runs": runs, "steps": steps}
-    for name, found in figures.items():
-        for suffix, value in zip(("", "_low", "_high"), found or [None] * 3, strict=True):
-            row[name + suffix] = None if value is None else float(value)
-    return row
+def _steps(scores: Scores) -> str:
+    ends = sorted(set(scores.steps.values()))
+    return " to ".join(f"{steps:,}" for steps in dict.fromkeys([ends[0], ends[-1]]))

@@ -14,6 +14,7 @@ from train_procgen.runs.files import write_whole
 
 _OWN_PATHS = re.compile(
     r"config\.json|progress(-test)?\.csv|\.lock|wandb\.log|videos/best-\d+\.mp4"
+    r"|evaluations\.json|sweep\.(log|failure)|\.sweep-lock"
     r"|checkpoints(/(\d+|.*\.safetensors))?|(tensorboard|wandb|set-aside-[^/]*)/.*",
     re.IGNORECASE,  # some file systems ignore case
 )
@@ -27,6 +28,14 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[Path, str])
             if problem := _problem(Path(output), taken):
                 raise UsageError(f"--{flag} {output} is not allowed: {problem}")
             taken[os.path.realpath(output)] = f"the file of --{flag}"
+
+
+def require_empty(flag: str, folder: str) -> None:
+    """Refuse a folder, for many files, in which one of them could replace another's."""
+    if os.path.exists(folder) and not (os.path.isdir(folder) and not any(Path(folder).iterdir())):
+        raise UsageError(f"--{flag} {folder} is not allowed: use a new or empty folder")
+    if belongs_to_a_run(Path(folder, "0.npz")) or belongs_to_a_run(Path(folder)):
+        raise UsageError(f"--{flag} {folder} is not allowed: it belongs to a run")
 
 
 def _problem(path: Path, taken: Mapping[str, str]) -> str | None:

@@ -10,10 +10,10 @@ from typing import IO
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-def take_lock(path: Path) -> IO[bytes]:
+def take_lock(path: Path, patience: float = 0.5) -> IO[bytes]:
     """The lock is held until the file is closed. Raises BlockingIOError if another job has it."""
     file = path.open("ab")
-    deadline = time.monotonic() + 0.5  # a job that was just killed may take a moment to go
+    deadline = time.monotonic() + patience  # a job that was just killed may take a moment to go
     while True:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -23,7 +23,17 @@ def take_lock(path: Path) -> IO[bytes]:
                 # A lock made of a file's existence would outlive a killed job and block its resume.
                 warnings.warn(f"{path} cannot be locked: start no second job on it", stacklevel=1)
                 return file
-            if time.monotonic() > deadline:
+            if time.monotonic() >= deadline:
                 file.close()
                 raise
         time.sleep(0.05)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a job holds the lock now. Nothing is written."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

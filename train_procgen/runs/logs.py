@@ -5,6 +5,7 @@ import io
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,18 @@ def read_rows(path: Path, last_update: float = float("inf")) -> list[Row]:
     if problems and len(rows) < last_update:
         raise _unreadable(path, *problems[0])
     return [rows[update] for update in sorted(rows)]
+
+
+def last_row(path: Path) -> dict[str, float]:
+    """The numbers of the last whole line, without reading the rest. There may be none."""
+    with suppress(OSError, ValueError, IndexError), path.open("rb") as file:
+        header = file.readline()
+        file.seek(max(len(header), path.stat().st_size - 2**16))
+        lines = [
+            line.decode().strip().split(",") for line in (header, file.read().split(b"\n")[-2])
+        ]
+        return {name: float(cell) for name, cell in zip(*lines, strict=True) if cell}
+    return {}
 
 
 def _unreadable(path: Path, line: int, cause: str) -> UsageError:

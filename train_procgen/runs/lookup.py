@@ -114,5 +114,29 @@ def find_checkpoints(path: Path, which: str, report: Report) -> Iterator[Found]:
         yield from newest_first
 
 
+def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder in and below `top`, once, with its files' names. Hidden ones are left out."""
+    seen = set()
+    for folder, inner, names in os.walk(top, followlinks=True):
+        is_new = os.path.realpath(folder) not in seen
+        seen.add(os.path.realpath(folder))
+        ours = ("tensorboard", "wandb", "checkpoints") if "config.json" in names else ()
+        wanted = (n for n in inner if n not in ours and not n.startswith((".", "set-aside-")))
+        inner[:] = sorted(wanted) if is_new else []
+        if is_new:
+            yield Path(folder), sorted(name for name in names if not name.startswith("."))
+
+
+def runs_at(path: str | os.PathLike[str], report: Report) -> list[str]:
+    """`path` itself, or if it is a folder of runs, those that have a checkpoint."""
+    top = Path(os.path.expanduser(path))
+    is_run = os.path.isdir(top / "checkpoints") or _candidates(top, any_name=False)
+    found = [] if is_run else [folder for folder, names in walk(top) if "config.json" in names]
+    saved = [folder for folder in found if numbered_checkpoints(folder / "checkpoints")]
+    for folder in (folder for folder in found if saved and folder not in saved):
+        report(f"warning: passing over {folder}: it has no checkpoint")
+    return list(map(str, saved)) or [str(path)]
+
+
 def checkpoint_path(folder: Path, update: int) -> Path:
     return folder / f"{update:06d}{SUFFIX}"

@@ -3,12 +3,20 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from train_procgen.config.environment import EnvConfig
 from train_procgen.config.evaluation import AgentConfig
-from train_procgen.config.kinds import Listed, Several, Switch, Truth, nearest, require_utf8
+from train_procgen.config.kinds import (
+    Listed,
+    Repeated,
+    Several,
+    Switch,
+    Truth,
+    nearest,
+    require_utf8,
+)
 from train_procgen.config.options import Options, convert
 from train_procgen.config.training import ComputeConfig
 from train_procgen.errors import UsageError
@@ -18,10 +26,16 @@ from train_procgen.methods import user_options
 class Flags(argparse.ArgumentParser):
     """A parser whose `read` returns only the flags that were typed.
 
-    Presets and stored runs can then fill in the rest.
+    Presets and stored runs can then fill in the rest. `complete` adds what counts as typed.
     """
 
-    def __init__(self, command: str, description: str) -> None:
+    def __init__(
+        self,
+        command: str,
+        description: str,
+        complete: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    ) -> None:
+        self._complete = complete
         super().__init__(
             prog=f"train-procgen {command}",
             description=description,
@@ -48,7 +62,7 @@ class Flags(argparse.ArgumentParser):
         """Add the options of the parts that `arguments` name. This imports the user's code."""
         typed = vars(self.parse_known_args([a for a in arguments if a not in ("-h", "--help")])[0])
         checked = {n: convert(self._fields[n], value) for n, value in typed.items() if n != "paths"}
-        for title, fields in user_options(checked).items():
+        for title, fields in user_options(self._complete(checked)).items():
             new = [field for name, field in fields.items() if self._fields.get(name) is not field]
             self.add_options(title, new, inherited=self._needs_path)
 
@@ -71,6 +85,8 @@ class Flags(argparse.ArgumentParser):
             shape: dict[str, Any] = {"nargs": "+"} if isinstance(kind, Several) else {}
             if isinstance(kind, Listed) and kind.repeatable:
                 shape["action"] = "extend"
+            if isinstance(kind, Repeated):
+                shape["action"] = "append"
             if isinstance(kind, Truth):
                 shape = {"nargs": "?", "const": True}
             group.add_argument(*names, metavar=kind.metavar, help=text.replace("%", "%%"), **shape)
@@ -94,7 +110,7 @@ class Flags(argparse.ArgumentParser):
             require_utf8(path)
         if self._needs_path and not given["paths"]:
             raise UsageError("give the path of a run folder or a checkpoint (see --help)")
-        return given
+        return self._complete(given)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
@@ -105,7 +121,8 @@ def evaluation_flags(
 ) -> Flags:
     """Make the parser of `evaluate`, `dropout` or `render`, with the options `own` first."""
     flags = Flags(command, about)
-    flags.add_paths("PATH [PATH ...]" if several else "PATH", "a run folder or a checkpoint")
+    about_paths = f"a run folder{', a folder of them' * several} or a checkpoint"
+    flags.add_paths("PATH [PATH ...]" if several else "PATH", about_paths)
     flags.add_group(own)
     flags.add_group(AgentConfig)
     flags.add_group(EnvConfig, inherited=True)

@@ -5,9 +5,11 @@ from itertools import groupby
 from typing import Any
 
 from train_procgen.config.environment import EnvConfig
-from train_procgen.terminal.screen import say, show_table
+from train_procgen.parallel.launcher import terminal_width
+from train_procgen.terminal.screen import say, show_table, wrap
 
 Entry = Mapping[str, Any]
+_METHOD_WIDTH = 18
 
 
 def describe_levels(env: EnvConfig) -> str:
@@ -64,21 +66,18 @@ def show_dropout(results: Sequence[Entry]) -> None:
     show_table(header, rows, text_columns=1)
 
 
-def show_final_scores(rows: Sequence[Entry]) -> None:
-    lines = []
-    for row in rows:
-        over_games = row["measure"] != "return"
-        cells = [row["group"], row["measure"] if over_games else row["game"], str(row["runs"])]
-        cells.append("-" if row["steps"] is None else f"{row['steps']:,}")
-        for name in ("train", "test", "gap"):
-            mean, low, high = (
-                _number(row[name + s], 2 + over_games) for s in ("", "_low", "_high")
-            )
-            cells.append(mean if low == high else f"{mean} ({low} to {high})")
-        lines.append(cells)
-    show_table(["group", "game", "runs", "steps", "train", "test", "gap"], lines, text_columns=2)
-    if any(row["runs"] > 1 and row["measure"] == "return" for row in rows):
-        say("In brackets: the range of a game's runs, or a 95% stratified bootstrap interval.")
+def show_paper_table(about: str, header: list[str], blocks: list[list[list[str]]]) -> None:
+    """Methods that do not fit side by side go into a further table."""
+    say(about)
+    gap = [[""] * len(header)]
+    rows = [row for block in blocks for row in gap + block][1:]
+    room = min(terminal_width() or 160, 160) - max(len(row[0]) for row in rows)
+    count = max(1, room // (_METHOD_WIDTH + 2))
+    for first in range(1, len(header), count):
+        labels = [wrap(label, _METHOD_WIDTH) for label in header[first : first + count]]
+        cells = [[row[0], *row[first : first + count]] for row in rows]
+        show_table([header[0], *labels], cells, text_columns=1)
+        say("")
 
 
 def _warn_of_capped(entries: Sequence[Entry]) -> None:

@@ -4,7 +4,9 @@ Printing never fails: a run must outlive a closed terminal or pipe.
 """
 
 import os
+import re
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
@@ -62,6 +64,13 @@ def say(message: str) -> None:
     stream = SafeStream(sys.stderr, 2) if message.startswith("warning") else SafeStream(sys.stdout)
     stream.write(f"{message}\n")
     stream.flush()  # under mpiexec, nothing is line-buffered
+
+
+def wrap(label: str, width: int) -> str:
+    """Break a name into lines, at spaces and also after the _ and / of a path."""
+    wrapper = textwrap.TextWrapper(width, break_on_hyphens=False)
+    wrapper.wordsep_simple_re = re.compile(r"(\s+|(?<=[-_/]))")
+    return wrapper.fill(label)
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:

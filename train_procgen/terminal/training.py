@@ -61,7 +61,7 @@ class UpdateDisplay:
         }
         parts = [f"{name} {value:.2f}" for name, value in returns.items() if value is not None]
         parts.append(f"{plan.global_batch / pace:,.0f} steps/s")
-        parts.append(f"{_duration(pace * (plan.updates - update))} left")
+        parts.append(f"{duration(pace * (plan.updates - update))} left")
         self._phase_shown_at = -math.inf
         if self._on_terminal:
             self._advance(update, "  ".join(parts))
@@ -85,6 +85,6 @@ def showing_updates(plan: Plan, done: int) -> Iterator[UpdateDisplay]:
         yield UpdateDisplay(plan, done, advance)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     minutes, whole_seconds = divmod(round(seconds), 60)
     return f"{minutes // 60:,}:{minutes % 60:02}:{whole_seconds:02}"

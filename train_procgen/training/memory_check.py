@@ -28,17 +28,23 @@ def check_hosts(
 ) -> None:
     """All ranks call this together. If any host lacks the memory or the GPU, all refuse."""
     share, problem = host.share_host(workers), None
-    algorithm, addons = make_parts(config, code)
-    has_next_obs = any("next_obs" in part.needs for part in (algorithm, *addons))
     try:
-        host.refuse_absent_gpu(config.device, config.precision)
-        why_not_native(config, network)  # it refuses a --kernel native that cannot be had
-        _check_memory(config, share, network, max(1, algorithm.buffer_size) + has_next_obs)
+        check_host(config, share, network, code)
     except UsageError as refusal:
         problem = refusal
     for found in workers.world.exchange(problem):
         if found:
             raise found
+
+
+def check_host(
+    config: TrainConfig, share: host.Share, network: NetworkSpec, code: UserCode
+) -> None:
+    algorithm, addons = make_parts(config, code)
+    has_next_obs = any("next_obs" in part.needs for part in (algorithm, *addons))
+    host.refuse_absent_gpu(config.device, config.precision)
+    why_not_native(config, network)  # it refuses a --kernel native that cannot be had
+    _check_memory(config, share, network, max(1, algorithm.buffer_size) + has_next_obs)
 
 
 def _check_memory(

@@ -38,8 +38,7 @@ TOLERANCES = {  # the largest relative errors that count as agreement
     "bfloat16": {"forward": 0.06, "gradient": 0.25, "step": 1e-3},
 }
 _SAMPLES, _FRAMES = 9, 2
-_GAME = {"env_name": "starpilot", "distribution_mode": "easy", "seed": 0}
-_SHORT_UPDATE = {"nsteps": 4, "nminibatches": 1}  # a CPU's speed does not depend on the batch
+_GAME: dict[str, Any] = {"env_name": "starpilot", "distribution_mode": "easy", "seed": 0}
 
 
 def check(hardware: ComputeConfig, world: Ranks) -> None:
@@ -50,7 +49,7 @@ def check(hardware: ComputeConfig, world: Ranks) -> None:
     config = TrainConfig(**hardware.as_dict() | _GAME)
     compute = choose_compute(config, WorkerGroup(world), NetworkSpec())
     if compute.device == CPU:
-        config = replace(config, **_SHORT_UPDATE)
+        config = replace(config, nsteps=4, nminibatches=1)  # a whole update would take minutes
     agent = _agent_on(compute, config)
     errors = _errors(agent, _agent_on(Compute(CPU, "float32", 1, None, xla=False), config))
     failed = [

@@ -26,6 +26,7 @@ from train_procgen.methods import (
 )
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runs.checkpoint import Checkpoint
+from train_procgen.runs.experiment import describe_start
 from train_procgen.runs.folder import RunFolder
 from train_procgen.runs.lookup import find_checkpoints
 from train_procgen.runs.metadata import RunMetadata, read_metadata
@@ -163,6 +164,8 @@ def _from_stored_weights(
         notes.append(
             f"warning: {path} {known}, and without --env_name this run plays {plan.config.env_name}"
         )
+    if parent := describe_start(checkpoint.settings, checkpoint.update, plan.config.env_name):
+        settings["origin"] = {**(plan.config.origin or {}), "started_from": parent}
     return StartState(plan.changed(*notes, **settings), checkpoint.network, checkpoint=weights)
 
 

@@ -1,0 +1,137 @@
+"""A sweep file's runs, and what is refused before any of them starts."""
+
+import json
+
+import pytest
+from studies import write_run
+from support import ROOT, assert_same_run, call, needs_procgen, train
+
+from train_procgen.parallel import cuda
+from train_procgen.sweeps import local
+from train_procgen.sweeps.file import read_sweep
+
+HEAD = 'log_dir = "logs"\ngames = ["starpilot", "miner"]\nseeds = [0, 1]\n'
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    def sweep(text, *flags, code=0):
+        (tmp_path / "study.toml").write_bytes(text.encode())
+        return call("sweep", "study.toml", *flags, code=code, cwd=tmp_path)
+
+    return sweep
+
+
+def test_the_manuals_file_as_an_editor_on_windows_saves_it(sweep, tmp_path):
+    text = (ROOT / "docs" / "sweeps.md").read_text().split("```toml\n")[1].partition("```")[0]
+    listed = sweep("\ufeff" + text.replace("\n", "\r\n"), "--dry_run").stdout
+    assert "12 run(s)" in listed and "mpiexec -np 2 train-procgen evaluate" in listed
+    study = read_sweep(tmp_path / "study.toml")
+    assert study.labels == ["PPO", "Impoola, lr 0.0005", "Impoola, lr 0.001"]
+    last = study.runs[-1]
+    assert (last.name, last.ranks, last.settings["lr"]) == (
+        "Impoola-lr-0.001/miner/seed-1",
+        2,
+        1e-3,
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["study.toml"]
+
+
+@pytest.mark.parametrize("name", ["easy-all", "easy-200", "hard-all", "hard-500"])
+def test_the_papers_experiments(tmp_path, name):
+    listed = call("sweep", ROOT / "examples" / "sweeps" / f"{name}.toml", "--dry_run", cwd=tmp_path)
+    steps = 24_985_600 if "easy" in name else 199_950_336
+    assert (
+        listed.stdout.endswith(f"48 run(s) of {48 * steps:,} steps in all\n") and not listed.stderr
+    )
+
+
+def test_lists_budgets_and_placeholders(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'{HEAD}[settings]\ntotal_timesteps = 1e6\nload_path = "a/{{game}}-{{seed}}"\n[methods.A]\n'
+        'global_timesteps = 2e6\nregularizer = ["l2", "drac"]\ndepths = [[16], [16, 32]]\n'
+    )
+    first, second = (run.settings for run in read_sweep(tmp_path / "s.toml").runs[:2])
+    assert (first["label"], second["depths"]) == ("A, depths 16", (16, 32))
+    assert (first["regularizer"], first["load_path"]) == (("l2", "drac"), "a/starpilot-0")
+    assert first["global_timesteps"] == 2_000_000 and "timesteps_per_proc" not in first
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"{HEAD}[methods.A]\n[methods.B]\nlr = -1", "the method B: lr -1 is not allowed"),
+        (f"{HEAD}[methods.A]\nlr = true", "lr True is not allowed"),
+        (f"{HEAD}[methods.A]\nnetwrk = 'mlp'", "no option netwrk (did you mean network?)"),
+        (f"{HEAD}[methods.A]\ndistribution_mode = 'extreme'", "A/miner/seed-0"),
+        (f"{HEAD}[methods.A]\naddon = 'absent:Addon'", "there is no module absent"),
+        (f"{HEAD}[methods.A]\nnum_envs = 1e8", "cannot fit in memory"),
+        (f"{HEAD}[methods.A]\nseed = 1", "use seeds"),
+        (f"{HEAD}[methods.A]\nnetwork = impoola", "line 5"),
+        (f"{HEAD}[methods.lr0.1]", "needs quotes"),
+        (f"{HEAD}[methods.'a b']\n[methods.'A/b']", "would share the folder"),
+        (f"{HEAD}[methods.A]\nlr = {[*range(99)]}\nlam = {[1] * 99}", "limit of 10,000 runs"),
+        (f"{HEAD}lr = 1\n[methods.A]", "it goes under [settings]"),
+        (f"{HEAD}[methods.A]\n[evaluate]\nepisodes = 0", "[evaluate]: episodes 0"),
+        (f"{HEAD}[methods.A]\n[slurm]\nntasks = 2", "cannot set ntasks"),
+        (HEAD, "it has no method"),
+        (HEAD.replace("1]", "0]") + "[methods.A]", "none twice"),
+        (HEAD.replace("[0, 1]", "3") + "[methods.A]", "seeds must be a list"),
+        (HEAD.replace("miner", "minor") + "[methods.A]", "did you mean miner"),
+    ],
+)
+def test_one_bad_run_refuses_all(sweep, tmp_path, text, words):
+    [message] = sweep(text, code=2).stderr.splitlines()
+    assert words in message and not (tmp_path / "logs").exists()
+
+
+def test_a_method_that_has_begun_cannot_change_even_by_omission(sweep, tmp_path):
+    write_run(tmp_path / "logs/A/miner/seed-1", env_name="miner", seed=1, label="A", lr=0.1)
+    text = f"{HEAD}[methods.A]\npreset = 'easy-200'\n"
+    assert "lr 0.1 (now 0.0005)" in sweep(text, code=2).stderr
+    assert "1 stopped, 3 waiting" in sweep(f"{text}lr = 0.1", "--status").stdout
+
+
+def test_jobs_divide_the_cores_and_the_gpus(monkeypatch):
+    monkeypatch.setattr(local.os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8})
+    monkeypatch.setattr(cuda, "cards", lambda: [None] * 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+
+    def dealt(jobs):
+        return [(s.cores, s.environment["CUDA_VISIBLE_DEVICES"]) for s in local.deal_out(jobs)]
+
+    assert dealt(2) == [([0, 1], "5"), ([2, 3, 8], "7")]
+    assert dealt(4) == [([0], "5"), ([1], "5"), ([2], "7"), ([3, 8], "7")]
+
+
+@needs_procgen
+def test_train_repeats_a_run_from_its_config_with_flags_on_top(tmp_path):
+    train(tmp_path / "a", 2, "--algorithm", "daac", "--daac_value_epochs", 1, "--label", "Mine")
+    result = call("train", "--config", tmp_path / "a" / "config.json", "--log_dir", tmp_path / "b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert not result.stderr
+
+    (tmp_path / "t.toml").write_text(
+        "depths = [2]\nnum_envs = 1\nnsteps = 8\nglobal_timesteps = 1e6\nlr = 0.1\nclip_vf = false"
+    )
+    call(
+        "train",
+        "--config",
+        "t.toml",
+        "--total_timesteps",
+        8,
+        "--lr",
+        0.2,
+        "--log_dir",
+        "c",
+        cwd=tmp_path,
+    )
+    settings = json.loads((tmp_path / "c" / "config.json").read_text())["settings"]
+    assert [settings[name] for name in ("lr", "clip_vf", "global_timesteps")] == [0.2, False, 8]
+
+
+def test_a_runs_config_never_imports_code(tmp_path):
+    (tmp_path / "trap.py").write_text("open('imported', 'w')")
+    write_run(tmp_path / "a", addon=("trap:Addon",))
+    assert "pass --addon again" in call("train", "--config", "a", code=2, cwd=tmp_path).stderr
+    assert not (tmp_path / "imported").exists()

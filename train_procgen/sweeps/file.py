@@ -1,0 +1,178 @@
+"""Reads a sweep file, and lists the runs that it describes."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from train_procgen.config.evaluation import AgentConfig, EvaluateConfig
+from train_procgen.config.games import GAMES
+from train_procgen.config.kinds import Several, Whole, nearest
+from train_procgen.config.options import option
+from train_procgen.errors import UsageError
+from train_procgen.runs.settings_file import FIELDS, as_typed, overridden, read_toml
+
+_KEYS = ("log_dir", "games", "seeds", "ranks", "settings", "methods", "evaluate", "slurm")
+_SET_BY_THE_SWEEP = {
+    "env_name": "use games",
+    "seed": "use seeds",
+    "label": "it is the method's name",
+    "log_dir": "it goes above the first table",
+    "games": "it goes above the first table",
+    "seeds": "it goes above the first table",
+    "resume": "a sweep always resumes",
+}
+_RANKS = option(1, Whole(1, 100_000), "the ranks of each run")
+_RANKS.name = "ranks"
+EVALUATION = {
+    field.name: field
+    for group in (EvaluateConfig, AgentConfig)
+    for field in dataclasses.fields(group)
+    if field.name in ("episodes", "checkpoint", "seed", "deterministic", "max_steps")
+}
+_MOST_RUNS = 10_000
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    name: str  # its folder within the sweep's
+    folder: Path
+    settings: dict[str, Any]  # the train command's flags
+    ranks: int
+    evaluation: dict[str, Any]  # the evaluate command's flags
+
+
+@dataclass(frozen=True)
+class Sweep:
+    path: Path
+    log_dir: Path
+    runs: list[SweepRun]  # a whole seed comes before the next, so that a table fills early
+    slurm: dict[str, Any]  # options of sbatch
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(run.settings["label"] for run in self.runs))
+
+
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Say where an error is, and name settings as a file does, without a flag's dashes."""
+    try:
+        yield
+    except UsageError as error:
+        message = re.sub(r"(?<![\w/-])--(?=\w)", "", str(error))
+        raise UsageError(f"{place}: {message}") from None
+
+
+def read_sweep(path: Path) -> Sweep:
+    content = read_toml(path)
+    with within(path):
+        for key in content.keys() - set(_KEYS):
+            hint = ": it goes under [settings]" if key in FIELDS else nearest(key, _KEYS)
+            raise UsageError(f"{key} is not one of {', '.join(_KEYS)}{hint}")
+        for key in (key for key in ("log_dir", "games", "seeds") if key not in content):
+            raise UsageError(f"{key} is missing. It goes above the first table")
+        log_dir = Path(as_typed({"log_dir": content["log_dir"]})["log_dir"])
+        games = _distinct(
+            "games", "env_name", GAMES if content["games"] == "all" else content["games"]
+        )
+        if not isinstance(content["seeds"], list):
+            raise UsageError("seeds must be a list, such as [0, 1, 2]")
+        seeds, evaluation = _distinct("seeds", "seed", content["seeds"]), _evaluation(content)
+        methods = _methods(content, _MOST_RUNS // (len(games) * len(seeds)))
+        runs = []
+        for seed, game, (label, settings) in product(seeds, games, methods):
+            name = f"{_folder_name(label)}/{_folder_name(game)}/seed-{seed}"
+            own = settings | {"env_name": game, "seed": seed, "label": label}
+            if start := own.get("load_path"):
+                own["load_path"] = start.replace("{game}", game).replace("{seed}", str(seed))
+            own["log_dir"], ranks = str(log_dir / name), own.pop("ranks", 1)
+            runs.append(SweepRun(name, log_dir / name, own, ranks, evaluation))
+        for name, count in Counter(run.name.casefold() for run in runs).items():
+            if count > 1:
+                raise UsageError(f"{count} runs would share the folder {name}: rename a method")
+        return Sweep(path, log_dir, runs, _table(content, "slurm"))
+
+
+def _table(content: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(table := content.get(key, {}), dict):
+        raise UsageError(f"{key} must be a table, which begins with a line in square brackets")
+    return table
+
+
+def _distinct(key: str, setting: str, values: Any) -> list[Any]:
+    with within(key):
+        listed = values if isinstance(values, list | tuple) else [values]
+        checked = [as_typed({setting: value})[setting] for value in listed]
+        if not checked or len(set(checked)) < len(checked):
+            raise UsageError("give at least one, and none twice")
+    return checked
+
+
+def _evaluation(content: Mapping[str, Any]) -> dict[str, Any]:
+    with within("[evaluate]"):
+        table = _table(content, "evaluate")
+        for key in table.keys() - EVALUATION.keys():
+            raise UsageError(f"{key} is not one of {', '.join(EVALUATION)}")
+        if table.get("checkpoint") == "best":
+            raise UsageError("checkpoint best would choose on the test levels: use latest or all")
+        return {name: field.default for name, field in EVALUATION.items()} | as_typed(
+            table, EVALUATION
+        )
+
+
+def _methods(content: Mapping[str, Any], most: int) -> list[tuple[str, dict[str, Any]]]:
+    """Each method's label and settings, once for each point of its grid."""
+    shared = {"ranks": content.get("ranks", 1)} | _table(content, "settings")
+    tables = _table(content, "methods")
+    if not tables:
+        raise UsageError("it has no method. [methods.PPO] is one that changes no setting")
+    methods: list[tuple[str, dict[str, Any]]] = []
+    for name in tables:
+        with within(f"the method {name}"):
+            settings = overridden(_choices(shared), _choices(_table(tables, name)))
+            if len(methods) + prod(map(len, settings.values())) > most:
+                raise UsageError(f"the sweep has more than the limit of {_MOST_RUNS:,} runs")
+            for values in product(*settings.values()):
+                point = dict(zip(settings, values, strict=True))
+                varied = [f"{k} {_spell(v)}" for k, v in point.items() if len(settings[k]) > 1]
+                methods.append((as_typed({"label": ", ".join([name, *varied])})["label"], point))
+    return methods
+
+
+def _choices(table: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Each setting's values. A list is a grid, unless the setting itself takes a list."""
+    choices = {}
+    for key, value in table.items():
+        if key in _SET_BY_THE_SWEEP:
+            raise UsageError(f"{key} cannot be set here: {_SET_BY_THE_SWEEP[key]}")
+        if isinstance(value, dict):
+            raise UsageError(f'{key} is a table. A name with a dot needs quotes: [methods."a.b"]')
+        takes_a_list = key in FIELDS and isinstance(FIELDS[key].metadata["kind"], Several)
+        is_grid = isinstance(value, list) and (
+            key == "preset" or not takes_a_list or all(isinstance(item, list) for item in value)
+        )
+        if value == []:
+            raise UsageError(f"{key} has an empty list")
+        typed = [
+            as_typed({key: v}, FIELDS | {"ranks": _RANKS}) for v in (value if is_grid else [value])
+        ]
+        [name] = typed[0]
+        choices[name] = [each[name] for each in typed]
+    return choices
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(_spell, value))
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def _folder_name(label: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", label).strip("-.") or "method"
