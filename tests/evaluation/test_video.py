@@ -110,14 +110,13 @@ def test_it_shows_the_very_episodes_that_evaluate_scored(tmp_path):
     how = ("--of_episodes", 3, "--plain", "--frames", "f")
     shown = call("render", run, *levels, *flags, *how, cwd=tmp_path).stdout
     assert shown.count("(as in evaluate --episodes 3)") == 2 and not list(tmp_path.glob("*.mp4"))
-    for index, (episode, name) in enumerate(
-        zip(chosen, ("train-000002", "test-000001"), strict=True)
-    ):
+    for index, (episode, number) in enumerate(zip(chosen, (2, 1), strict=True)):
         frames = sorted(tmp_path.glob(f"f/{index:02d}-level-{episode['level']}-*.png"))
         assert len(frames) == int(episode["length"])
         env = EnvConfig.pick(latest(run).settings).on_levels(int(episode["level"]), 1)
         game = make_env(env, 1, 0, render=True)
-        for action in np.load(tmp_path / "t" / f"0-{name}.npz")["actions"][:-1]:
+        name = f"0-{episode['levels']}-{number:06d}.npz"
+        for action in np.load(tmp_path / "t" / name)["actions"][:-1]:
             game.step(action[None])
         np.testing.assert_array_equal(Image.open(frames[-1]), game.render())
     assert "from stored evaluations" in call("graph", "e.json", cwd=tmp_path).stdout

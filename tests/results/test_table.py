@@ -152,8 +152,10 @@ def test_the_statistics_are_rliables(seed, games, runs, other_runs):
 
 
 @pytest.mark.learning
-def test_the_intervals_are_rliables():
+def test_the_intervals_are_rliables(monkeypatch):
     """Both are Monte Carlo estimates. 2,000 resamples place an end within about 2% of the width."""
+    # rliable needs arch 7, which calls this decorator as it was before pandas 3.
+    monkeypatch.setattr("pandas.util._decorators.deprecate_kwarg", lambda *_, **__: lambda f: f)
     from rliable import library, metrics
 
     def assert_close(ours, theirs):

@@ -65,7 +65,7 @@ def test_lists_budgets_and_placeholders(tmp_path):
         (f"{HEAD}[methods.A]\nnetwrk = 'mlp'", "no option netwrk (did you mean network?)"),
         (f"{HEAD}[methods.A]\ndistribution_mode = 'extreme'", "A/miner/seed-0"),
         (f"{HEAD}[methods.A]\naddon = 'absent:Addon'", "there is no module absent"),
-        (f"{HEAD}[methods.A]\nnum_envs = 1e8", "cannot fit in memory"),
+        (f"{HEAD}[methods.A]\nnum_envs = 1e5", "cannot fit in memory"),
         (f"{HEAD}[methods.A]\nseed = 1", "use seeds"),
         (f"{HEAD}[methods.A]\nnetwork = impoola", "line 5"),
         (f"{HEAD}[methods.lr0.1]", "needs quotes"),

@@ -68,7 +68,7 @@ def describe_origin(env: Any) -> dict[str, Any]:
         env = own.get("env") or own.get("venv") or next(iter(own.get("envs") or ()), None)
     *wrappers, core = (type(layer).__name__ for layer in layers)
     specs = [layer.spec for layer in layers if hasattr(getattr(layer, "spec", None), "kwargs")]
-    options = {**specs[0].kwargs, "max_episode_steps": specs[0].max_episode_steps} if specs else {}
+    options = {"max_episode_steps": specs[0].max_episode_steps, **specs[0].kwargs} if specs else {}
     plain = [f"{k}={v}" for k, v in sorted(options.items()) if isinstance(v, int | float | str)]
     found = {
         "env": specs[0].id if specs else core,

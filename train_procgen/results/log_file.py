@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array
+from train_procgen.config.kinds import require_utf8
 from train_procgen.errors import UsageError
 from train_procgen.results.series import Series
 from train_procgen.runs.files import read_at_most
@@ -69,6 +70,14 @@ def read_log(path: Path, wanted: Columns = Columns()) -> LogFile:
         raise UsageError(str(error)) from None
 
 
+def log_or_error(path: Path, wanted: Columns) -> LogFile | UsageError:
+    try:
+        require_utf8(path)
+        return read_log(path, wanted)
+    except UsageError as error:
+        return error
+
+
 def _key(name: str) -> str:
     """Old baselines wrote no `misc/` prefix, and some forks write capitals."""
     return name.strip().lower().removeprefix("misc/")
@@ -98,7 +107,8 @@ def _parse(lines: list[str], wanted: Columns) -> LogFile:
     steps = columns[clock] if clock else rows * (wanted.steps_per_row or 1)
     _, firsts, kinds = np.unique(steps, return_index=True, return_inverse=True)
     values = np.column_stack([columns[name] for name in names])
-    same = np.isclose(values, values[firsts[kinds]], 0, 0, equal_nan=True).all(axis=1)
+    bits = values.view(np.int64)  # so that nan equals nan
+    same = (bits == bits[firsts[kinds]]).all(axis=1)
     for row in np.flatnonzero(~same):
         raise UsageError(
             f"line {table.line_numbers[row]}: step {steps[row]:.0f} is logged twice: keep one run "
@@ -205,7 +215,6 @@ class _Table:
                 keep_default_na=False,
                 na_values=() if dtype else ("", "nan"),
                 low_memory=False,
-                float_precision="round_trip",
             )
         except ValueError as error:
             raise UsageError(f"it is not a table: {error}") from None

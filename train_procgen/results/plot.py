@@ -20,7 +20,7 @@ from train_procgen.terminal.screen import wrap
 
 _LINES = {TRAIN: "-", TEST: "--"}
 _MARKERS = "os^D"  # one for each of the paper's experiments
-_MOST_POINTS = 400  # of a curve. More would not show, and would make a PDF slow
+_MOST_POINTS = 250  # of a curve. More would not show, and would make a PDF slow
 _INCHES_PER_LETTER, _INCHES_PER_LINE = 0.085, 0.21  # of the legend
 
 
@@ -72,10 +72,13 @@ def plot_curves(groups: Sequence[Group], splits: Sequence[str], config: GraphCon
                 if curve:
                     look = split if len(splits) > 1 else TRAIN  # a split that is alone is solid
                     _draw(axes, curve, look, style, joined=alone, crowd=len(groups) * len(splits))
-        axes.set_title(title, parse_math=False)
+        axes.set_title(
+            title, y=1, parse_math=False
+        )  # with a given place, the layout is far quicker
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         if index % columns == 0:

@@ -1,29 +1,27 @@
 """Draws runs' learning curves, with OpenAI's if asked, and tabulates and compares their scores."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from train_procgen.config.kinds import nearest
 from train_procgen.config.presets import PRESETS
 from train_procgen.errors import UsageError
 from train_procgen.results import estimators
+from train_procgen.results.caveats import caveats
 from train_procgen.results.foreign import LEVELS_ARE_A_GUESS, some_of
 from train_procgen.results.groups import Group, group_runs
 from train_procgen.results.options import GraphConfig, OutputConfig, ReadingConfig
 from train_procgen.results.published import paper_experiment, paper_levels, published_runs
+from train_procgen.results.scores import SPLITS, Scores, comparisons
 from train_procgen.results.series import EVALUATIONS, TEST, TRAIN, Run
 from train_procgen.results.sources import RunFinder
+from train_procgen.results.table import make_table
 from train_procgen.runs.exports import check_outputs, write_csv, write_json
 from train_procgen.runs.files import replacing, write_whole
 from train_procgen.runs.study import read_methods
 from train_procgen.terminal.results import show_paper_table
 from train_procgen.terminal.screen import say
-
-if TYPE_CHECKING:
-    from train_procgen.results.scores import Scores
 
 
 def graph(given: Mapping[str, Any]) -> None:
@@ -78,19 +76,16 @@ def _show(
     config: GraphConfig,
     files: OutputConfig,
 ) -> None:
-    # matplotlib and SciPy are slow to load, so bad input is refused before them.
-    from train_procgen.results.caveats import caveats
+    # matplotlib is slow to load, so bad input is refused before it.
     from train_procgen.results.comparison_plot import plot_comparison
     from train_procgen.results.plot import plot_curves
-    from train_procgen.results.scores import SPLITS, Scores, comparisons
-    from train_procgen.results.table import make_table
 
     everyone = [Scores(group) for group in scored]
     splits = [s for s in SPLITS if config.split in (None, s) and any(e.has(s) for e in everyone)]
     if not splits:
         raise UsageError(
-            f"no run has a {config.split or 'final'} score. Test workers, --eval_interval and evaluate "
-            "--store give one, on runs with a limited number of levels"
+            f"no run has a {config.split or 'final'} score. On a limited number of levels, "
+            "test workers, --eval_interval and evaluate --store give test scores"
         )
     main = TEST if TEST in splits else splits[0]
     for group in scored if config.normalize_and_reduce or files.comparison else ():
@@ -136,7 +131,7 @@ def _save(figure: Any, path: Path) -> None:
     from matplotlib import rc_context
 
     with replacing(path) as scratch, rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3
-        figure.savefig(scratch, format=path.suffix[1:].lower() or path.name[1:], dpi=150)
+        figure.savefig(scratch, format=path.suffix[1:].lower() or path.name[1:], dpi=120)
 
 
 def _named(label: str, everyone: Sequence[Scores]) -> Scores:

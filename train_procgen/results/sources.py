@@ -3,16 +3,22 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import joblib
 import numpy as np
 
 from train_procgen.config.kinds import require_utf8
 from train_procgen.errors import UsageError
 from train_procgen.results.foreign import ForeignRuns, split_of
-from train_procgen.results.log_file import DEVIATION, ON_TRAINING_LEVELS, Columns, LogFile, read_log
+from train_procgen.results.log_file import (
+    DEVIATION,
+    ON_TRAINING_LEVELS,
+    Columns,
+    LogFile,
+    log_or_error,
+)
 from train_procgen.results.options import ReadingConfig
 from train_procgen.results.series import (
     COLUMN,
@@ -32,6 +38,7 @@ from train_procgen.runs.metadata import RunMetadata, read_metadata
 _OWN_LOGS = ("progress.csv", "progress-test.csv")
 _SPLITS = {"train": TRAIN, "all": TRAIN, "test": TEST}  # by evaluate's names of levels
 _MOST_LISTED = 10
+_BYTES_PER_PROCESS = 60_000_000  # take about as long to read as a process takes to start
 
 
 @dataclass
@@ -104,23 +111,20 @@ class RunFinder:
         )
         ours = replace(usual, extra=wanted.extra, everything=self.everything)
 
-        def read(file: Path) -> LogFile | UsageError:
-            try:
-                require_utf8(file)
-                is_ours = wanted != ours and file.name in _OWN_LOGS and _is_a_run(file.parent)
-                return read_log(file, ours if is_ours else wanted)
-            except UsageError as error:
-                return error
+        def columns(file: Path) -> Columns:
+            is_ours = wanted != ours and file.name in _OWN_LOGS and _is_a_run(file.parent)
+            return ours if is_ours else wanted
 
-        logs = {}
-        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:  # pandas parses in parallel
-            for file, log in zip(files, pool.map(read, files), strict=True):
-                if isinstance(log, LogFile):
-                    logs[file] = log
-                elif file in named:
-                    raise UsageError(f"cannot read {file}: {log}")
-                else:
-                    self._pass_over(file, log)
+        size, logs = sum(file.stat().st_size for file in files if os.path.isfile(file)), {}
+        in_parallel = joblib.Parallel(min(joblib.cpu_count(), 1 + size // _BYTES_PER_PROCESS))
+        read = in_parallel(joblib.delayed(log_or_error)(file, columns(file)) for file in files)
+        for file, log in zip(files, read, strict=True):
+            if isinstance(log, LogFile):
+                logs[file] = log
+            elif file in named:
+                raise UsageError(f"cannot read {file}: {log}")
+            else:
+                self._pass_over(file, log)
         self.files += logs
         return logs
 

@@ -1,7 +1,7 @@
 """Aggregates over games and their intervals, after Agarwal et al. (arXiv 2108.13264).
 
-Each function takes one array of normalised scores per game, with the runs on `axis`. Games weigh
-the same, however many runs they have.
+Each function takes one array of normalised scores per game, with the runs on the first axis.
+Games weigh the same, however many runs they have.
 """
 
 import math
@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from train_procgen.arrays import Array
 
 Statistic = Callable[..., Any]
-_RESAMPLES = 10_000
+_BATCH = 1000  # resamples at a time
 
 
 class Estimate(NamedTuple):
@@ -25,26 +24,27 @@ class Estimate(NamedTuple):
     high: Any = None
 
 
-def mean_over_games(*games: Array, axis: int = -1) -> Any:
-    return np.mean([runs.mean(axis) for runs in games], axis=0)
+def mean_over_games(*games: Array) -> Any:
+    return np.mean([runs.mean(0) for runs in games], axis=0)
 
 
-def median_over_games(*games: Array, axis: int = -1) -> Any:
-    return np.median([runs.mean(axis) for runs in games], axis=0)
+def median_over_games(*games: Array) -> Any:
+    return np.median([runs.mean(0) for runs in games], axis=0)
 
 
-def interquartile_mean(*games: Array, axis: int = -1) -> Any:
-    """The mean of the middle half of all runs."""
-    each = min(math.lcm(*(runs.shape[axis] for runs in games)), 120)
-    even = [runs.repeat(max(1, round(each / runs.shape[axis])), axis) for runs in games]
-    ordered = np.moveaxis(np.sort(np.concatenate(even, axis), axis), axis, -1)
-    cut = ordered.shape[-1] // 4
-    return ordered[..., cut : ordered.shape[-1] - cut].mean(-1)
+def interquartile_mean(*games: Array) -> Any:
+    """The mean of the middle half of all runs. A game with fewer runs has each count for more."""
+    each = min(math.lcm(*map(len, games)), 120)
+    copies = np.concatenate([[max(1, round(each / len(runs)))] * len(runs) for runs in games])
+    scores, cut = np.concatenate(games).T, copies.sum() // 4
+    order = np.argsort(scores)
+    kept = np.diff(copies[order].cumsum(-1).clip(cut, copies.sum() - cut), prepend=cut)
+    return (np.take_along_axis(scores, order, -1) * kept).sum(-1) / (copies.sum() - 2 * cut)
 
 
-def optimality_gap(*games: Array, axis: int = -1) -> Any:
+def optimality_gap(*games: Array) -> Any:
     """How far the runs fall short of a normalised score of 1, on average."""
-    return 1 - mean_over_games(*(np.minimum(runs, 1) for runs in games), axis=axis)
+    return 1 - mean_over_games(*(np.minimum(runs, 1) for runs in games))
 
 
 AGGREGATES: dict[str, Statistic] = {
@@ -56,8 +56,8 @@ AGGREGATES: dict[str, Statistic] = {
 
 
 def aggregates(games: Sequence[Array]) -> dict[str, Estimate]:
-    def all_of_them(*samples: Array, axis: int = -1) -> Array:
-        return np.array([statistic(*samples, axis=axis) for statistic in AGGREGATES.values()])
+    def all_of_them(*samples: Array) -> Array:
+        return np.array([statistic(*samples) for statistic in AGGREGATES.values()])
 
     return dict(zip(AGGREGATES, _each(bootstrap(games, all_of_them)), strict=True))
 
@@ -68,35 +68,33 @@ def compare(ours: Sequence[Array], theirs: Sequence[Array]) -> list[Estimate]:
     That is the chance that one of our runs beats one of theirs on a random game. A tie is half.
     """
 
-    def both(*samples: Array, axis: int = -1) -> Array:
-        moved = [np.moveaxis(sample, axis, -1) for sample in samples]
-        first, second = moved[: len(ours)], moved[len(ours) :]
-        signs = [
-            np.sign(a[..., None] - b[..., None, :]) for a, b in zip(first, second, strict=True)
-        ]
-        wins = np.mean([(sign.mean((-2, -1)) + 1) / 2 for sign in signs], axis=0)
-        return np.array([interquartile_mean(*first) - interquartile_mean(*second), wins])
+    def both(*samples: Array) -> Array:
+        first, second = samples[: len(ours)], samples[len(ours) :]
+        leads = [np.sign(a[:, None] - b).mean((0, 1)) for a, b in zip(first, second, strict=True)]
+        difference = interquartile_mean(*first) - interquartile_mean(*second)
+        return np.array([difference, (np.mean(leads, axis=0) + 1) / 2])
 
-    return _each(bootstrap([*ours, *theirs], both))
+    return _each(bootstrap([*ours, *theirs], both, 2000))
 
 
 def performance_profile(games: Sequence[Array], thresholds: Array) -> Estimate:
     """For each threshold, the share of runs that score above it."""
 
-    def shares(*samples: Array, axis: int = -1) -> Any:
-        return mean_over_games(*(np.less.outer(thresholds, runs) for runs in samples), axis=axis)
+    def shares(*samples: Array) -> Any:
+        return mean_over_games(*(np.greater.outer(runs, thresholds) for runs in samples)).T
 
-    return bootstrap(games, shares, _RESAMPLES // 5)
+    return bootstrap(games, shares, 2000)
 
 
-def bootstrap(games: Sequence[Array], statistic: Statistic, count: int = _RESAMPLES) -> Estimate:
+def bootstrap(games: Sequence[Array], statistic: Statistic, count: int = 10_000) -> Estimate:
     """The statistic and its percentile interval, resampling the runs within each game."""
     if min(map(len, games)) < 2:
         return Estimate(statistic(*games))
-    found = stats.bootstrap(
-        games, statistic, n_resamples=count, batch=1000, method="percentile", random_state=0
-    )
-    return Estimate(statistic(*games), *found.confidence_interval)
+    rng, found = np.random.RandomState(0), []  # NumPy never changes this generator's stream
+    for _ in range(count // _BATCH):
+        draws = (rng.randint(len(runs), size=(_BATCH, len(runs))).T.copy() for runs in games)
+        found.append(statistic(*map(np.take, games, draws)))
+    return Estimate(statistic(*games), *np.percentile(np.concatenate(found, -1), (2.5, 97.5), -1))
 
 
 def _each(estimate: Estimate) -> list[Estimate]:
