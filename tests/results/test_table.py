@@ -144,7 +144,7 @@ def test_the_statistics_are_rliables(seed, games, runs, other_runs):
     for statistic, name in zip(statistics.AGGREGATES.values(), names, strict=True):
         assert statistic(*ours.T) == pytest.approx(getattr(metrics, f"aggregate_{name}")(ours))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(statistics, "bootstrap", lambda data, f: statistics.Estimate(f(*data)))
+        patch.setattr(statistics, "bootstrap", lambda data, f, _: statistics.Estimate(f(*data)))
         difference, probability = statistics.compare(ours.T, theirs.T)
     assert probability.value == pytest.approx(metrics.probability_of_improvement(ours, theirs))
     iqms = map(metrics.aggregate_iqm, (ours, theirs))

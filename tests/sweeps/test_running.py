@@ -55,7 +55,8 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
         job.kill()
         wait_until(lambda: not alive(processes), seconds=30)
     assert len(cores) == 2 and (cores[0].isdisjoint(cores[1]) or len(cores[0] | cores[1]) == 1)
-    assert 0 < latest(first).update < 40 and states(tmp_path)["PPO/starpilot/seed-0"] == "stopped"
+    wait_until(lambda: states(tmp_path)["PPO/starpilot/seed-0"] == "stopped", seconds=10)
+    assert 0 < latest(first).update < 40
 
     call(*running, cwd=tmp_path)
     assert call(*status, cwd=tmp_path).stdout.endswith("2 done\n")
@@ -66,7 +67,7 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
     assert "from stored evaluations" in call(*graph, cwd=tmp_path).stdout
     _, unseen = json.loads((first / "evaluations.json").read_text())["results"]
     table = (tmp_path / "table.tex").read_text()
-    assert r"game & PPO & PPO \& RAD \\" in table and "probability of improvement over PPO" in table
+    assert r"game & PPO & PPO \& RAD \\" in table and "IQM difference over PPO" in table
     assert f"starpilot & {unseen['mean_return']:.2f} & " in table
     assert len(rows(tmp_path / "seeds.csv")) == 2
     if shutil.which("pdflatex"):
@@ -79,7 +80,7 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
 @pytest.mark.process
 def test_a_failed_run_stops_no_other_and_is_reported_at_the_end(tmp_path):
     (tmp_path / "study.toml").write_text(
-        f'log_dir = "logs"\ngames = "CartPole-v1"\nseeds = [0]\n[settings]\n{TINY}'
+        f'log_dir = "logs"\ngames = "starpilot"\nseeds = [0]\n[settings]\n{TINY}'
         "total_timesteps = 96\nsave_interval = 1\n[methods.Bad]\nlr = 1e30\n[methods.Good]\n"
         f"ranks = 2\n{QUICK}checkpoint = 'all'"
     )
@@ -104,7 +105,7 @@ def test_a_job_array_requeues_one_task_and_goes_on_after_scancel(tmp_path_factor
         return slurm(SCRIPT, "sweep", "study.toml", *flags, cwd=tmp_path)
 
     folders = [tmp_path / f"my logs/it-s-PPO/starpilot/seed-{seed}" for seed in range(2)]
-    write(32 * 400)
+    write(32 * 200)
     with one_node_slurm(tmp_path_factory.mktemp("slurm"), "pmix") as slurm:
         array = re.search(r"submitted job (\d+)", sweep("--slurm"))[1]
         assert "2 with Slurm, 0 to do" in sweep("--slurm")
@@ -114,7 +115,7 @@ def test_a_job_array_requeues_one_task_and_goes_on_after_scancel(tmp_path_factor
         assert "1 running, 1 waiting" in sweep("--status")
         slurm("scancel", f"{array}_0")
         slurm.wait_for(f"{array}_0", "CANCELLED")
-        assert all(0 < latest(f).update == len(rows(f / "progress.csv")) < 400 for f in folders)
+        assert all(0 < latest(f).update == len(rows(f / "progress.csv")) < 200 for f in folders)
 
         slurm.start_again(f"{array}_1")
         assert "an array of 1 run(s)" in sweep("--slurm")

@@ -167,7 +167,9 @@ def test_a_launcher_from_another_mpi(refused):
     assert "started 4 ranks" in message and "another MPI" in message
 
 
-@pytest.mark.parametrize("name", ["train", "evaluate", "dropout", "render", "graph"])
+@pytest.mark.parametrize(
+    "name", ["train", "evaluate", "dropout", "render", "graph", "sweep", "check"]
+)
 @pytest.mark.process
 def test_help_is_shown_once_without_tensorflow(tmp_path, name):
     result = run(command(name, "--help", ranks=2), env=without_tensorflow(tmp_path))

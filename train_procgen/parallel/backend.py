@@ -4,6 +4,7 @@
 refused, before that. Some of TensorFlow's settings must be in the environment before it loads.
 """
 
+import gc
 import os
 import sys
 import warnings
@@ -48,10 +49,14 @@ def load_tensorflow() -> Any:
     # TensorFlow imports Keras if it can, and Keras imports much of SciPy. Those seconds are saved
     # by hiding Keras here. It still loads when a user's network first needs it.
     is_hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
+    was_collecting = gc.isenabled()
+    gc.disable()  # the import makes no garbage, and searching it for some takes a fifth of its time
     try:
         with quietly():
             import tensorflow
     finally:
+        if was_collecting:
+            gc.enable()
         if is_hidden:
             del sys.modules["keras"]
     return tensorflow

@@ -21,7 +21,7 @@ def plot_comparison(
     styles = styles_of([scores.group for scores in everyone])
     colours = {s.label: style["color"] for s, style in zip(everyone, styles, strict=True)}
     shown = [scores for scores in everyone if scores.aggregates[split]]
-    labels = {scores.label: wrap(scores.label, 30) for scores in shown}
+    labels = {scores.label: wrap(scores.label, 36) for scores in shown}
     lines = max(label.count("\n") + 1 for label in labels.values())
     heights = [0.9 + (0.1 + 0.17 * lines) * len(shown)] * 2
     heights[1] = max(3.0, heights[1])
@@ -42,7 +42,7 @@ def plot_comparison(
             found = {each.label: each.estimates[name] for each in own}
             _intervals(axes, found, {label: labels[label] for label in found}, colours)
             axes.axvline(even, color="0.3", linewidth=1, linestyle=":")
-            axes.set_title(name)
+            axes.set_title(wrap(name, 16))
             axes.set_xlabel(wrap(f"over {own[0].baseline}", 30), parse_math=False)
         panels[1].tick_params(labelleft=False)
     else:
@@ -55,6 +55,7 @@ def plot_comparison(
 def _intervals(
     axes: Axes, found: dict[str, Estimate], labels: dict[str, str], colours: dict[str, Any]
 ) -> None:
+    axes.use_sticky_edges = False  # or a bar's end would be the edge of the panel
     for row, (label, (value, low, high)) in enumerate(found.items()):
         if low is not None:
             axes.barh(row, high - low, 0.6, low, color=colours[label], alpha=0.7)
@@ -63,7 +64,6 @@ def _intervals(
         )
     axes.set_yticks(range(len(labels)), labels.values(), parse_math=False)
     axes.set_ylim(len(labels) - 0.5, -0.5)
-    axes.use_sticky_edges = False
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.tick_params(left=False)
     axes.grid(axis="x", alpha=0.3)

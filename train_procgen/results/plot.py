@@ -61,6 +61,8 @@ def plot_curves(groups: Sequence[Group], splits: Sequence[str], config: GraphCon
     rows, styles = math.ceil(len(titles) / columns), styles_of(groups)
     splits = [s for s in splits if any(s in run.series for g in groups for run in g.all_runs)]
     width, height = max(7.0, 2.6 * columns, 3.6 * min(columns, 3)), max(3.6, 2.1 * rows + 0.4)
+    if len(groups) > 6:  # room for the curves, and for two columns of long names
+        width, height = max(width, 9.6), max(height, 4.6)
     figure = Figure(figsize=(width, height), layout="constrained")
     alone = all(group.published for group in groups)
     for index, title in enumerate(titles):

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from train_procgen.results.scores import COMPARISONS, Comparison, Scores
 from train_procgen.results.series import GAP, TEST, TRAIN
 from train_procgen.results.statistics import AGGREGATES, Estimate
+from train_procgen.terminal.screen import wrap
 
+_LETTERS = 18  # in a line of a method's name in LaTeX
 _TITLES = {
     TRAIN: "Return on training levels",
     TEST: "Return on test levels",
@@ -17,7 +19,8 @@ _TITLES = {
 _LATEX = r"""% {about}
 % Compile this file alone, or \input it into a table of your paper. It uses booktabs if you load it.
 \expandafter\ifx\csname @nodocument\endcsname\relax \def\finishtable{{}}\else
-  \documentclass{{article}}\usepackage[landscape,margin=1cm]{{geometry}}\usepackage{{booktabs}}
+  \documentclass{{article}}\usepackage[papersize={{{width}cm,{height}cm}},margin=1cm]{{geometry}}
+  \usepackage{{booktabs}}
   \def\finishtable{{\end{{document}}}}\begin{{document}}\pagestyle{{empty}}\noindent\fi
 \providecommand{{\toprule}}{{\hline}}\providecommand{{\midrule}}{{\hline}}%
 \providecommand{{\bottomrule}}{{\hline}}%
@@ -60,14 +63,22 @@ class Table:
             """An interval goes in small type beneath its value, which keeps the columns narrow."""
             cells = [re.sub(r"-(?=\d)", "$-$", c).replace("±", r"$\pm$") for c in row[1:]]
             values, _, intervals = zip(*(cell.partition("\n") for cell in cells), strict=True)
-            first = " & ".join([text(row[0]), *values]) + r" \\"
+            name, _, rest = wrap(row[0], _LETTERS + 6).partition("\n")
+            first = " & ".join([text(name), *values]) + r" \\"
             small = (rf"{{\scriptsize {each}}}" if each else "" for each in intervals)
-            return f"{first}[-2pt]\n & {' & '.join(small)} \\\\" if any(intervals) else first
+            second = " & ".join([rf"\quad {text(' '.join(rest.split()))}" if rest else "", *small])
+            return f"{first}[-2pt]\n{second} \\\\" if rest or any(intervals) else first
 
-        header = " & ".join(map(text, self.header)) + r" \\"
+        def heading(label: str) -> str:
+            parts = list(map(text, wrap(label, _LETTERS).split("\n")))
+            return parts[0] if len(parts) == 1 else "\\shortstack{" + r"\\{}".join(parts) + "}"
+
+        header = " & ".join(map(heading, self.header)) + r" \\"
         body = "\n\\midrule\n".join([header, *("\n".join(map(lines, b)) for b in self.blocks)])
+        methods, rows = len(self.header) - 1, sum(map(len, self.blocks))
+        page = {"width": 12 + 4 * methods, "height": 8 + rows // 2}  # of the file on its own
         about = self.about.replace("±", "+-")
-        return _LATEX.format(about=about, columns="c" * (len(self.header) - 1), body=body)
+        return _LATEX.format(about=about, columns="c" * methods, body=body, **page)
 
 
 def make_table(everyone: Sequence[Scores], compared: Sequence[Comparison], split: str) -> Table:
