@@ -71,7 +71,7 @@ def test_ppgs_minibatches_buffer_and_old_logits(monkeypatch):
     trainer, seen, gradient = make_trainer("direct", config, spec=SMALL), [], Learner.gradient
     monkeypatch.setattr(Learner, "gradient", lambda *pair: seen.append(pair[1]) or gradient(*pair))
     collected, run = [], trainer.runner.run
-    trainer.runner.run = lambda poll: collected.append(run(poll)) or collected[-1]
+    trainer.runner.run = lambda *checks: collected.append(run(*checks)) or collected[-1]
 
     def sequences(batches):
         return sorted(part.tobytes() for b in batches for part in b["returns"].reshape(-1, 3))

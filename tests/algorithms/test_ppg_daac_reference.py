@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from reference import DATA, SCALARS, ppg_rollout_errors, relative_error, samples
 from support import PROGRAMS, python, run
-from toys import gradient_of, make_agent, outputs_of
+from toys import gradient_of, joined, make_agent, outputs_of
 
 from train_procgen.parallel.backend import tf
 from train_procgen.parallel.ranks import Ranks
@@ -107,8 +107,28 @@ def test_ppg(architecture, path):
     case.absolute("later losses", [*policy, policy_step()], "cycle_policy_stats", 2e-2)
     case.absolute("later losses", aux, "cycle_aux_stats", 2e-2)
     case.weight_change(0.12)
-    case.outputs("_after", 0.05, "aux_values", aux_values)
+    # The kernel's rounding decides a near-tie in one ReLU, and with it this error: from weights one
+    # bit apart it is either 0.001 or 0.069. The next test holds each of those steps tight instead.
+    is_tied = (architecture, path) == ("detach", "native")
+    case.outputs("_after", 0.1 if is_tied else 0.05, "aux_values", aux_values)
     print(case.errors)
+
+
+def test_at_each_step_of_ppgs_cycle_the_kernel_has_tensorflows_gradient():
+    config = {"algorithm": "ppg", "ppg_architecture": "detach"}
+    case, oracle = Case("ppg_detach", "native", config), make_agent(config=config)
+    batch = case.batch | {"old_logits": case.theirs["old_logits"]}
+    frames = [{k: v[i : i + 1] if np.ndim(v) else v for k, v in batch.items()} for i in range(16)]
+    for learner in ("policy", "policy", "aux", "aux", "policy"):
+        oracle.network.set_weights(case.agent.network.get_weights())
+        errors = [
+            relative_error(
+                *(joined(gradient_of(a, frame, learner)[0]) for a in (case.agent, oracle))
+            )
+            for frame in frames
+        ]
+        assert np.median(errors) < 2e-5
+        case.agent.learners[learner].step(batch, lr=5e-4)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_the_evaluator_remembers_as_training_does():
     env = make_procgen(task.single_level(), 1, 0).env
     batch = Runner(env=env, model=model_around(agent, {}), nsteps=6, gamma=1, lam=1).run()
     actor = Actor(agent)
-    running = actor.start(task)
+    running = actor.start(task, render=True)  # which gives it a game of its own to step
     for action, value in zip(batch[3][:, None], batch[4], strict=True):
         assert actor.forward([running])[1] == pytest.approx(value, abs=1e-6)
         running.step(action)

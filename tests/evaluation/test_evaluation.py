@@ -53,7 +53,7 @@ def uniform(batch_size, make_env=make_episode_env):
 
 def variant(path, **settings):
     checkpoint = latest(STORED_RUN)
-    settings = checkpoint.settings | settings
+    settings = checkpoint.settings | {"load_path": None} | settings
     write_checkpoint(
         path, replace(checkpoint, settings=settings, trained_on=extended([], [settings]))
     )

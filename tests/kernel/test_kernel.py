@@ -105,6 +105,21 @@ def test_single_frames_gradients_at_the_default_size(library):
 
 
 @pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
+def test_gradients_that_are_exactly_zero_stay_zero(library):
+    """Adam with PPG's epsilon of 1e-8 takes a full step on a rounding error."""
+    weights, obs = list(seeded_weights().values())[:30], ONE_RANK["obs"][:4]
+    exact, found = (
+        np.concatenate([g.ravel() for g in results(function, dtype, obs, weights)[1:]]) == 0
+        for function, dtype in (
+            (convolutions, tf.float64),
+            (NativeConvolutions(library, convolutions), tf.float32),
+        )
+    )
+    print(exact.sum(), (exact != found).sum())
+    assert exact.sum() > 1000 and (exact != found).sum() < exact.sum() / 200
+
+
+@pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
 def test_a_frames_result_depends_on_neither_its_batch_nor_earlier_calls(library):
     _, obs, weights = random_case(0, 21, (1, 1), 3, [16, 32])
     flat, trunk = (

@@ -81,7 +81,8 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
 def test_a_failed_run_stops_no_other_and_is_reported_at_the_end(tmp_path):
     (tmp_path / "study.toml").write_text(
         f'log_dir = "logs"\ngames = "starpilot"\nseeds = [0]\n[settings]\n{TINY}'
-        "total_timesteps = 96\nsave_interval = 1\n[methods.Bad]\nlr = 1e30\n[methods.Good]\n"
+        "num_levels = 5\ntotal_timesteps = 96\nsave_interval = 1\n"
+        "[methods.Bad]\nlr = 1e30\n[methods.Good]\n"
         f"ranks = 2\n{QUICK}checkpoint = 'all'"
     )
     result = run(command("sweep", "study.toml"), 1, cwd=tmp_path)

@@ -15,6 +15,7 @@ from train_procgen.parallel.host import has_gpu_driver
 def home(tmp_path):
     home = tmp_path / "home"
     shutil.copytree(STORED_RUN, home / "run")
+    (home / "empty").mkdir()
     with zipfile.ZipFile(home / "sb3.zip", "w") as archive:
         archive.writestr("policy.pth", "")
     return home
@@ -108,7 +109,7 @@ REFUSALS = [
     ("evaluate", "", "give the path"),
     ("evaluate", "caf\udce9", "caf\\xe9 | not UTF-8"),
     ("evaluate", "nowhere", "nowhere | No such file"),
-    ("evaluate", ".", "no whole checkpoint"),
+    ("evaluate", "empty", "no whole checkpoint"),
     ("evaluate", "run --episodes 0", "--episodes 0 | from 1 to"),
     ("evaluate", "run --distribution_mode memory", "memory | starpilot"),
     ("evaluate", "run --json no/x.json", "--json no/x.json | no folder"),
@@ -126,7 +127,7 @@ REFUSALS = [
     ("graph", "nowhere", "nowhere | No such file"),
     ("graph", "run --output x.bmp", "x.bmp | .png"),
     ("graph", "run --csv run/config.json", "belongs to a run"),
-    ("graph", "--distribution_mode memory", "memory | easy or hard"),
+    ("graph", "--distribution_mode memory", "memory | easy with | hard with"),
 ]
 
 

@@ -23,6 +23,7 @@ INLINE void store(float *p, vec v) { *(vec *)p = v; }
 // `x` where the mask is set, and 0 elsewhere.
 INLINE vec where(ivec mask, vec x) { return (vec)(mask & (ivec)x); }
 INLINE ivec choose(ivec mask, ivec yes, ivec no) { return (mask & yes) | (~mask & no); }
+INLINE vec absolute(vec x) { return (vec)((ivec)x & INT32_MAX); }
 
 // A NaN stays a NaN, so that it reaches the check that stops a run.
 INLINE vec relu(vec x) { return where(~(x < 0), x); }

@@ -3,6 +3,8 @@
 // A kernel is [3][3][inputs][outputs], as in TensorFlow. Transformed, it is one matrix of
 // [inputs][outputs] for each point.
 #pragma once
+#include <float.h>
+
 #include "product.h"
 #include "winograd.h"
 
@@ -32,13 +34,22 @@ static void transform_mirrored(const float *kernel, int inputs, int outputs, flo
 }
 
 // From the sums that `convolve_backward` has made to the kernel's gradient. They are mirrored too.
+//
+// Where a channel is seldom active, some weights' gradients are exactly 0, but their sums cancel
+// only to within rounding. Adam with a small epsilon would turn that remainder into a full step, so
+// a result that is smaller than its own rounding error becomes 0.
 static void untransform_gradient(const float *sums, int inputs, int outputs, float *gradient) {
   const long matrix = (long)inputs * outputs;
   for (int k = 0; k < outputs; k += LANES)
     for (int c = 0; c < inputs; c++) {
       const float *from = sums + column_at(k, inputs) + c * BLOCK;
       float *to = gradient + (long)c * outputs + k;
+      vec rounding[3][3];
+      TRANSFORM_SQUARE(points_to_sizes, PATCH, 3,
+                       2 * FLT_EPSILON * absolute(load(from + (i * PATCH + j) * matrix)),
+                       rounding[i][j] = result);
       TRANSFORM_SQUARE(points_to_kernel, PATCH, 3, load(from + (i * PATCH + j) * matrix),
-                       store(to + (8 - i * 3 - j) * matrix, result));
+                       store(to + (8 - i * 3 - j) * matrix,
+                             where(~(absolute(result) < rounding[i][j]), result)));
     }
 }

@@ -61,6 +61,14 @@ INLINE void points_to_kernel(const vec m[PATCH], vec g[3]) {
   g[2] = m[5] + P * P * even_p + Q * Q * even_q;
 }
 
+// G' with every coefficient positive: from the sizes of the points to the sizes of what it adds up.
+INLINE void points_to_sizes(const vec m[PATCH], vec g[3]) {
+  vec at_p = -AT_P * (m[1] + m[2]), at_q = AT_Q * (m[3] + m[4]);
+  g[0] = AT_0 * m[0] + at_p + at_q;
+  g[1] = P * at_p + Q * at_q;
+  g[2] = m[5] + P * P * at_p + Q * Q * at_q;
+}
+
 #undef P
 #undef Q
 

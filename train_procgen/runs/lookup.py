@@ -130,8 +130,9 @@ def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
 def runs_at(path: str | os.PathLike[str], report: Report) -> list[str]:
     """`path` itself, or if it is a folder of runs, those that have a checkpoint."""
     top = Path(os.path.expanduser(path))
-    is_run = os.path.isdir(top / "checkpoints") or _candidates(top, any_name=False)
-    found = [] if is_run else [folder for folder, names in walk(top) if "config.json" in names]
+    if not os.path.isdir(top) or os.path.isdir(top / "checkpoints") or numbered_checkpoints(top):
+        return [str(path)]
+    found = [folder for folder, names in walk(top) if "config.json" in names]
     saved = [folder for folder in found if numbered_checkpoints(folder / "checkpoints")]
     for folder in (folder for folder in found if saved and folder not in saved):
         report(f"warning: passing over {folder}: it has no checkpoint")
