@@ -121,12 +121,11 @@ def test_at_each_step_of_ppgs_cycle_the_kernel_has_tensorflows_gradient():
     frames = [{k: v[i : i + 1] if np.ndim(v) else v for k, v in batch.items()} for i in range(16)]
     for learner in ("policy", "policy", "aux", "aux", "policy"):
         oracle.network.set_weights(case.agent.network.get_weights())
-        errors = [
-            relative_error(
-                *(joined(gradient_of(a, frame, learner)[0]) for a in (case.agent, oracle))
-            )
-            for frame in frames
-        ]
+        ours, theirs = (
+            [joined(gradient_of(agent, frame, learner)[0]) for frame in frames]
+            for agent in (case.agent, oracle)
+        )
+        errors = list(map(relative_error, ours, theirs))
         assert np.median(errors) < 2e-5
         case.agent.learners[learner].step(batch, lr=5e-4)
 
