@@ -162,6 +162,14 @@ def test_a_missing_gpu(refused):
 
 
 @pytest.mark.process
+def test_a_name_that_the_locale_cannot_spell(refused, home):
+    study = 'log_dir = "logs"\ngames = "maze"\nseeds = [0]\n[methods."é"]'
+    (home / "study.toml").write_text(study, "utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "set PYTHONUTF8=1" in refused("sweep", "study.toml", **ascii_only)
+
+
+@pytest.mark.process
 def test_a_launcher_from_another_mpi(refused):
     pmix = {"PMIX_RANK": "0", "PMIX_NAMESPACE": "job", "PRTE_LAUNCHED": "1"}
     message = refused("train", "", OMPI_COMM_WORLD_SIZE="4", OMPI_COMM_WORLD_RANK="0", **pmix)

@@ -30,6 +30,10 @@ def require_utf8(path: str | os.PathLike[str]) -> None:
     """Refuse a name that safetensors, JSON and the plots could not take."""
     if re.search("[\ud800-\udfff]", str(path)):  # how Python holds bytes that it cannot decode
         raise UsageError(f"the name {os.fsencode(path)!r} is not UTF-8: rename it")
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        raise UsageError(f"this locale cannot spell the name {path}: set PYTHONUTF8=1") from None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from train_procgen.config.evaluation import AgentConfig, EvaluateConfig
 from train_procgen.config.games import GAMES
-from train_procgen.config.kinds import Several, Whole, nearest
+from train_procgen.config.kinds import Several, Whole, nearest, require_utf8
 from train_procgen.config.options import option
 from train_procgen.errors import UsageError
 from train_procgen.runs.settings_file import FIELDS, as_typed, overridden, read_toml
@@ -89,6 +89,7 @@ def read_sweep(path: Path) -> Sweep:
         runs = []
         for seed, game, (label, settings) in product(seeds, games, methods):
             name = f"{_folder_name(label)}/{_folder_name(game)}/seed-{seed}"
+            require_utf8(name)
             own = settings | {"env_name": game, "seed": seed, "label": label}
             if start := own.get("load_path"):
                 own["load_path"] = start.replace("{game}", game).replace("{seed}", str(seed))

@@ -78,7 +78,7 @@ def queued(sweep: Sweep) -> dict[str, str]:
     for line in _slurm("squeue", "--noheader", "--array", "--format=%F %K %T").splitlines():
         job, task, state = line.split()
         if job in arrays and task.isdecimal():
-            states[arrays[job].read_text().splitlines()[int(task)]] = state
+            states[arrays[job].read_text("utf-8").splitlines()[int(task)]] = state
     return states
 
 
