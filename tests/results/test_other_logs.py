@@ -93,3 +93,14 @@ def test_read_logs(tmp_path):
     assert logs[logs.group != "A"].steps.tolist() == list(range(10, 130, 10))
     with pytest.raises(ValueError, match="name theirs with steps_column"):
         read_logs(CASES / "one-column")
+
+
+@pytest.mark.parametrize(
+    ("header", "flags"),
+    [("eval_eprewmean,x", []), ("test_reward,eprewmean", ["--test_column", "test_reward"])],
+)
+def test_a_test_log_with_a_column_of_its_own(tmp_path, header, flags):
+    (tmp_path / "train.csv").write_text("total_timesteps,eprewmean\n1,5\n")
+    (tmp_path / "test.csv").write_text(f"total_timesteps,{header}\n1,3,9\n")
+    [row] = report_of(tmp_path, ".", "--env_name", "maze", *flags).rows
+    assert (row["train"], row["test"], row["gap"]) == (5, 3, 2)

@@ -10,6 +10,7 @@ from support import call, needs_procgen, train
 
 from train_procgen import learn
 from train_procgen.envs.factory import describe_origin
+from train_procgen.runs.experiment import describe_start
 
 
 def learned(folder, name="CartPole-v1", wrappers=(), **options):
@@ -108,3 +109,26 @@ def test_seeds_that_are_fine_tuned_from_their_own_runs_are_one_group_for_both(tm
     assert "leaving out tuned/copy" in call("evaluate", "tuned", *flags, cwd=tmp_path).stderr
     summaries = json.loads((tmp_path / "out.json").read_text())["summaries"]
     assert [each["runs"] for each in summaries] == [["tuned/0", "tuned/1"]] * 3
+
+
+def test_one_games_weights_fine_tuned_on_it_and_on_others_are_one_method(tmp_path):
+    parent = {"env_name": "maze", "seed": 0}
+    for game in ("maze", "miner"):
+        origin = {"started_from": describe_start(parent, 2, game)}
+        write_run(tmp_path / game, env_name=game, label="Tuned", load_path="a", origin=origin)
+    assert [row["group"] for row in report_of(tmp_path, ".").rows] == ["Tuned"] * 2
+
+
+def test_a_named_group_leaves_openais_runs_alone(tmp_path):
+    write_run(tmp_path / "run", [1] * 99)
+    result = report_of(tmp_path, ".", "--published", "--group", "Mine=run")
+    assert result.runs == {"Mine": 1, "OpenAI easy-200": 3}
+
+
+@needs_procgen
+def test_a_complete_run_takes_a_new_label(tmp_path):
+    train(tmp_path / "a", 1)
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "b")
+    call("train", "--resume", "--log_dir", copy, "--label", "New")
+    assert json.loads((copy / "config.json").read_text())["settings"]["label"] == "New"
+    assert "leaving out" not in call("evaluate", tmp_path, "--episodes", 1).stderr

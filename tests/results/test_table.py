@@ -1,5 +1,6 @@
 """The paper's table: its sources, its statistics and its files."""
 
+import json
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from studies import BATCH, report_of, write_run
 from support import call, rows, run
 
 from train_procgen.results import statistics
+from train_procgen.runs.study import write_methods
 
 ODD = r"a_b 5% & #{c} $d^e~ \f [*|<λé>]"
 
@@ -51,6 +53,42 @@ def test_stored_evaluations_are_used_if_all_runs_have_current_ones(tmp_path):
     result = report_of(tmp_path, ".")
     assert scores_of(result) == [(2, None, None)] and "end before the logs do" in result.stderr
     assert scores_of(report_of(tmp_path, ".", "--source", "evaluations")) == [(7, 4, 3)]
+
+
+def test_the_ends_of_an_extended_run_are_no_curve(tmp_path):
+    folder = write_run(tmp_path / "0", [1, 1], scores={1: (6, 5), 2: (9, 7)}, launches=[{}] * 2)
+    record = json.loads((folder / "config.json").read_text())
+    record["launches"][1]["from_update"] = 1
+    (folder / "config.json").write_text(json.dumps(record))
+    stored = (folder / "evaluations.json").read_text()
+    (folder / "evaluations.json").write_text(stored.replace('"launches": 2', '"launches": 1', 2))
+    result = report_of(tmp_path, ".")
+    assert scores_of(result) == [(9, 7, 2)] and "curves are from the episodes" in result.stdout
+
+
+def test_scores_of_an_early_evaluation_and_of_other_modes_are_warned_of(tmp_path):
+    once = [3] + [""] * 10
+    columns = dict.fromkeys(("eval_train_eprewmean", "eval_eprewmean", "eval_eprewstd"), once)
+    write_run(tmp_path / "0", [1] * 11, columns=columns, label="E")
+    write_run(tmp_path / "1", label="H", distribution_mode="hard")
+    warnings = report_of(tmp_path, ".").stderr
+    assert "before its log ends" in warnings and "E has easy; H has hard" in warnings
+
+
+def test_a_first_method_whose_runs_differ_is_no_silent_baseline(tmp_path):
+    for seed, (label, lr) in enumerate([("B", 1), ("Z", 1), ("Z", 2)]):
+        write_run(tmp_path / str(seed), label=label, lr=lr, seed=seed)
+    write_methods(tmp_path, ["Z", "B"])
+    result = report_of(tmp_path, ".")
+    assert list(result.runs) == ["Z, lr 1", "Z, lr 2", "B"] and "Give --baseline" in result.stderr
+
+
+def test_a_report_on_another_game_is_not_the_runs_score(tmp_path):
+    write_run(tmp_path / "0")
+    entry = {"checkpoint": "0/checkpoints/1", "update": 1, "levels": "train", "mean_return": 5}
+    report = {"results": [entry | {"use_backgrounds": False}], "method": {}}
+    (tmp_path / "e.json").write_text(json.dumps(report))
+    assert "another use_backgrounds" in call("graph", "e.json", code=2, cwd=tmp_path).stderr
 
 
 def test_an_evaluation_of_an_update_that_was_done_again_is_dropped(tmp_path):

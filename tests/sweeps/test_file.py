@@ -7,8 +7,11 @@ from studies import write_run
 from support import ROOT, assert_same_run, call, needs_procgen, train
 
 from train_procgen.parallel import cuda
+from train_procgen.runs.evaluations import store_evaluations
+from train_procgen.runs.metadata import read_metadata
 from train_procgen.sweeps import local
 from train_procgen.sweeps.file import read_sweep
+from train_procgen.sweeps.state import check_run
 
 HEAD = 'log_dir = "logs"\ngames = ["starpilot", "miner"]\nseeds = [0, 1]\n'
 
@@ -90,6 +93,30 @@ def test_a_method_that_has_begun_cannot_change_even_by_omission(sweep, tmp_path)
     text = f"{HEAD}[methods.A]\npreset = 'easy-200'\n"
     assert "lr 0.1 (now 0.0005)" in sweep(text, code=2).stderr
     assert "1 stopped, 3 waiting" in sweep(f"{text}lr = 0.1", "--status").stdout
+
+
+def test_a_trial_run_is_not_done_once_its_budget_is_removed(sweep, tmp_path):
+    usual = {"distribution_mode": "hard", "num_levels": 0}
+    write_run(tmp_path / "logs/A/miner/seed-1", env_name="miner", seed=1, label="A", **usual)
+    assert "a run of 1 updates" in sweep(f"{HEAD}[methods.A]", "--dry_run", code=2).stderr
+
+
+def test_checkpoints_that_are_scored_are_not_evaluated_again(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        HEAD.replace('"logs"', f'"{tmp_path}"')
+        + "[methods.A]\npreset = 'easy-200'\ntotal_timesteps = 32768\n"
+        + "[evaluate]\ncheckpoint = 'all'"
+    )
+    run = read_sweep(tmp_path / "s.toml").runs[0]
+    write_run(run.folder, [1, 1], env_name="starpilot", label="A")
+    (run.folder / "checkpoints").mkdir()
+    paths = [run.folder / "checkpoints" / f"00000{update}.safetensors" for update in (1, 2)]
+    for path in paths:
+        path.touch()
+    scored = [{"update": 2, "levels": "train", "mean_return": 1}]
+    store_evaluations(run.folder, read_metadata(run.folder / "config.json"), scored, run.evaluation)
+    evaluate = local.commands_of(check_run(run, None))[1]
+    assert [word for word in evaluate if not word.startswith("--")] == ["evaluate", str(paths[0])]
 
 
 def test_jobs_divide_the_cores_and_the_gpus(monkeypatch):

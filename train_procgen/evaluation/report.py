@@ -93,7 +93,8 @@ def _gap(target: EvalTarget, sets: list[list[Episode]]) -> Entry:
 def _experiment(target: EvalTarget) -> Experiment:
     launches = target.metadata.launches if target.metadata else []
     made_by_then = [each for each in launches if each["from_update"] < (target.update or 0)]
-    return experiment_of(target.settings, made_by_then)
+    label = (target.metadata or target).settings.get("label")  # it may be newer than the checkpoint
+    return experiment_of(target.settings | {"label": label}, made_by_then)
 
 
 def _seed_groups(pairs: list[Played], *, same_update: bool) -> list[list[Played]]:

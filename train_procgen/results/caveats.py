@@ -38,9 +38,19 @@ def _within(scores: Scores) -> Iterator[str]:
             f"warning: {early[0].name} ends at {early[0].end:,} steps, before the other runs of "
             f"its group: their mean and their score end there too{'.' * bool(more)}{more}"
         )
+    if stale := [run.name for run in scores.group.all_runs if _is_scored_early(run)]:
+        yield (
+            f"warning: the scores of {some_of(stale)} are of its last evaluation, "
+            f"{SCORE_UPDATES} or more updates before its log ends. evaluate --store scores the end"
+        )
     tested, count = sum(len(scores.known(g, TEST)) for g in games), len(scores.group.all_runs)
     if 0 < tested < count:
         yield f"warning: only {tested} of the {count} runs of {scores.label} have a test score"
+
+
+def _is_scored_early(run: Run) -> bool:
+    logged, scored = run.measured.get((ROLLOUTS, TRAIN)), run.series.get(TRAIN)
+    return bool(logged and scored and logged.updates[-1] - scored.updates[-1] >= SCORE_UPDATES)
 
 
 def _between(everyone: Sequence[Scores]) -> Iterator[str]:
@@ -59,6 +69,11 @@ def _between(everyone: Sequence[Scores]) -> Iterator[str]:
                 f"{max(ends.values()):,} steps. --max_steps lines them up"
             )
             break
+    for name in ("distribution_mode", "num_levels"):
+        values = {s.group.all_runs[0].setup.get(name): s.label for s in ours if s.group.method}
+        if len(values.keys() - {None}) > 1:
+            listed = "; ".join(f"{label} has {value}" for value, label in values.items())
+            yield f"warning: the methods differ in {name}: {listed}"
     if len(sources := {scores.group.source: scores.label for scores in everyone}) > 1:
         listed = "; ".join(f"{label} from {source}" for source, label in sources.items())
         yield f"warning: the scores are measured in different ways: {listed}"

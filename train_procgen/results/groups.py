@@ -42,6 +42,11 @@ class Group:
     def all_runs(self) -> list[Run]:
         return [run for runs in self.runs.values() for run in runs]
 
+    @property
+    def method(self) -> str | None:
+        """The label that the user gave its runs. Its own may add what sets it apart."""
+        return self.all_runs[0].setup.get("label")
+
     def changed(self, change: Callable[[Run], Run]) -> "Group":
         return replace(self, runs={game: list(map(change, its)) for game, its in self.runs.items()})
 
@@ -65,6 +70,12 @@ def group_runs(runs: Sequence[Run], named: Sequence[str], report: Report) -> lis
     by_setup: dict[str, list[Run]] = defaultdict(list)
     for run in _with_named_groups(runs, named, report):
         by_setup[run.experiment.key].append(run)
+    for key, members in list(by_setup.items()):  # one game's weights, fine-tuned on it and others
+        transfers = [replace(run, experiment=run.experiment.as_transfer()) for run in members]
+        [other, *more] = {run.experiment.key for run in transfers}
+        if not more and other != key and other in by_setup:
+            by_setup[other] += transfers
+            del by_setup[key]
     setups, groups = [members[0].setup for members in by_setup.values()], []
     for members, setup, label in zip(by_setup.values(), setups, _labels(setups), strict=True):
         by_game = {
@@ -76,7 +87,8 @@ def group_runs(runs: Sequence[Run], named: Sequence[str], report: Report) -> lis
 
 
 def _with_named_groups(runs: Sequence[Run], named: Sequence[str], report: Report) -> list[Run]:
-    left, result = list(runs), list[Run]()
+    published = [run for run in runs if "published" in run.setup]
+    left, result = [run for run in runs if "published" not in run.setup], list[Run]()
     for name, _, pattern in (each.partition("=") for each in named):
         expression = re.compile(".*".join(map(re.escape, pattern.split("*"))))
         members = [run for run in left if expression.search(f"{run.name}/")]
@@ -92,7 +104,7 @@ def _with_named_groups(runs: Sequence[Run], named: Sequence[str], report: Report
             setup = {key: run.setup.get(key, usual) for key, usual in _SCORING.items()}
             setup["label"] = name
             result.append(replace(run, experiment=replace(run.experiment, setup=setup)))
-    return result + left
+    return result + left + published
 
 
 def _seeds(runs: list[Run], report: Report) -> list[Run]:

@@ -39,10 +39,20 @@ def graph(given: Mapping[str, Any]) -> None:
     methods = [method for path in paths for method in read_methods(Path(path))]
     groups = group_runs(runs, reading.group or (), say)
     if not reading.group:
-        groups.sort(key=lambda g: methods.index(g.label) if g.label in methods else len(methods))
+        groups.sort(key=lambda g: methods.index(g.method) if g.method in methods else len(methods))
     scored, drawn = _choose_sources(groups, config)
-    first_method = groups[0].label if groups[0].label in methods[:1] else None
-    _show(scored, drawn, config.baseline or first_method, config, files)
+    _show(scored, drawn, config.baseline or _first_method(scored, methods), config, files)
+
+
+def _first_method(groups: list[Group], methods: list[str]) -> str | None:
+    """The label of a sweep's first method, which is the baseline unless the user names one."""
+    labels = [group.label for group in groups if group.method in methods[:1]]
+    if len(labels) > 1:
+        say(
+            f"warning: nothing is compared with {methods[0]}, as its runs differ. Give --baseline "
+            f"one of: {'; '.join(labels)}"
+        )
+    return labels[0] if len(labels) == 1 else None
 
 
 def _choose_sources(groups: list[Group], config: GraphConfig) -> tuple[list[Group], list[Group]]:
@@ -58,7 +68,7 @@ def _choose_sources(groups: list[Group], config: GraphConfig) -> tuple[list[Grou
         pairs = zip(groups, drawn, strict=True)
         scored = [logged if g.published else estimators.from_evaluations(g) for g, logged in pairs]
         runs = [run for group in scored if not group.published for run in group.all_runs]
-        are_curves = all(len(run.series[TRAIN].steps) > 1 for run in runs)
+        are_curves = all(r.has_evaluated_curve and len(r.series[TRAIN].steps) > 1 for r in runs)
         if config.source == "evaluations" or are_curves or not any(g.runs for g in drawn):
             drawn = scored
     elif why and config.source == "auto":  # noqa: SIM102

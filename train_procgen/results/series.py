@@ -12,7 +12,7 @@ TRAIN, TEST, GAP = "train", "test", "gap"
 PAIRED = "paired"  # the training return that is measured as the test return is, for the gap
 
 # The ways in which a return is measured. A run's series are named by one of these and a split.
-ROLLOUTS = "eprewmean of the logs"
+ROLLOUTS = "the episodes of training"
 VALIDATION = "evaluation while training"
 EVALUATIONS = "stored evaluations"
 COLUMN = "a column of the logs"
@@ -51,6 +51,7 @@ class Run:
     protocol: dict[str, Any] = field(default_factory=dict)  # of its newest stored evaluation
     logs: dict[str, Any] = field(default_factory=dict)  # its `LogFile`s, by split
     learners: int = 1  # by which the steps of those are multiplied
+    has_evaluated_curve: bool = False  # whether several of its checkpoints were evaluated together
     series: dict[str, Series] = field(default_factory=dict)  # any of TRAIN, TEST and PAIRED
     is_averaged: bool = False  # whether each point of `series` is a score already
 

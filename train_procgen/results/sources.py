@@ -9,6 +9,7 @@ from pathlib import Path
 import joblib
 import numpy as np
 
+from train_procgen.config.environment import EnvConfig
 from train_procgen.config.kinds import require_utf8
 from train_procgen.errors import UsageError
 from train_procgen.results.foreign import ForeignRuns, split_of
@@ -136,16 +137,25 @@ class RunFinder:
         has_test = TEST in logs or logs[TRAIN].test
         if has_test and (why := metadata.launches[-1].get("test_levels_not_unseen")):
             self.report(f"warning: the test levels of {folder} may not be unseen: {why}")
+        for entry in entries or ():
+            _require_own_game(entry, metadata)
         try:
             entries = entries or read_evaluations(folder, metadata)
         except UsageError as error:
             self.report(f"warning: {error}")
-        protocol = {name: entries[-1].get(name) for name in PROTOCOL} if entries else {}
-        return Run(str(folder), experiment, _evaluated(entries or [], metadata), protocol, logs)
+        if not entries:
+            return Run(str(folder), experiment, {}, logs=logs)
+        protocol = {name: entries[-1].get(name) for name in PROTOCOL}
+        # The scores of an extended run's earlier ends are no curve.
+        newest = {e["update"] for e in entries if e.get("launches") == entries[-1].get("launches")}
+        measured, is_curve = _evaluated(entries, metadata), len(newest) > 1
+        return Run(str(folder), experiment, measured, protocol, logs, has_evaluated_curve=is_curve)
 
     def _logged(self, run: Run) -> dict[tuple[str, str], Series]:
         """Name each column of returns by how it was measured."""
         found = {(ROLLOUTS, s): log.series(log.train, run.learners) for s, log in run.logs.items()}
+        if (log := run.logs.get(TEST)) and (not log.train or self.config.test_column):
+            found[ROLLOUTS, TEST] = log.series(log.test, run.learners) or found[ROLLOUTS, TEST]
         found |= {(COLUMN, s): log.series(self.column, run.learners) for s, log in run.logs.items()}
         main = run.logs.get(TRAIN) or run.logs[TEST]
         on_training_levels = main.series(ON_TRAINING_LEVELS, run.learners)
@@ -181,6 +191,14 @@ def _is_a_run(folder: Path) -> bool:
 def _is_ours(stem: Path, logs: dict[str, LogFile]) -> bool:
     counts_as_we_do = all(log.counts_all_learners for log in logs.values())
     return counts_as_we_do and stem.name == "progress" and stem.with_name("config.json").exists()
+
+
+def _require_own_game(entry: Entry, metadata: RunMetadata) -> None:
+    """Flags of `evaluate` can change the game, and its scores are then not the run's."""
+    names = [name for name in EnvConfig.names() if name not in ("num_levels", "start_level")]
+    recorded = {name: metadata.settings[name] for name in names if name in metadata.settings}
+    if changed := [name for name, value in recorded.items() if entry.get(name, value) != value]:
+        raise UsageError(f"it was evaluated with another {', '.join(changed)} than it trained with")
 
 
 def _evaluated(entries: list[Entry], metadata: RunMetadata) -> dict[tuple[str, str], Series]:

@@ -7,7 +7,7 @@ schedule depends on it, and whatever does not change the training, such as evalu
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from train_procgen.config.games import GAMES
 from train_procgen.config.training import TrainConfig, ValidationConfig
 
 T = TypeVar("T")
-UNKNOWN_GAME = "your environment"
+UNKNOWN_GAME, _SAME_GAME = "your environment", "the same game"
 _LEFT_OUT = ("env_name", "load_path", *ValidationConfig.names())
 
 
@@ -31,6 +31,13 @@ class Experiment:
     @property
     def key(self) -> str:
         return json.dumps(self.setup, sort_keys=True)
+
+    def as_transfer(self) -> "Experiment":
+        """If it started from weights of its own game, describe it as other games' runs would."""
+        if not (start := self.setup.get("started_from")):
+            return self
+        named = start.replace(_SAME_GAME, self.game)
+        return replace(self, setup=self.setup | {"started_from": named})
 
 
 def experiment_of(
@@ -80,7 +87,7 @@ def describe_start(stored: Mapping[str, Any], update: int | None, game: str) -> 
     if stored.get("seed") is None:
         return None
     parent = experiment_of(stored)
-    source = "the same game" if parent.game == game else parent.game
+    source = _SAME_GAME if parent.game == game else parent.game
     setup = {name: value for name, value in parent.setup.items() if name != "label"}
     return json.loads(json.dumps({"weights": f"{source} at update {update}", **setup}))
 
@@ -97,8 +104,8 @@ def as_seeds(
         first = kept.setdefault(name if experiment.seed is None else (experiment.seed,), run)
         if first is not run:
             report(
-                f"warning: leaving out {name}: it has the same seed and recorded settings as "
-                f"{describe(first)[0]}. If it is not a copy, give it another label"
+                f"warning: leaving out {name}: it is in one group with {describe(first)[0]}, and "
+                "has the same seed. If it is another experiment, give it another label or group"
             )
     names, experiments = zip(*map(describe, kept.values()), strict=True)
     doubts = dict.fromkeys(doubt for each in experiments for doubt in each.doubts)

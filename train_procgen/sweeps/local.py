@@ -73,9 +73,11 @@ def commands_of(checked: CheckedRun) -> list[list[str]]:
     again |= {name: run.settings[name] for name in ComputeConfig.names() if name in run.settings}
     again["addon"] = config.evaluation_addons
     evaluation = {k: v for k, v in (run.evaluation | again).items() if v is not None}
+    paths = (checked.is_trained and checked.unevaluated()) or [run.folder]  # keep what is scored
+    spelt = [os.path.join(".", path) for path in paths]  # noqa: PTH118
     return [
         ["train", *_flags(run.settings, FIELDS), "--resume"],
-        ["evaluate", os.path.join(".", run.folder), *_flags(evaluation, EVALUATION), "--store"],  # noqa: PTH118
+        ["evaluate", *spelt, *_flags(evaluation, EVALUATION), "--store"],
     ]
 
 

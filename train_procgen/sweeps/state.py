@@ -1,6 +1,7 @@
 """Checks a sweep's run against its folder, and tells how far it has come."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from train_procgen.config.network import NetworkConfig
 from train_procgen.config.plan import Plan, plan_new_run
@@ -52,13 +53,16 @@ class CheckedRun:
     @property
     def is_done(self) -> bool:
         """Whether it is trained, and evaluated as the sweep now asks."""
+        return self.is_trained and not self.unevaluated()
+
+    def unevaluated(self) -> list[Path]:
+        """The checkpoints whose scores the sweep asks for and does not have."""
         folder, asked = self.run.folder, dict(self.run.evaluation)
-        if not self.is_trained:
-            return False
-        updates = list(numbered_checkpoints(folder / "checkpoints"))
-        wanted = updates if asked.pop("checkpoint") == "all" else updates[-1:]
+        saved = list(numbered_checkpoints(folder / "checkpoints").items())
+        wanted = saved if asked.pop("checkpoint") == "all" else saved[-1:]
         entries = read_evaluations(folder, read_metadata(folder / "config.json"))
-        return {*wanted} <= {e["update"] for e in entries if asked.items() <= e.items()}
+        scored = {entry["update"] for entry in entries if asked.items() <= entry.items()}
+        return [path for update, path in wanted if update not in scored]
 
     @property
     def is_running(self) -> bool:
@@ -98,7 +102,12 @@ def check_run(run: SweepRun, jobs: int | None) -> CheckedRun:
         stored = read_metadata(folder.metadata_path)
         _require_same_experiment(plan, stored, inherited)
         given = split_options(run.settings)[0]
-        plan = plan_resumed_run(given, stored.plan(), stored.first_plan(), run.ranks)
+        asked, plan = plan, plan_resumed_run(given, stored.plan(), stored.first_plan(), run.ranks)
+        if asked.updates != plan.updates:  # a resume keeps a budget that no flag replaces
+            raise UsageError(
+                f"its folder holds a run of {plan.updates:,} updates, and a new one would have "
+                f"{asked.updates:,}. State a budget that is at least the run's, or move it away"
+            )
     return CheckedRun(run, plan)
 
 

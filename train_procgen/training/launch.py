@@ -20,7 +20,7 @@ from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.stopping import StopRequest
 from train_procgen.parallel.workers import WorkerGroup
 from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.metadata import RunMetadata, package_versions
+from train_procgen.runs.metadata import RunMetadata, package_versions, write_metadata
 from train_procgen.terminal.screen import say
 from train_procgen.training.loop import TrainingLoop
 from train_procgen.training.memory_check import check_hosts
@@ -53,6 +53,7 @@ def launch(
         start = world.from_root(lambda: settle(folder))
         if start.done >= start.plan.updates:
             if folder:
+                _relabel(folder, start)
                 say(f"{folder.path} is complete: {start.done} updates are done")
             return None
         workers = WorkerGroup(world, float(start.plan.roles[world.rank] == LEARNER))
@@ -66,6 +67,15 @@ def launch(
     finally:
         if folder:
             folder.release()
+
+
+def _relabel(folder: RunFolder, start: StartState) -> None:
+    """The label is the one setting whose change still matters to a complete run."""
+    stored, label = start.stored, start.plan.config.label
+    if stored and label != stored.settings.get("label"):
+        settings = stored.settings | {"label": label}
+        write_metadata(folder.metadata_path, replace(stored, settings=settings))
+        say(f"its label is now {label}")
 
 
 def make_loop(
