@@ -10,7 +10,8 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 KERNEL = Path("train_procgen/kernel")
-FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=fast", "-fvisibility=hidden"]
+# Python's own flags include -fwrapv, which hides the loops' lengths from the compiler.
+FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=fast", "-fno-wrapv", "-fvisibility=hidden"]
 BUILDS = {"portable": []}
 if platform.machine() == "x86_64":
     BUILDS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512dq", "-mfma"]}
