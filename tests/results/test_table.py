@@ -91,6 +91,16 @@ def test_a_report_on_another_game_is_not_the_runs_score(tmp_path):
     assert "another use_backgrounds" in call("graph", "e.json", code=2, cwd=tmp_path).stderr
 
 
+@pytest.mark.parametrize(("update", "launches", "code"), [(1, 1, 0), (2, 2, 0), (2, 1, 2)])
+def test_a_report_of_an_update_that_was_done_again_is_refused(tmp_path, update, launches, code):
+    write_run(tmp_path / "0", [1, 1], launches=[{}, {"from_update": 1}])
+    entry = {"checkpoint": "0/checkpoints/1", "update": update, "launches": launches}
+    report = {"results": [entry | {"levels": "train", "mean_return": 5}], "method": {}}
+    (tmp_path / "e.json").write_text(json.dumps(report))
+    result = call("graph", "e.json", code=code, cwd=tmp_path)
+    assert ("trained again" in result.stderr) == bool(code)
+
+
 def test_an_evaluation_of_an_update_that_was_done_again_is_dropped(tmp_path):
     stale = write_run(tmp_path / "stale", [1, 1], scores={2: (9, 7)}) / "evaluations.json"
     text = stale.read_text()

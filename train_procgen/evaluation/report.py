@@ -16,7 +16,7 @@ from train_procgen.evaluation.levels import plan_episodes
 from train_procgen.evaluation.scores import difference, estimate, returns_of, score
 from train_procgen.evaluation.targets import EvalTarget
 from train_procgen.evaluation.trajectories import TrajectoryRecorder
-from train_procgen.runs.evaluations import store_evaluations
+from train_procgen.runs.evaluations import provenance, store_evaluations
 from train_procgen.runs.experiment import Experiment, as_seeds, experiment_of
 from train_procgen.runs.exports import write_csv, write_json
 from train_procgen.terminal.results import show_evaluation
@@ -50,7 +50,11 @@ def evaluate(
     if not evaluator.world.is_root:
         return {}
     report = {
-        "results": [entry for pair in pairs for entry in _results(*pair)],
+        "results": [
+            entry | provenance(target.metadata)
+            for target, sets in pairs
+            for entry in _results(target, sets)
+        ],
         "gaps": [_gap(*pair) for pair in pairs],
         "summaries": _summaries(pairs, same_update=evaluator.config.checkpoint != "best"),
         "method": evaluator.method(),

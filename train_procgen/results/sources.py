@@ -9,7 +9,6 @@ from pathlib import Path
 import joblib
 import numpy as np
 
-from train_procgen.config.environment import EnvConfig
 from train_procgen.config.kinds import require_utf8
 from train_procgen.errors import UsageError
 from train_procgen.results.foreign import ForeignRuns, split_of
@@ -31,7 +30,13 @@ from train_procgen.results.series import (
     Run,
     Series,
 )
-from train_procgen.runs.evaluations import PROTOCOL, Entry, read_evaluations, read_report
+from train_procgen.runs.evaluations import (
+    PROTOCOL,
+    Entry,
+    read_evaluations,
+    read_report,
+    require_own_score,
+)
 from train_procgen.runs.experiment import UNKNOWN_GAME, experiment_of
 from train_procgen.runs.lookup import Report, walk
 from train_procgen.runs.metadata import RunMetadata, read_metadata
@@ -138,7 +143,7 @@ class RunFinder:
         if has_test and (why := metadata.launches[-1].get("test_levels_not_unseen")):
             self.report(f"warning: the test levels of {folder} may not be unseen: {why}")
         for entry in entries or ():
-            _require_own_game(entry, metadata)
+            require_own_score(entry, metadata)
         try:
             entries = entries or read_evaluations(folder, metadata)
         except UsageError as error:
@@ -191,14 +196,6 @@ def _is_a_run(folder: Path) -> bool:
 def _is_ours(stem: Path, logs: dict[str, LogFile]) -> bool:
     counts_as_we_do = all(log.counts_all_learners for log in logs.values())
     return counts_as_we_do and stem.name == "progress" and stem.with_name("config.json").exists()
-
-
-def _require_own_game(entry: Entry, metadata: RunMetadata) -> None:
-    """Flags of `evaluate` can change the game, and its scores are then not the run's."""
-    names = [name for name in EnvConfig.names() if name not in ("num_levels", "start_level")]
-    recorded = {name: metadata.settings[name] for name in names if name in metadata.settings}
-    if changed := [name for name, value in recorded.items() if entry.get(name, value) != value]:
-        raise UsageError(f"it was evaluated with another {', '.join(changed)} than it trained with")
 
 
 def _evaluated(entries: list[Entry], metadata: RunMetadata) -> dict[tuple[str, str], Series]:
