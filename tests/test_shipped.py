@@ -14,10 +14,11 @@ def score(log, column="eprewmean", updates=None):
     return np.mean([float(row[column]) for row in rows(log)[:updates][-10:] if row[column]])
 
 
-def cells_of(folder, page):
+def table_rows_of(folder, page):
     lines = (ROOT / "docs" / page).read_text().splitlines()
-    [line] = [line for line in lines if line.startswith(f"| `{folder.name}` |")]
-    return line.split("|")[2:-1]
+    table = [line.split("|")[2:-1] for line in lines if line.startswith(f"| `{folder.name}` |")]
+    assert table
+    return table
 
 
 def is_rounded(cell, value):
@@ -27,7 +28,7 @@ def is_rounded(cell, value):
 
 @pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
 def test_the_manual_has_the_scores_of_the_logs(folder):
-    _, length, train, _, test, _ = cells_of(folder, "reproduction.md")
+    [(_, length, train, _, test, _)] = table_rows_of(folder, "reproduction.md")
     assert int(length.split()[0]) == len(rows(folder / "progress.csv"))
     assert is_rounded(train, score(folder / "progress.csv"))
     assert is_rounded(test, score(folder / "progress-test.csv"))
@@ -37,11 +38,14 @@ def test_the_manual_has_the_scores_of_the_logs(folder):
     "folder", [SHIPPED / "starpilot", *sorted(METHODS.iterdir())], ids=lambda folder: folder.name
 )
 def test_the_manual_has_the_scores_of_the_methods(folder):
-    flags, end, train, test = cells_of(folder, "methods.md")
-    column = "eval_train_eprewmean" if "plr" in flags else "eprewmean"
-    assert len(rows(folder / "progress.csv")) >= 31
-    assert is_rounded(train, score(folder / "progress.csv", column, updates=int(end)))
-    assert is_rounded(test, score(folder / "progress-test.csv", updates=int(end)))
+    log = folder / "progress.csv"
+    for flags, end, train, test in table_rows_of(folder, "methods.md"):
+        sources = [(log, "eprewmean"), (folder / "progress-test.csv", "eprewmean")]
+        if "plr" in flags:
+            sources = [(log, "eval_train_eprewmean"), (log, "eval_eprewmean")]
+        assert len(rows(log)) >= int(end)
+        assert is_rounded(train, score(*sources[0], updates=int(end)))
+        assert is_rounded(test, score(*sources[1], updates=int(end)))
 
 
 @needs_procgen
