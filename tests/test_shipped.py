@@ -43,7 +43,7 @@ def test_the_manual_has_the_scores_of_the_methods(folder):
         sources = [(log, "eprewmean"), (folder / "progress-test.csv", "eprewmean")]
         if "plr" in flags:
             sources = [(log, "eval_train_eprewmean"), (log, "eval_eprewmean")]
-        assert len(rows(log)) >= int(end)
+        assert len(rows(log)) >= max(31, int(end))
         assert is_rounded(train, score(*sources[0], updates=int(end)))
         assert is_rounded(test, score(*sources[1], updates=int(end)))
 
