@@ -1,10 +1,11 @@
-"""The runs that ship: their scores are as the manual says, and the agent plays as its log says."""
+"""The runs that ship: their scores are as the manual says, and the agent plays and trains on."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
-from support import ROOT, call, needs_procgen, rows
+from support import ROOT, call, command, latest, needs_procgen, rows, started, wait_until
 
 SHIPPED = ROOT / "logs" / "reference"
 METHODS = ROOT / "logs" / "methods"
@@ -56,3 +57,24 @@ def test_the_agent_earns_what_its_log_says(tmp_path):
     [result] = json.loads((tmp_path / "out.json").read_text())["results"]
     error = result["std_return"] / np.sqrt(100)
     assert abs(result["mean_return"] - score(SHIPPED / "starpilot" / "progress.csv")) < 4 * error
+
+
+@needs_procgen
+@pytest.mark.slow
+@pytest.mark.process
+def test_a_copy_of_the_long_run_goes_on_towards_the_papers_budget(tmp_path):
+    folder = shutil.copytree(SHIPPED / "starpilot", tmp_path / "starpilot")
+    log = folder / "progress.csv"
+    before = rows(log)
+    with started(command("train", "--log_dir", folder, "--resume", ranks=2)) as job:
+        wait_until(lambda: len(rows(log)) > len(before), job, seconds=900, pause=1)
+        job.terminate()
+        out, err = job.communicate(timeout=60)
+    assert job.returncode == 75, err
+    assert "for 1,525 update(s)" in out and "restart" not in out + err
+    assert rows(log)[:-1] == before
+    checkpoint = latest(folder)
+    assert checkpoint.update == len(before) + 1
+    assert checkpoint.optimizer["step"] == 3 * 8 * checkpoint.update  # epochs x minibatches
+    *earlier, new = [float(row["eprewmean"]) for row in rows(log)[-51:]]
+    assert abs(new - np.mean(earlier)) < 4 * np.std(earlier)
