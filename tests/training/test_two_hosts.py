@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from support import MPIEXEC, PROGRAMS, assert_same_run, needs_procgen, run, training
+from support import MPIEXEC, PROGRAMS, assert_same_run, needs_procgen, run, training, wait_until
 
 pytestmark = [
     needs_procgen,
@@ -13,6 +13,10 @@ pytestmark = [
 ]
 HOSTS = ("10.77.0.1", "10.77.0.2")  # these exist only inside the namespaces made below
 PREFIX = f"train-procgen-{os.getpid()}-"
+
+
+def link(host, fact):
+    return run(["ip", "netns", "exec", host, "cat", f"/sys/class/net/eth0/{fact}"]).stdout.strip()
 
 
 @pytest.fixture
@@ -25,6 +29,8 @@ def hosts(tmp_path):
         for name, host in zip(names, HOSTS, strict=True):
             for words in (f"addr add {host}/24 dev eth0", "link set eth0 up", "link set lo up"):
                 run(["ip", "-n", name, *words.split()])
+        # A link takes up to a second to come up, and MPI passes over one that is still down.
+        wait_until(lambda: all(link(name, "operstate") == "up" for name in names), seconds=30)
         for folder in (*HOSTS, "disk"):
             (tmp_path / folder).mkdir()
         yield names
@@ -51,14 +57,11 @@ def test_a_run_and_its_resume(tmp_path, hosts, small_checkpoint):
         argv = [*launcher, *training(disk / name, updates, *flags)]
         return run(["unshare", "--mount", "sh", "-c", own_disk, "sh", *argv], env=env)
 
-    def received():
-        counter = "/sys/class/net/eth0/statistics/rx_bytes"
-        return int(run(["ip", "netns", "exec", hosts[1], "cat", counter]).stdout)
-
     train("whole", 6)
     train("resumed", 3)
     assert "resuming after update 3" in train("resumed", 6).stdout
     assert_same_run(tmp_path / HOSTS[0] / "whole", tmp_path / HOSTS[0] / "resumed")
     assert not list((tmp_path / HOSTS[1]).iterdir())
-    print(f"the second host received {received():,} bytes")
-    assert received() > 500_000
+    received = int(link(hosts[1], "statistics/rx_bytes"))
+    print(f"the second host received {received:,} bytes")
+    assert received > 500_000
