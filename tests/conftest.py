@@ -23,7 +23,8 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_finish():
-    load_tensorflow()
+    # As in a command's own process, whichever test is the first to run an operation.
+    load_tensorflow().config.threading.set_intra_op_parallelism_threads(1)
     gc.freeze()  # or every full collection walks all of TensorFlow's objects
 
 

@@ -14,7 +14,9 @@ from support import (
     events,
     latest,
     needs_procgen,
+    python,
     rows,
+    run,
     started,
     train,
     training,
@@ -93,6 +95,25 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, full_run):
         assert steps == [64 * n for n in range(1, 13)]
     [aside] = folder.glob("set-aside-*/*.safetensors")
     assert aside.read_bytes() == damaged
+
+
+@pytest.mark.process
+def test_a_resume_says_if_a_program_had_started_tensorflow_with_other_threads(tmp_path):
+    program = (
+        "import sys; from train_procgen.train import main; import tensorflow as tf; "
+        "tf.constant(1.0); main(sys.argv[1:])"
+    )
+
+    def in_the_program(updates):
+        flags = ("--resume", "--log_dir", tmp_path, "--total_timesteps", 32 * updates)
+        return run(python("-c", program, *flags))
+
+    assert "threads per operation" not in train(tmp_path, 1).stdout
+    assert "per operation change from one to several" in in_the_program(2).stderr
+    again = in_the_program(3)
+    assert "several threads per operation" in again.stdout and "not exact" not in again.stderr
+    last = resume(tmp_path, "--total_timesteps", 32 * 4)
+    assert "per operation change from several to one" in last.stderr
 
 
 @pytest.mark.process

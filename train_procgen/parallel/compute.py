@@ -100,6 +100,12 @@ def choose_compute(config: TrainConfig, workers: WorkerGroup, network: TrunkFact
     return Compute(gpu.device if gpu else CPU, precision, threads, size, xla, *kernel)
 
 
+def has_threaded_operations(compute: Compute) -> bool:
+    """Whether TensorFlow was started before `choose_compute` could give an operation one thread."""
+    is_in_streams = compute.device == CPU and not compute.xla
+    return is_in_streams and tf.config.threading.get_intra_op_parallelism_threads() != 1
+
+
 def relative_activations(network: TrunkFacts) -> float:
     """The size of a frame's activations, over the default network's. It is 0 if it is not known."""
     if network.trunk not in CONVOLUTIONAL:

@@ -15,7 +15,7 @@ from train_procgen.config.user_code import UserCode
 from train_procgen.core.parts import MAIN_LEARNER
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.parallel import host
-from train_procgen.parallel.compute import CPU, Compute, why_not_native
+from train_procgen.parallel.compute import CPU, Compute, has_threaded_operations, why_not_native
 from train_procgen.parallel.ranks import Ranks
 from train_procgen.parallel.stopping import StopRequest
 from train_procgen.parallel.workers import WorkerGroup
@@ -26,6 +26,9 @@ from train_procgen.training.loop import TrainingLoop
 from train_procgen.training.memory_check import check_hosts
 from train_procgen.training.start import StartState
 from train_procgen.training.trainer import Schedule, Trainer
+
+# A resume looks for these words among the notes of the launch before it.
+_THREADED = "TensorFlow was started with several threads per operation, which round differently"
 
 
 def launch(
@@ -103,6 +106,8 @@ def make_loop(
     if start.network.trunk in CONVOLUTIONAL and not is_chosen:  # noqa: SIM102
         if why := why_not_native(config, start.network):
             notes.append(f"this run is on the slower path, without the native kernel: {why}")
+    if has_threaded_operations(agent.compute):
+        notes.append(_THREADED)
     plan = start.plan.changed(
         *notes,
         precision=agent.compute.precision,
@@ -134,11 +139,16 @@ def _inexactness(plan: Plan, compute: Compute, before: State, progress: State) -
     # Launches from before the native kernel record only whether TensorFlow's used Winograd.
     former = "tensorflow with winograd" if before.get("winograd") else "tensorflow"
     before = {"kernel": former, "instructions": compute.instructions} | before
+    is_threaded = has_threaded_operations(compute)
+    suits_any_threads = compute.kernel == "native" and not is_threaded
     reasons = [
         f"{name} changes from {before[name]} to {value}"
         for name, value in vars(compute).items()
-        if before[name] != value and not (name == "threads" and compute.kernel == "native")
+        if before[name] != value and not (name == "threads" and suits_any_threads)
     ]
+    if is_threaded != (_THREADED in before.get("notes", ())):
+        change = "one to several" if is_threaded else "several to one"
+        reasons.append(f"TensorFlow's threads per operation change from {change}")
     reasons += [
         f"{package} changes from {before['versions'].get(package)} to {version}"
         for package, version in package_versions().items()
