@@ -8,7 +8,7 @@ DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 install: system-libraries $(INSTALLED)
 
-$(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard train_procgen/kernel/*.[ch])
+$(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard train_procgen/networks/kernel/*.[ch])
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' || \
 		{ echo "Python 3.10 to 3.12 is needed, as in: make PYTHON=python3.11 $(MAKECMDGOALS)"; exit 1; }
 	@$(PYTHON) -m venv $(VENV) || \

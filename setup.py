@@ -9,7 +9,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-KERNEL = Path("train_procgen/kernel")
+KERNEL = Path("train_procgen/networks/kernel")
 # Python's own flags include -fwrapv, which hides the loops' lengths from the compiler.
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=fast", "-fno-wrapv", "-fvisibility=hidden"]
 BUILDS = {"portable": []}
@@ -19,7 +19,7 @@ if platform.machine() == "x86_64":
 setup(
     ext_modules=[
         Extension(
-            f"train_procgen.kernel._{name}",
+            f"train_procgen.networks.kernel._{name}",
             [str(KERNEL / "stage.c")],
             depends=sorted(map(str, KERNEL.glob("*.h"))),
             extra_compile_args=FLAGS + flags,

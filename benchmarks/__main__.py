@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks import probes
 from benchmarks.contenders import Job, ours, take_turns, warmed_up
-from train_procgen.parallel.host import has_avx512, has_bfloat16
+from train_procgen.runtime.host import has_avx512, has_bfloat16
 
 Row = tuple[str, str]  # a measure and its result
 

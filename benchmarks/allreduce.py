@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.ranks import Ranks
+from train_procgen.runtime.ranks import Ranks
 
 _CALLS = 200
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 
 def trunk() -> Any:

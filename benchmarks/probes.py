@@ -15,21 +15,21 @@ import numpy as np
 import psutil
 
 from benchmarks.contenders import Measure, on_ranks, ours
-from train_procgen.build import build
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import FRAME_SHAPE
-from train_procgen.config.network import DEPTHS
-from train_procgen.config.training import TrainConfig
-from train_procgen.config.user_code import UserCode
 from train_procgen.envs.procgen import make_procgen
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
-from train_procgen.kernel.library import path_of, usable_builds
-from train_procgen.kernel.trunk import NativeTrunk
+from train_procgen.networks.kernel.library import path_of, usable_builds
+from train_procgen.networks.kernel.trunk import NativeTrunk
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.games import FRAME_SHAPE
+from train_procgen.settings.network import DEPTHS
+from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.build import build
 
 STARPILOT = EnvConfig(env_name="starpilot")
 

@@ -9,8 +9,8 @@ from reference import seeded_weights
 from support import train
 
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.backend import load_tensorflow
-from train_procgen.runs.checkpoint import Checkpoint, write_checkpoint
+from train_procgen.runtime.backend import load_tensorflow
+from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # exact results are a promise for CPUs
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

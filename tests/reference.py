@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from train_procgen.build import build
-from train_procgen.config.training import TrainConfig
-from train_procgen.config.user_code import UserCode
-from train_procgen.methods import with_method
+from train_procgen.methods.assembly import with_method
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.build import build
 
 DATA = Path(__file__).parent / "data" / "reference"
 ONE_RANK = dict(np.load(DATA / "update_one_rank.npz"))

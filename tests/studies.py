@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 
-from train_procgen.config.plan import plan_new_run
-from train_procgen.runs.evaluations import store_evaluations
-from train_procgen.runs.metadata import PER_LAUNCH, RunMetadata, write_metadata
+from train_procgen.settings.plan import plan_new_run
+from train_procgen.storage.evaluations import store_evaluations
+from train_procgen.storage.record import PER_LAUNCH, RunMetadata, write_metadata
 
 BATCH = 16384
 

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 import pytest
 
-from train_procgen.runs.lookup import find_checkpoints
+from train_procgen.storage.lookup import find_checkpoints
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"

@@ -18,9 +18,9 @@ from toys import SMALL, gradient_of, joined, make_agent, make_trainer
 
 import train_procgen
 from train_procgen import EnvWrapper
-from train_procgen.config.environment import EnvConfig
 from train_procgen.envs.procgen import make_procgen
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
+from train_procgen.settings.environment import EnvConfig
 
 pytestmark = needs_procgen
 EXAMPLES = ROOT / "examples"

@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from train_procgen.build import build
-from train_procgen.config.plan import plan_for_roles
-from train_procgen.config.training import TrainConfig
-from train_procgen.config.user_code import UserCode
-from train_procgen.kernel.library import usable_builds
-from train_procgen.methods import make_parts, with_method
+from train_procgen.methods.assembly import make_parts, with_method
+from train_procgen.networks.compute import CPU, Compute
+from train_procgen.networks.kernel.library import usable_builds
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.compute import CPU, Compute
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.plan import plan_for_roles
+from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.build import build
 from train_procgen.training.trainer import Trainer
 
 needs_kernel = pytest.mark.skipif(
@@ -87,7 +87,7 @@ class ColourGame:
 
 
 def small_network():
-    from train_procgen.parallel.backend import tf
+    from train_procgen.runtime.backend import tf
 
     layers = tf.keras.layers
     return tf.keras.Sequential(

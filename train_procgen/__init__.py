@@ -8,15 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from train_procgen.algorithms.ppo2 import PPO2, gae
-    from train_procgen.api.experiment import evaluate_policy, run_experiment
-    from train_procgen.api.learn import learn
-    from train_procgen.api.logs import read_logs
-    from train_procgen.api.model import Model, load_model
-    from train_procgen.api.runner import Runner
-    from train_procgen.config.options import part_option as option
-    from train_procgen.core.parts import Addon, Algorithm
+    from train_procgen.api import evaluate_policy, run_experiment
+    from train_procgen.compat.learn import learn
+    from train_procgen.compat.logs import read_logs
+    from train_procgen.compat.model import Model, load_model
+    from train_procgen.compat.runner import Runner
     from train_procgen.envs.vec_env import EnvWrapper
+    from train_procgen.methods.base import Addon, Algorithm
+    from train_procgen.methods.ppo2 import PPO2, gae
+    from train_procgen.settings.options import part_option as option
 
 __all__ = [
     "PPO2",
@@ -35,27 +35,27 @@ __all__ = [
 ]
 
 _HOMES = {
-    "PPO2": "algorithms.ppo2.PPO2",
-    "Addon": "core.parts.Addon",
-    "Algorithm": "core.parts.Algorithm",
+    "PPO2": "methods.ppo2.PPO2",
+    "Addon": "methods.base.Addon",
+    "Algorithm": "methods.base.Algorithm",
     "EnvWrapper": "envs.vec_env.EnvWrapper",
-    "Model": "api.model.Model",
-    "Runner": "api.runner.Runner",
-    "evaluate_policy": "api.experiment.evaluate_policy",
-    "gae": "algorithms.ppo2.gae",
-    "learn": "api.learn.learn",
-    "load_model": "api.model.load_model",
-    "option": "config.options.part_option",
-    "read_logs": "api.logs.read_logs",
-    "run_experiment": "api.experiment.run_experiment",
+    "Model": "compat.model.Model",
+    "Runner": "compat.runner.Runner",
+    "evaluate_policy": "api.evaluate_policy",
+    "gae": "methods.ppo2.gae",
+    "learn": "compat.learn.learn",
+    "load_model": "compat.model.load_model",
+    "option": "settings.options.part_option",
+    "read_logs": "compat.logs.read_logs",
+    "run_experiment": "api.run_experiment",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    backend = import_module(f"{__name__}.parallel.backend")  # this switches oneDNN on
+    backend = import_module(f"{__name__}.runtime.backend")  # this switches oneDNN on
     module, _, attribute = _HOMES[name].rpartition(".")
-    if module.startswith("api.") and name != "read_logs":
+    if module.startswith(("api", "compat")) and name != "read_logs":
         backend.load_tensorflow()  # quietly, before the caller's own import of it
     return getattr(import_module(f"{__name__}.{module}"), attribute)

@@ -3,8 +3,8 @@
 import sys
 from importlib import import_module
 
-from train_procgen.config.kinds import nearest
 from train_procgen.errors import EXIT_REFUSED
+from train_procgen.settings.kinds import nearest
 
 _COMMANDS = {
     "train": "train an agent, alone or under mpiexec",

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from train_procgen.config.training import ComputeConfig
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.terminal.command import run_command
-from train_procgen.terminal.flags import Flags
+from train_procgen.cli.command import run_command
+from train_procgen.cli.flags import Flags
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.settings.training import ComputeConfig
 from train_procgen.training.self_check import check
 
 __all__ = ["main"]

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from train_procgen.config.evaluation import DropoutConfig
-from train_procgen.config.network import CONVOLUTIONAL
+from train_procgen.cli.command import run_command
+from train_procgen.cli.flags import evaluation_flags
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.mc_dropout import compare_dropout
 from train_procgen.evaluation.targets import open_targets
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.terminal.command import run_command
-from train_procgen.terminal.flags import evaluation_flags
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.settings.evaluation import DropoutConfig
+from train_procgen.settings.network import CONVOLUTIONAL
 
 __all__ = ["main"]
 

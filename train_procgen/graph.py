@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from train_procgen.results.options import GraphConfig, OutputConfig, ReadingConfig
-from train_procgen.results.report import graph
-from train_procgen.terminal.command import run_command
-from train_procgen.terminal.flags import Flags
+from train_procgen.analysis.options import GraphConfig, OutputConfig, ReadingConfig
+from train_procgen.analysis.report import graph
+from train_procgen.cli.command import run_command
+from train_procgen.cli.flags import Flags
 
 __all__ = ["main"]
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from train_procgen.config.evaluation import RenderConfig
+from train_procgen.cli.command import run_command
+from train_procgen.cli.flags import evaluation_flags
 from train_procgen.envs.factory import spaces_of
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.targets import open_targets
 from train_procgen.evaluation.video import render
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.runs.exports import require_empty
-from train_procgen.terminal.command import run_command
-from train_procgen.terminal.flags import evaluation_flags
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.settings.evaluation import RenderConfig
+from train_procgen.storage.outputs import require_empty
 
 __all__ = ["main"]
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from train_procgen.cli.command import run_command
+from train_procgen.cli.flags import Flags
 from train_procgen.errors import UsageError
-from train_procgen.parallel.ranks import Ranks
+from train_procgen.runtime.ranks import Ranks
 from train_procgen.sweeps.command import SweepConfig, sweep
-from train_procgen.terminal.command import run_command
-from train_procgen.terminal.flags import Flags
 
 __all__ = ["main"]
 

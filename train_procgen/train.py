@@ -6,23 +6,23 @@ from typing import Any
 
 import psutil
 
-from train_procgen.api.arguments import public
-from train_procgen.api.model import Model, model_around
-from train_procgen.config import training
-from train_procgen.config.algorithm import LossConfig, MethodConfig, UpdateConfig
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.network import NetworkConfig
-from train_procgen.config.plan import plan_for_roles
-from train_procgen.config.user_code import UserCode
-from train_procgen.methods import built_in_options
-from train_procgen.parallel.failure import join_job
-from train_procgen.parallel.ranks import Comm, Ranks
-from train_procgen.parallel.stopping import StopRequest
-from train_procgen.parallel.workers import WorkerGroup
-from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.settings_file import beneath_flags
-from train_procgen.terminal.command import run_command
-from train_procgen.terminal.flags import Flags
+from train_procgen.cli.arguments import public
+from train_procgen.cli.command import run_command
+from train_procgen.cli.flags import Flags
+from train_procgen.compat.model import Model, model_around
+from train_procgen.methods.assembly import built_in_options
+from train_procgen.runtime.failure import join_job
+from train_procgen.runtime.ranks import Comm, Ranks
+from train_procgen.runtime.stopping import StopRequest
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings import training
+from train_procgen.settings.algorithm import LossConfig, MethodConfig, UpdateConfig
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.network import NetworkConfig
+from train_procgen.settings.plan import plan_for_roles
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.folder import RunFolder
+from train_procgen.storage.settings_file import beneath_flags
 from train_procgen.training.launch import launch
 from train_procgen.training.start import StartState, start_new, start_or_resume
 

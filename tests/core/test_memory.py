@@ -8,16 +8,16 @@ from support import needs_procgen
 from toys import CueGame, make_agent, make_trainer
 
 from train_procgen import Model, Runner, learn, load_model
-from train_procgen.api.model import model_around
-from train_procgen.config.environment import EnvConfig
-from train_procgen.core.memory import ActorMemory
+from train_procgen.compat.model import model_around
+from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.factory import adapt
 from train_procgen.envs.procgen import make_procgen
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
 from train_procgen.networks.lstm import run_lstm
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
+from train_procgen.settings.environment import EnvConfig
 
 RECURRENT = NetworkSpec("mlp", (1, 1, 2), 2, latent=4, lstm=3)
 

@@ -27,10 +27,10 @@ from support import (
 )
 
 from train_procgen import Runner, learn, load_model
-from train_procgen.algorithms.ppo2 import scale_rewards
-from train_procgen.config.environment import EnvConfig
 from train_procgen.envs.factory import adapt, make_env
 from train_procgen.evaluation import episodes
+from train_procgen.methods.ppo2 import scale_rewards
+from train_procgen.settings.environment import EnvConfig
 
 
 class Counter(gymnasium.Env):

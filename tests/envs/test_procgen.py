@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from support import needs_procgen
 
-from train_procgen.config import games
-from train_procgen.config.environment import EnvConfig
 from train_procgen.envs.procgen import make_procgen, settings_of
 from train_procgen.envs.vec_env import EpisodeMonitor
+from train_procgen.settings import games
+from train_procgen.settings.environment import EnvConfig
 
 pytestmark = needs_procgen
 

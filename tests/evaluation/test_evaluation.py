@@ -15,10 +15,7 @@ from PIL import Image
 from scipy import stats
 from support import ROOT, STORED_RUN, call, latest, needs_procgen, python, rows, run
 
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import GAMES, LEVEL_LIMIT
-from train_procgen.config.level_history import extended
-from train_procgen.core.memory import ActorMemory
+from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.procgen_pool import PooledGame
 from train_procgen.evaluation.actors import disagreements
 from train_procgen.evaluation.episodes import (
@@ -31,9 +28,12 @@ from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
 from train_procgen.evaluation.scores import difference, estimate, score
 from train_procgen.evaluation.targets import open_targets
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.runs.checkpoint import write_checkpoint
-from train_procgen.runs.lookup import checkpoint_path, find_checkpoints
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.games import GAMES, LEVEL_LIMIT
+from train_procgen.settings.level_history import extended
+from train_procgen.storage.checkpoint import write_checkpoint
+from train_procgen.storage.lookup import checkpoint_path, find_checkpoints
 
 
 def tasks_for(count, **env):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import PROGRAMS, call, latest, needs_procgen, python, run, train
 
 from train_procgen import load_model
-from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.level_history import largest_range_outside
 from train_procgen.evaluation.targets import open_targets
+from train_procgen.settings.games import LEVEL_LIMIT
+from train_procgen.settings.level_history import largest_range_outside
 
 pytestmark = needs_procgen
 

@@ -22,14 +22,14 @@ from support import (
 )
 from toys import make_agent
 
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.evaluation import AgentConfig, RenderConfig
 from train_procgen.envs.factory import make_env
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import make_episode_env, play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
 from train_procgen.evaluation.video import record_video
 from train_procgen.networks.spec import NetworkSpec
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.evaluation import AgentConfig, RenderConfig
 
 pytestmark = needs_procgen
 TASKS = plan_episodes(LevelSet("chosen", EnvConfig(env_name="bigfish")), 6, 0)

@@ -9,7 +9,7 @@ from toys import make_agent, outputs_of
 from train_procgen.networks.distributions import Gaussian, invert_cdf
 from train_procgen.networks.dropout import NO_DROPOUT, draw_keys, drop
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 
 def test_initial_weights():

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from train_procgen import Addon, learn
-from train_procgen.parallel.backend import tf
-from train_procgen.parallel.ranks import Ranks
+from train_procgen.runtime.backend import tf
+from train_procgen.runtime.ranks import Ranks
 
 world, layers, weights = Ranks(), tf.keras.layers, {}
 frames = np.full((2, 1, 1, 1), (10, 30)[world.rank], np.uint8)

@@ -6,13 +6,13 @@ import sys
 
 import joblib
 
-from train_procgen.config.training import TrainConfig
 from train_procgen.errors import UsageError
+from train_procgen.networks.compute import choose_compute
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.backend import tf
-from train_procgen.parallel.compute import choose_compute
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runtime.backend import tf
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.training import TrainConfig
 
 joblib.cpu_count = lambda: 12
 world, config = Ranks(), TrainConfig(**json.loads(sys.argv[1]))

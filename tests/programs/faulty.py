@@ -2,7 +2,7 @@
 
 import sys
 
-from train_procgen.parallel.ranks import Ranks
+from train_procgen.runtime.ranks import Ranks
 from train_procgen.train import main
 from train_procgen.training.trainer import Trainer
 

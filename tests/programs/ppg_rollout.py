@@ -6,7 +6,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from reference import ppg_rollout_errors
 
-from train_procgen.parallel.ranks import Ranks
+from train_procgen.runtime.ranks import Ranks
 
 errors = Ranks().gather(ppg_rollout_errors(Ranks(), "two_ranks"))
 if errors:

@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from train_procgen.parallel.ranks import Ranks
+from train_procgen.runtime.ranks import Ranks
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import call_here

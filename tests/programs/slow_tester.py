@@ -4,7 +4,7 @@ import time
 
 from train_procgen import train
 from train_procgen.envs.procgen import Gym3Env
-from train_procgen.parallel.ranks import Ranks
+from train_procgen.runtime.ranks import Ranks
 from train_procgen.training import trainer
 
 trainer.is_on_a_gpu = lambda _: True

@@ -5,9 +5,9 @@ import time
 
 import joblib
 
-from train_procgen.parallel.host import share_host
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runtime.host import share_host
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.workers import WorkerGroup
 
 world = Ranks()
 threads = share_host(WorkerGroup(world, float(world.rank < 2))).threads

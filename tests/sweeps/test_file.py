@@ -6,9 +6,9 @@ import pytest
 from studies import write_run
 from support import ROOT, assert_same_run, call, needs_procgen, train
 
-from train_procgen.parallel import cuda
-from train_procgen.runs.evaluations import store_evaluations
-from train_procgen.runs.metadata import read_metadata
+from train_procgen.runtime import cuda
+from train_procgen.storage.evaluations import store_evaluations
+from train_procgen.storage.record import read_metadata
 from train_procgen.sweeps import local
 from train_procgen.sweeps.file import read_sweep
 from train_procgen.sweeps.state import check_run

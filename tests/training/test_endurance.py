@@ -22,9 +22,9 @@ from support import (
     wait_until,
 )
 
-from train_procgen.config.environment import EnvConfig
 from train_procgen.evaluation.episodes import make_episode_env
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
+from train_procgen.settings.environment import EnvConfig
 
 pytestmark = [needs_procgen, pytest.mark.slow]
 

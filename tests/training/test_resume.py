@@ -24,7 +24,7 @@ from support import (
 )
 
 from train_procgen import load_model
-from train_procgen.parallel.host import has_bfloat16
+from train_procgen.runtime.host import has_bfloat16
 
 pytestmark = needs_procgen
 

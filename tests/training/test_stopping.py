@@ -26,8 +26,8 @@ from support import (
     wait_until,
 )
 
-from train_procgen.config.user_code import UserCode
-from train_procgen.runs.folder import RunFolder
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.folder import RunFolder
 from train_procgen.training.start import start_or_resume
 
 pytestmark = [needs_procgen, pytest.mark.process]

@@ -62,8 +62,8 @@ def test_the_logs(full_run):
 
 
 def test_the_test_worker_plays_other_levels(full_run):
-    from train_procgen.config.environment import EnvConfig
     from train_procgen.envs.procgen import make_procgen
+    from train_procgen.settings.environment import EnvConfig
 
     games, levels = make_procgen(EnvConfig(env_name="starpilot"), 2, 0), []
     for rank in latest(full_run).progress["ranks"]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 
 @dataclass(frozen=True)

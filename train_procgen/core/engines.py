@@ -18,9 +18,9 @@ import numpy as np
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.batch import in_32_bits, leading_shape, sequence_length, split, take
 from train_procgen.core.device_rollout import DeviceRows
-from train_procgen.parallel.backend import lean_call, tf
-from train_procgen.parallel.compute import CPU, Compute
-from train_procgen.parallel.stopping import Poll, never
+from train_procgen.networks.compute import CPU, Compute
+from train_procgen.runtime.backend import lean_call, tf
+from train_procgen.runtime.stopping import Poll, never
 
 BatchFunction = Callable[[Batch], "tf.Tensor"]
 _PADDED_SIZES = (16, 64, 256, 1024)  # XLA compiles each size anew, which takes seconds

@@ -19,10 +19,10 @@ from train_procgen.core.optimizers import Optimizer
 from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.keras_module import TrainingPass
 from train_procgen.networks.network import Outputs
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 if TYPE_CHECKING:
-    from train_procgen.core.agent import Agent
+    from train_procgen.methods.agent import Agent
 
 Terms = dict[str, "tf.Tensor"]
 Loss = Callable[[Outputs, Batch], Terms]

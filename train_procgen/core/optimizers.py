@@ -10,9 +10,9 @@ import numpy as np
 
 from train_procgen.arrays import Array, State
 from train_procgen.errors import UsageError
+from train_procgen.networks.compute import Compute
 from train_procgen.networks.spec import check_arrays
-from train_procgen.parallel.backend import lean_call, tf
-from train_procgen.parallel.compute import Compute
+from train_procgen.runtime.backend import lean_call, tf
 
 BETA1, BETA2, DECAY = 0.9, 0.999, 0.99
 Step = tuple["tf.Tensor", list["tf.Tensor"]]  # what to subtract from the weights, and new slots

@@ -7,17 +7,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, State
-from train_procgen.core.agent import Agent
+from train_procgen.core.actor_memory import ActorMemory, forget
 from train_procgen.core.batch import in_32_bits
 from train_procgen.core.device_rollout import ObsStore
 from train_procgen.core.engines import CompiledFunction
-from train_procgen.core.memory import ActorMemory, forget
 from train_procgen.core.state import checked_copy
 from train_procgen.core.stopwatch import Stopwatch
 from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv, checked_step, wrapped
 from train_procgen.errors import UsageError
+from train_procgen.methods.agent import Agent
 from train_procgen.networks.dropout import draw_keys
-from train_procgen.parallel.stopping import Poll, never
+from train_procgen.runtime.stopping import Poll, never
 
 
 class Policy(Protocol):

@@ -6,12 +6,12 @@ Gymnasium is imported only where it is needed, as it is slow to load.
 from contextlib import closing
 from typing import Any
 
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.network import Spaces
-from train_procgen.config.user_code import make_findable
 from train_procgen.envs.procgen import BaselinesEnv, Gym3Env, describe_spaces, make_procgen
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.network import Spaces
+from train_procgen.settings.user_code import make_findable
 
 # These change nothing that an agent sees, or nothing that the environment's options do not say.
 _PLUMBING = (

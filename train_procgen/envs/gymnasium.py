@@ -10,11 +10,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from train_procgen.arrays import Array, State
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.network import Spaces
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.games import LEVEL_LIMIT
+from train_procgen.settings.network import Spaces
 
 
 def describe_spaces(observations: spaces.Space[Any], actions: spaces.Space[Any]) -> Spaces:

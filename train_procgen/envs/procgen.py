@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import GAMES
-from train_procgen.config.network import Spaces
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import RunError, UsageError
-from train_procgen.parallel.backend import quietly
+from train_procgen.runtime.backend import quietly
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.games import GAMES
+from train_procgen.settings.network import Spaces
 
 _MODES_BY_NUMBER = {0: "easy", 1: "hard", 2: "extreme", 10: "memory"}
 

@@ -12,10 +12,10 @@ from functools import cached_property
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.network import Spaces
 from train_procgen.envs.procgen import Gym3Env, make_procgen
 from train_procgen.envs.vec_env import VecEnv
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.network import Spaces
 
 
 class PooledGame(VecEnv):

@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 import numpy as np
 
 from train_procgen.arrays import Array, Metrics, State
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.network import Spaces
 from train_procgen.errors import UsageError
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.network import Spaces
 
 
 class VecEnv:

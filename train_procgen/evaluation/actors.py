@@ -6,15 +6,15 @@ import numpy as np
 from scipy.special import entr, logsumexp
 
 from train_procgen.arrays import Array
-from train_procgen.config.evaluation import AgentConfig
-from train_procgen.core.agent import Agent
-from train_procgen.core.memory import ActorMemory
-from train_procgen.core.parts import Addon
+from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.procgen_pool import PooledGame
 from train_procgen.evaluation.episodes import RunningEpisode, make_episode_env
 from train_procgen.evaluation.levels import Task
+from train_procgen.methods.agent import Agent
+from train_procgen.methods.base import Addon
 from train_procgen.networks.distributions import log_softmax
 from train_procgen.networks.dropout import draw_keys
+from train_procgen.settings.evaluation import AgentConfig
 
 DISAGREEMENTS = ("action_disagreement", "mutual_information", "value_std")
 

@@ -9,7 +9,7 @@ from typing import Any
 import av
 
 from train_procgen.arrays import Array
-from train_procgen.config.games import FRAMES_PER_SECOND
+from train_procgen.settings.games import FRAMES_PER_SECOND
 
 _TICK = Fraction(1, FRAMES_PER_SECOND)
 

@@ -14,17 +14,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.config.evaluation import STEP_CAP
-from train_procgen.core.memory import ActorMemory
-from train_procgen.core.parts import Addon
+from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.factory import make_env
 from train_procgen.envs.procgen_pool import PooledGame, ProcgenPool
 from train_procgen.envs.vec_env import EnvWrapper, VecEnv, checked_step, wrapped
 from train_procgen.evaluation.levels import Task
-from train_procgen.methods import wrappers_of
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.stopping import Poll, never
-from train_procgen.seeds import random_stream
+from train_procgen.methods.assembly import wrappers_of
+from train_procgen.methods.base import Addon
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.seeds import random_stream
+from train_procgen.runtime.stopping import Poll, never
+from train_procgen.settings.evaluation import STEP_CAP
 
 
 @dataclass(slots=True)

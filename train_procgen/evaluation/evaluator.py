@@ -6,23 +6,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from train_procgen.build import build, restore
-from train_procgen.config.evaluation import AgentConfig
-from train_procgen.config.training import ComputeConfig, TrainConfig
-from train_procgen.config.user_code import UserCode
-from train_procgen.core.agent import Agent
-from train_procgen.core.parts import Addon
+from train_procgen.cli.screen import progress_bar, say
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
 from train_procgen.evaluation.levels import Task
 from train_procgen.evaluation.targets import EvalTarget
-from train_procgen.methods import evaluation_addons, evaluation_wrappers, user_options
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.workers import WorkerGroup
-from train_procgen.runs.checkpoint import Checkpoint
-from train_procgen.runs.lookup import open_checkpoint
-from train_procgen.runs.metadata import package_versions
-from train_procgen.terminal.screen import progress_bar, say
+from train_procgen.methods.agent import Agent
+from train_procgen.methods.assembly import evaluation_addons, evaluation_wrappers, user_options
+from train_procgen.methods.base import Addon
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.evaluation import AgentConfig
+from train_procgen.settings.training import ComputeConfig, TrainConfig
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.build import build, restore
+from train_procgen.storage.checkpoint import Checkpoint
+from train_procgen.storage.lookup import open_checkpoint
+from train_procgen.storage.record import package_versions
 
 
 class Evaluator:

@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.level_history import (
+from train_procgen.runtime.seeds import random_stream
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.games import LEVEL_LIMIT
+from train_procgen.settings.level_history import (
     History,
     largest_range_outside,
     seen_ranges,
     why_none_is_unseen,
 )
-from train_procgen.seeds import random_stream
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from train_procgen.config.evaluation import DropoutConfig
-from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.level_history import seen_ranges
-from train_procgen.core.agent import Agent
+from train_procgen.cli.results import show_dropout
+from train_procgen.cli.screen import say
 from train_procgen.evaluation.actors import DISAGREEMENTS, Actor, MCDropoutActor
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import plan_episodes
 from train_procgen.evaluation.scores import paired_difference, returns_of, score
 from train_procgen.evaluation.targets import EvalTarget
-from train_procgen.runs.exports import write_json
-from train_procgen.runs.files import replacing
-from train_procgen.terminal.results import show_dropout
-from train_procgen.terminal.screen import say
+from train_procgen.methods.agent import Agent
+from train_procgen.settings.evaluation import DropoutConfig
+from train_procgen.settings.games import LEVEL_LIMIT
+from train_procgen.settings.level_history import seen_ranges
+from train_procgen.storage.files import replacing
+from train_procgen.storage.outputs import write_json
 
 _RATE = 0.1  # for a checkpoint that was trained without dropout
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from train_procgen.config.evaluation import EvaluateConfig
-from train_procgen.config.plan import BUDGETS
-from train_procgen.config.training import TrainConfig, ValidationConfig
+from train_procgen.cli.results import show_evaluation
+from train_procgen.cli.screen import say
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import Episode
 from train_procgen.evaluation.evaluator import Evaluator
@@ -16,11 +15,12 @@ from train_procgen.evaluation.levels import plan_episodes
 from train_procgen.evaluation.scores import difference, estimate, returns_of, score
 from train_procgen.evaluation.targets import EvalTarget
 from train_procgen.evaluation.trajectories import TrajectoryRecorder
-from train_procgen.runs.evaluations import provenance, store_evaluations
-from train_procgen.runs.experiment import Experiment, as_seeds, experiment_of
-from train_procgen.runs.exports import write_csv, write_json
-from train_procgen.terminal.results import show_evaluation
-from train_procgen.terminal.screen import say
+from train_procgen.settings.evaluation import EvaluateConfig
+from train_procgen.settings.identity import Experiment, as_seeds, experiment_of
+from train_procgen.settings.plan import BUDGETS
+from train_procgen.settings.training import TrainConfig, ValidationConfig
+from train_procgen.storage.evaluations import provenance, store_evaluations
+from train_procgen.storage.outputs import write_csv, write_json
 
 Entry = dict[str, Any]
 Played = tuple[EvalTarget, list[list[Episode]]]  # the episodes of each of its ranges of levels

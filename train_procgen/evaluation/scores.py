@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.games import normalised_return, scoring_mode
 from train_procgen.evaluation.episodes import Episode
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.games import normalised_return, scoring_mode
 
 
 class Estimate(NamedTuple):

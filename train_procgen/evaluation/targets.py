@@ -10,24 +10,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from train_procgen.build import ASSUMED_NETWORK, with_trunk
-from train_procgen.config.environment import EnvConfig
-from train_procgen.config.evaluation import AgentConfig
-from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.level_history import History, why_none_is_unseen
-from train_procgen.config.training import ComputeConfig
-from train_procgen.config.user_code import UserCode, code_in
+from train_procgen.cli.screen import say
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import LevelSet, level_sets
-from train_procgen.methods import evaluation_addons, evaluation_wrappers, wrapped_spaces
+from train_procgen.methods.assembly import evaluation_addons, evaluation_wrappers, wrapped_spaces
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
-from train_procgen.parallel.host import refuse_absent_gpu
-from train_procgen.runs.checkpoint import Checkpoint
-from train_procgen.runs.evaluations import read_evaluations
-from train_procgen.runs.exports import check_outputs
-from train_procgen.runs.lookup import find_checkpoints, runs_at
-from train_procgen.runs.metadata import RunMetadata, read_metadata
-from train_procgen.terminal.screen import say
+from train_procgen.runtime.host import refuse_absent_gpu
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.evaluation import AgentConfig
+from train_procgen.settings.games import LEVEL_LIMIT
+from train_procgen.settings.level_history import History, why_none_is_unseen
+from train_procgen.settings.training import ComputeConfig
+from train_procgen.settings.user_code import UserCode, code_in
+from train_procgen.storage.build import ASSUMED_NETWORK, with_trunk
+from train_procgen.storage.checkpoint import Checkpoint
+from train_procgen.storage.evaluations import read_evaluations
+from train_procgen.storage.lookup import find_checkpoints, runs_at
+from train_procgen.storage.outputs import check_outputs
+from train_procgen.storage.record import RunMetadata, read_metadata
 
 _LEVEL_FLAGS = ("start_level", "num_levels")
 _KEPT_IN_MEMORY = 8  # of each run's newest checkpoints, which a run that is going may soon prune

@@ -11,7 +11,7 @@ from train_procgen.arrays import Array
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import RunningEpisode
 from train_procgen.evaluation.levels import Task
-from train_procgen.runs.files import naming, write_whole
+from train_procgen.storage.files import naming, write_whole
 
 
 @dataclass

@@ -12,9 +12,7 @@ import numpy as np
 from PIL import Image
 
 from train_procgen.arrays import Array
-from train_procgen.config.evaluation import RenderConfig
-from train_procgen.config.games import ACTION_NAMES, FRAMES_PER_SECOND
-from train_procgen.config.network import Spaces
+from train_procgen.cli.screen import progress_bar, say
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.encoder import encode
 from train_procgen.evaluation.episodes import Episode, RunningEpisode
@@ -23,9 +21,11 @@ from train_procgen.evaluation.levels import LevelSet, Task, plan_episodes
 from train_procgen.evaluation.panel import MOST_BARS, Bar, draw_cell, draw_panel, fitted
 from train_procgen.evaluation.targets import EvalTarget
 from train_procgen.networks.distributions import log_softmax
-from train_procgen.parallel.stopping import Poll, never
-from train_procgen.runs.files import naming, replacing
-from train_procgen.terminal.screen import progress_bar, say
+from train_procgen.runtime.stopping import Poll, never
+from train_procgen.settings.evaluation import RenderConfig
+from train_procgen.settings.games import ACTION_NAMES, FRAMES_PER_SECOND
+from train_procgen.settings.network import Spaces
+from train_procgen.storage.files import naming, replacing
 
 _SIDE, _GRID_SIDE = 512, 1024
 

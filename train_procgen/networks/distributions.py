@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 _HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 

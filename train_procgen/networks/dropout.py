@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 KEY_SIZE = 3  # int32 values: a multiplier, a salt and a threshold
 _HALF = 2**31

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from train_procgen.config.network import IMPOOLA
-from train_procgen.kernel.library import path_of
+from train_procgen.networks.compute import Compute
 from train_procgen.networks.dropout import drop
+from train_procgen.networks.kernel.library import path_of
 from train_procgen.networks.native import NativeConvolutions
 from train_procgen.networks.spec import CONVOLUTIONS_PER_STAGE, NetworkSpec, glorot_uniform
-from train_procgen.parallel.backend import tf
-from train_procgen.parallel.compute import Compute
+from train_procgen.runtime.backend import tf
+from train_procgen.settings.network import IMPOOLA
 
 
 def convolutions(

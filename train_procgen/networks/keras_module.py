@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.config.user_code import takes_arguments
 from train_procgen.errors import UsageError
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
+from train_procgen.settings.user_code import takes_arguments
 
 TrunkFunction = Callable[[], Any]
 _SEED_STATE = "seed_generator_state"  # the name of the variable behind each random layer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 
 def run_lstm(

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from train_procgen.networks.spec import NetworkSpec, orthogonal
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 
 class Mlp:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.kernel.trunk import NativeTrunk
 from train_procgen.networks.dropout import labels_at
+from train_procgen.networks.kernel.trunk import NativeTrunk
 from train_procgen.networks.spec import CONVOLUTIONS_PER_STAGE
-from train_procgen.parallel.backend import tf
+from train_procgen.runtime.backend import tf
 
 Definition = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
-from train_procgen.config.network import MLP
 from train_procgen.errors import UsageError
-from train_procgen.moments import Moments
+from train_procgen.networks.compute import Compute
 from train_procgen.networks.distributions import Categorical, Distribution, Gaussian
 from train_procgen.networks.impala import Impala
 from train_procgen.networks.keras_module import KerasModule, KerasTrunk, TrunkFunction
 from train_procgen.networks.lstm import run_lstm
 from train_procgen.networks.mlp import Mlp
+from train_procgen.networks.moments import Moments
 from train_procgen.networks.spec import (
     PARTS_PREFIX,
     VALUE_PREFIX,
@@ -29,8 +29,8 @@ from train_procgen.networks.spec import (
     check_arrays,
     orthogonal,
 )
-from train_procgen.parallel.backend import tf
-from train_procgen.parallel.compute import Compute
+from train_procgen.runtime.backend import tf
+from train_procgen.settings.network import MLP
 
 _GAINS = {"lstm/wx": 1.0, "lstm/wh": 1.0, "pi/w": 0.01, "vf/w": 1.0}
 _VALUE_DROPOUT_PLACE = 1000  # past the places of the policy's trunk

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.config.games import ACTION_NAMES, FRAME_SHAPE
-from train_procgen.config.network import (
+from train_procgen.errors import UsageError
+from train_procgen.settings.games import ACTION_NAMES, FRAME_SHAPE
+from train_procgen.settings.network import (
     CONVOLUTIONAL,
     DEPTHS,
     IMPALA,
@@ -17,8 +18,7 @@ from train_procgen.config.network import (
     NetworkConfig,
     Spaces,
 )
-from train_procgen.config.user_code import code_in
-from train_procgen.errors import UsageError
+from train_procgen.settings.user_code import code_in
 
 CUSTOM = "custom"  # the trunk is a user's function, whose code is never stored
 CONVOLUTIONS_PER_STAGE = 5

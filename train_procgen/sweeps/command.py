@@ -10,11 +10,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import mean
 
-from train_procgen.config.kinds import Pattern, Switch, Whole
-from train_procgen.config.options import Options, option
+from train_procgen.cli.screen import say, show_table
+from train_procgen.cli.training import duration
 from train_procgen.errors import Interrupted, RunError, UsageError
-from train_procgen.runs.files import naming
-from train_procgen.runs.study import write_methods
+from train_procgen.settings.kinds import Pattern, Switch, Whole
+from train_procgen.settings.options import Options, option
+from train_procgen.storage.files import naming
+from train_procgen.storage.study import write_methods
 from train_procgen.sweeps import slurm
 from train_procgen.sweeps.file import Sweep, read_sweep, within
 from train_procgen.sweeps.local import commands_of, run_here
@@ -29,8 +31,6 @@ from train_procgen.sweeps.state import (
     CheckedRun,
     check_run,
 )
-from train_procgen.terminal.screen import say, show_table
-from train_procgen.terminal.training import duration
 
 
 @dataclass(frozen=True, kw_only=True)

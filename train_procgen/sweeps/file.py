@@ -11,12 +11,12 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from train_procgen.config.evaluation import AgentConfig, EvaluateConfig
-from train_procgen.config.games import GAMES
-from train_procgen.config.kinds import Several, Whole, nearest, require_utf8
-from train_procgen.config.options import option
 from train_procgen.errors import UsageError
-from train_procgen.runs.settings_file import FIELDS, as_typed, overridden, read_toml
+from train_procgen.settings.evaluation import AgentConfig, EvaluateConfig
+from train_procgen.settings.games import GAMES
+from train_procgen.settings.kinds import Several, Whole, nearest, require_utf8
+from train_procgen.settings.options import option
+from train_procgen.storage.settings_file import FIELDS, as_typed, overridden, read_toml
 
 _KEYS = ("log_dir", "games", "seeds", "ranks", "settings", "methods", "evaluate", "slurm")
 _SET_BY_THE_SWEEP = {

@@ -16,19 +16,19 @@ from typing import IO, Any
 
 import joblib
 
-from train_procgen.config.kinds import Switch
-from train_procgen.config.training import ComputeConfig
-from train_procgen.config.user_code import code_in
+from train_procgen.cli.screen import say
 from train_procgen.errors import EXIT_RESUME_ME
-from train_procgen.parallel import cuda
-from train_procgen.parallel.launcher import on_death_of_parent
-from train_procgen.parallel.stopping import handle_signals
-from train_procgen.runs.files import append, naming, write_whole
-from train_procgen.runs.lock import is_locked, take_lock
-from train_procgen.runs.settings_file import FIELDS
+from train_procgen.runtime import cuda
+from train_procgen.runtime.launcher import on_death_of_parent
+from train_procgen.runtime.stopping import handle_signals
+from train_procgen.settings.kinds import Switch
+from train_procgen.settings.training import ComputeConfig
+from train_procgen.settings.user_code import code_in
+from train_procgen.storage.files import append, naming, write_whole
+from train_procgen.storage.lock import is_locked, take_lock
+from train_procgen.storage.settings_file import FIELDS
 from train_procgen.sweeps.file import EVALUATION
 from train_procgen.sweeps.state import DONE, FAILED, FAILURE, LOCK, OUTPUT, STOPPED, CheckedRun
-from train_procgen.terminal.screen import say
 
 # `python -m` would import a fork's train_procgen from the current folder.
 _MAIN = (

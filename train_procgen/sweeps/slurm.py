@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
+from train_procgen.cli.screen import say
 from train_procgen.errors import RunError, UsageError
-from train_procgen.runs.files import naming, write_whole
+from train_procgen.storage.files import naming, write_whole
 from train_procgen.sweeps.file import Sweep, SweepRun
 from train_procgen.sweeps.local import PROGRAM
-from train_procgen.terminal.screen import say
 
 FOLDER = ".slurm"
 _LARGEST_ARRAY = 1000  # Slurm's default limit is 1,001

@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from train_procgen.config.network import NetworkConfig
-from train_procgen.config.plan import Plan, plan_new_run
-from train_procgen.config.resume import plan_resumed_run
-from train_procgen.config.training import TrainConfig, ValidationConfig
-from train_procgen.config.user_code import UserCode
 from train_procgen.errors import UsageError
-from train_procgen.methods import split_options, with_method
-from train_procgen.parallel.host import Share
-from train_procgen.runs.evaluations import read_evaluations
-from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.lock import is_locked
-from train_procgen.runs.logs import ELAPSED, UPDATE, last_row
-from train_procgen.runs.lookup import numbered_checkpoints
-from train_procgen.runs.metadata import RunMetadata, read_metadata
+from train_procgen.methods.assembly import split_options, with_method
+from train_procgen.runtime.host import Share
+from train_procgen.settings.network import NetworkConfig
+from train_procgen.settings.plan import Plan, plan_new_run
+from train_procgen.settings.resume import plan_resumed_run
+from train_procgen.settings.training import TrainConfig, ValidationConfig
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.evaluations import read_evaluations
+from train_procgen.storage.folder import RunFolder
+from train_procgen.storage.lock import is_locked
+from train_procgen.storage.logs import ELAPSED, UPDATE, last_row
+from train_procgen.storage.lookup import numbered_checkpoints
+from train_procgen.storage.record import RunMetadata, read_metadata
 from train_procgen.sweeps.file import SweepRun
 from train_procgen.training.memory_check import check_host
 from train_procgen.training.start import start_new

@@ -7,21 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from train_procgen.arrays import State
-from train_procgen.build import build, restore
-from train_procgen.config.level_history import extended
-from train_procgen.config.network import CONVOLUTIONAL
-from train_procgen.config.plan import LEARNER, Plan
-from train_procgen.config.user_code import UserCode
-from train_procgen.core.parts import MAIN_LEARNER
+from train_procgen.cli.screen import say
 from train_procgen.envs.vec_env import VecEnv
-from train_procgen.parallel import host
-from train_procgen.parallel.compute import CPU, Compute, has_threaded_operations, why_not_native
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.stopping import StopRequest
-from train_procgen.parallel.workers import WorkerGroup
-from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.metadata import RunMetadata, package_versions, write_metadata
-from train_procgen.terminal.screen import say
+from train_procgen.methods.base import MAIN_LEARNER
+from train_procgen.networks.compute import CPU, Compute, has_threaded_operations, why_not_native
+from train_procgen.runtime import host
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.stopping import StopRequest
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.level_history import extended
+from train_procgen.settings.network import CONVOLUTIONAL
+from train_procgen.settings.plan import LEARNER, Plan
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.build import build, restore
+from train_procgen.storage.folder import RunFolder
+from train_procgen.storage.record import RunMetadata, package_versions, write_metadata
 from train_procgen.training.loop import TrainingLoop
 from train_procgen.training.memory_check import check_hosts
 from train_procgen.training.start import StartState

@@ -10,15 +10,15 @@ from datetime import datetime, timezone
 from typing import Any
 
 from train_procgen.arrays import Metrics, State
-from train_procgen.config.level_history import why_none_is_unseen
-from train_procgen.config.plan import TEST_WORKER
+from train_procgen.cli.screen import say
+from train_procgen.cli.training import show_summary, showing_updates
 from train_procgen.errors import Interrupted
-from train_procgen.parallel.stopping import StopRequest
-from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.metadata import PER_LAUNCH, RunMetadata, package_versions, write_metadata
-from train_procgen.runs.wandb_link import WandbLink
-from train_procgen.terminal.screen import say
-from train_procgen.terminal.training import show_summary, showing_updates
+from train_procgen.runtime.stopping import StopRequest
+from train_procgen.settings.level_history import why_none_is_unseen
+from train_procgen.settings.plan import TEST_WORKER
+from train_procgen.storage.folder import RunFolder
+from train_procgen.storage.record import PER_LAUNCH, RunMetadata, package_versions, write_metadata
+from train_procgen.storage.wandb_link import WandbLink
 from train_procgen.training.saver import Saver
 from train_procgen.training.trainer import PhaseProgress, Trainer
 from train_procgen.training.validator import Validator

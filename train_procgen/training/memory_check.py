@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from train_procgen.config.network import CONVOLUTIONAL
-from train_procgen.config.training import TrainConfig
-from train_procgen.config.user_code import UserCode
 from train_procgen.errors import UsageError
-from train_procgen.methods import make_parts
+from train_procgen.methods.assembly import make_parts
+from train_procgen.networks.compute import relative_activations, why_not_native
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel import host
-from train_procgen.parallel.compute import relative_activations, why_not_native
-from train_procgen.parallel.workers import WorkerGroup
+from train_procgen.runtime import host
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.network import CONVOLUTIONAL
+from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.user_code import UserCode
 
 # Lower bounds in bytes, so that no run is refused that would have fitted.
 _LIBRARIES = 600e6

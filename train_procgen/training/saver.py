@@ -4,10 +4,10 @@ import time
 from dataclasses import replace
 
 from train_procgen.arrays import State
-from train_procgen.build import checkpoint_of
-from train_procgen.runs.checkpoint import Checkpoint
-from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.metadata import RunMetadata
+from train_procgen.storage.build import checkpoint_of
+from train_procgen.storage.checkpoint import Checkpoint
+from train_procgen.storage.folder import RunFolder
+from train_procgen.storage.record import RunMetadata
 from train_procgen.training.trainer import Trainer
 
 _SAVE_EVERY_SECONDS = 300

@@ -12,24 +12,24 @@ import joblib
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
-from train_procgen.build import build
-from train_procgen.config.plan import LEARNER, plan_for_roles
-from train_procgen.config.training import ComputeConfig, TrainConfig
-from train_procgen.config.user_code import UserCode
-from train_procgen.core.agent import Agent
+from train_procgen.cli.screen import say, show_table
 from train_procgen.core.batch import flatten, take
-from train_procgen.core.parts import MAIN_LEARNER
 from train_procgen.core.runner import Runner, Sampler
 from train_procgen.envs.factory import make_env
 from train_procgen.errors import RunError
+from train_procgen.methods.agent import Agent
+from train_procgen.methods.base import MAIN_LEARNER
+from train_procgen.networks.compute import CPU, Compute, choose_compute
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.parallel import host
-from train_procgen.parallel.compute import CPU, Compute, choose_compute
-from train_procgen.parallel.gpus import name_of_gpu
-from train_procgen.parallel.ranks import Ranks
-from train_procgen.parallel.workers import WorkerGroup
-from train_procgen.runs.metadata import package_versions
-from train_procgen.terminal.screen import say, show_table
+from train_procgen.runtime import host
+from train_procgen.runtime.gpus import name_of_gpu
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.plan import LEARNER, plan_for_roles
+from train_procgen.settings.training import ComputeConfig, TrainConfig
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.build import build
+from train_procgen.storage.record import package_versions
 from train_procgen.training.trainer import Trainer
 
 TOLERANCES = {  # the largest relative errors that count as agreement

@@ -8,30 +8,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from train_procgen.addons.regularizers import require_croppable
-from train_procgen.build import ASSUMED_NETWORK, with_trunk
-from train_procgen.config.network import MLP, NetworkConfig, Spaces
-from train_procgen.config.plan import LEARNER, Plan, plan_new_run
-from train_procgen.config.resume import plan_resumed_run
-from train_procgen.config.training import TrainConfig
-from train_procgen.config.user_code import CODE_FLAGS, UserCode
+from train_procgen.cli.screen import say
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
-from train_procgen.methods import (
+from train_procgen.methods.assembly import (
     make_parts,
     require_same_options,
     split_options,
     with_method,
     wrapped_spaces,
 )
+from train_procgen.methods.regularizers import require_croppable
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
-from train_procgen.runs.checkpoint import Checkpoint
-from train_procgen.runs.experiment import describe_start
-from train_procgen.runs.folder import RunFolder
-from train_procgen.runs.lookup import find_checkpoints
-from train_procgen.runs.metadata import RunMetadata, read_metadata
-from train_procgen.runs.wandb_link import require_wandb
-from train_procgen.terminal.screen import say
+from train_procgen.settings.identity import describe_start
+from train_procgen.settings.network import MLP, NetworkConfig, Spaces
+from train_procgen.settings.plan import LEARNER, Plan, plan_new_run
+from train_procgen.settings.resume import plan_resumed_run
+from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.user_code import CODE_FLAGS, UserCode
+from train_procgen.storage.build import ASSUMED_NETWORK, with_trunk
+from train_procgen.storage.checkpoint import Checkpoint
+from train_procgen.storage.folder import RunFolder
+from train_procgen.storage.lookup import find_checkpoints
+from train_procgen.storage.record import RunMetadata, read_metadata
+from train_procgen.storage.wandb_link import require_wandb
 
 
 @dataclass(frozen=True)

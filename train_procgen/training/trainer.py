@@ -9,17 +9,17 @@ from typing import SupportsFloat
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics, State
-from train_procgen.config.algorithm import SCHEDULED
-from train_procgen.config.games import LEVEL_LIMIT
-from train_procgen.config.plan import LEARNER, Plan
-from train_procgen.core.agent import Agent
-from train_procgen.core.parts import Algorithm
 from train_procgen.core.runner import Runner, Sampler
 from train_procgen.envs.factory import make_env
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
-from train_procgen.methods import wrappers_of
-from train_procgen.parallel.compute import CPU
+from train_procgen.methods.agent import Agent
+from train_procgen.methods.assembly import wrappers_of
+from train_procgen.methods.base import Algorithm
+from train_procgen.networks.compute import CPU
+from train_procgen.settings.algorithm import SCHEDULED
+from train_procgen.settings.games import LEVEL_LIMIT
+from train_procgen.settings.plan import LEARNER, Plan
 
 Schedule = Callable[[float], float]  # from the fraction of the run that is left to a value
 PhaseProgress = tuple[int, int] | None  # how much of an extra phase is done; None once it is over

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from train_procgen.arrays import Metrics, State
-from train_procgen.config.evaluation import AgentConfig, RenderConfig
-from train_procgen.core.agent import Agent
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import Episode, play_on_ranks
 from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
 from train_procgen.evaluation.scores import score
-from train_procgen.runs.files import replacing
-from train_procgen.runs.folder import RunFolder
+from train_procgen.methods.agent import Agent
+from train_procgen.settings.evaluation import AgentConfig, RenderConfig
+from train_procgen.storage.files import replacing
+from train_procgen.storage.folder import RunFolder
 
 _VIDEO_STEPS = 1000
 

@@ -1,1 +1,0 @@
-"""The built-in add-ons, which change an algorithm through the hooks of `Addon`."""

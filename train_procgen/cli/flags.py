@@ -1,0 +1,130 @@
+"""Derives a command line from groups of options."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+from train_procgen.errors import UsageError
+from train_procgen.methods.assembly import user_options
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.evaluation import AgentConfig
+from train_procgen.settings.kinds import (
+    Listed,
+    Repeated,
+    Several,
+    Switch,
+    Truth,
+    nearest,
+    require_utf8,
+)
+from train_procgen.settings.options import Options, convert
+from train_procgen.settings.training import ComputeConfig
+
+
+class Flags(argparse.ArgumentParser):
+    """A parser whose `read` returns only the flags that were typed.
+
+    Presets and stored runs can then fill in the rest. `complete` adds what counts as typed.
+    """
+
+    def __init__(
+        self,
+        command: str,
+        description: str,
+        complete: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    ) -> None:
+        self._complete = complete
+        super().__init__(
+            prog=f"train-procgen {command}",
+            description=description,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+            conflict_handler="resolve",  # a user's copy of a built-in algorithm has its options
+        )
+        self.usage = "%(prog)s [options]"
+        self._needs_path = False
+        self._fields: dict[str, dataclasses.Field[Any]] = {}
+        # argparse takes -1e-3 and -inf for flags, and would then complain of a missing value.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
+
+    def add_paths(self, usage: str, help: str) -> None:
+        self.usage = f"%(prog)s {usage} [options]"
+        self._needs_path = usage.startswith("PATH")
+        self.add_argument("paths", nargs="*", metavar="PATH", help=help, default=[])
+
+    def add_group(self, options: type[Options], inherited: bool = False) -> None:
+        title = (options.__doc__ or "").splitlines()[0].rstrip(".")
+        self.add_options(title, dataclasses.fields(options), inherited)
+
+    def add_users_options(self, arguments: Sequence[str]) -> None:
+        """Add the options of the parts that `arguments` name. This imports the user's code."""
+        typed = vars(self.parse_known_args([a for a in arguments if a not in ("-h", "--help")])[0])
+        checked = {n: convert(self._fields[n], value) for n, value in typed.items() if n != "paths"}
+        for title, fields in user_options(self._complete(checked)).items():
+            new = [field for name, field in fields.items() if self._fields.get(name) is not field]
+            self.add_options(title, new, inherited=self._needs_path)
+
+    def add_options(
+        self, title: str, fields: Iterable[dataclasses.Field[Any]], inherited: bool = False
+    ) -> None:
+        group = self.add_argument_group(
+            f"{title} (by default as in the run)" if inherited else title
+        )
+        for field in fields:
+            self._fields[field.name] = field
+            kind, text = field.metadata["kind"], field.metadata["help"]
+            names = [f"--{name}" for name in (field.name, field.metadata["alias"]) if name]
+            if isinstance(kind, Switch):
+                group.add_argument(*names, action="store_true", help=text)
+                continue
+            if field.default is not None and not inherited:
+                words = field.default if isinstance(field.default, tuple) else [field.default]
+                text += f" (default: {' '.join(map(str, words)).lower()})"
+            shape: dict[str, Any] = {"nargs": "+"} if isinstance(kind, Several) else {}
+            if isinstance(kind, Listed) and kind.repeatable:
+                shape["action"] = "extend"
+            if isinstance(kind, Repeated):
+                shape["action"] = "append"
+            if isinstance(kind, Truth):
+                shape = {"nargs": "?", "const": True}
+            group.add_argument(*names, metavar=kind.metavar, help=text.replace("%", "%%"), **shape)
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        typed, extra = self.parse_known_args(arguments)
+        given = vars(typed)
+        for word in extra:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+                names = [name.lstrip("-") for name in self._option_string_actions]
+                hint = nearest(flag.lstrip("-"), names, prefix="--") or " (see --help)"
+                raise UsageError(f"unknown flag {flag}{hint}")
+            if "paths" not in given:
+                raise UsageError(f"{word} belongs to no flag (see --help)")
+            given["paths"].append(word)
+        for name in given:  # first, as a flag may have taken the path
+            if name != "paths":
+                given[name] = convert(self._fields[name], given[name])
+        for path in given.get("paths", ()):
+            require_utf8(path)
+        if self._needs_path and not given["paths"]:
+            raise UsageError("give the path of a run folder or a checkpoint (see --help)")
+        return self._complete(given)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def evaluation_flags(
+    command: str, about: str, own: type[Options], *, several: bool = True
+) -> Flags:
+    """Make the parser of `evaluate`, `dropout` or `render`, with the options `own` first."""
+    flags = Flags(command, about)
+    about_paths = f"a run folder{', a folder of them' * several} or a checkpoint"
+    flags.add_paths("PATH [PATH ...]" if several else "PATH", about_paths)
+    flags.add_group(own)
+    flags.add_group(AgentConfig)
+    flags.add_group(EnvConfig, inherited=True)
+    flags.add_group(ComputeConfig)
+    return flags

@@ -1,0 +1,348 @@
+"""`Model` and `load_model`."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from train_procgen.arrays import Array, Batch
+from train_procgen.cli.arguments import PathLike, public, read_options, require_path
+from train_procgen.cli.screen import say
+from train_procgen.compat.dropout_masks import MaskMemory
+from train_procgen.compat.export import export_saved_model
+from train_procgen.core.actor_memory import forget
+from train_procgen.core.runner import Sampler
+from train_procgen.envs.factory import adapt_spaces
+from train_procgen.errors import UsageError
+from train_procgen.methods.agent import Agent
+from train_procgen.methods.ppo2 import PPO2
+from train_procgen.networks.keras_module import TrunkFunction
+from train_procgen.networks.spec import CUSTOM, NetworkSpec
+from train_procgen.runtime.backend import tf
+from train_procgen.runtime.failure import join_job
+from train_procgen.runtime.ranks import Comm, Ranks
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.algorithm import STAT_NAMES, LossConfig, UpdateConfig
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.kinds import require_utf8
+from train_procgen.settings.level_history import extended
+from train_procgen.settings.network import CONVOLUTIONAL, NetworkConfig
+from train_procgen.settings.training import ComputeConfig, TrainConfig
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.build import ASSUMED_NETWORK, build, checkpoint_of, restore, with_trunk
+from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
+from train_procgen.storage.lookup import find_checkpoints, open_checkpoint
+from train_procgen.storage.outputs import belongs_to_a_run
+
+_LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer"]
+_OPTIONS = [*LossConfig.names(), *NetworkConfig.names(), *_LOAD_OPTIONS]
+_OPTIONS.remove("normalize_obs")  # only a run updates those statistics
+_METHOD = ("algorithm", "addon", "part_options", "evaluation_addons")
+
+
+class ForwardOutputs(NamedTuple):
+    logits: Any
+    values: Any
+    features: Any
+
+
+class Model:
+    """A policy, a value function and their optimizer, with the methods of baselines' ppo2 Model.
+
+    `network` is a name, or a function without arguments that returns a Keras layer from frames
+    (floats from 0 to 255) to a latent. The options mean what the train command's flags do.
+    All ranks of `comm` (default: all ranks) must construct the model, and call `train` and `load`,
+    together. A rank with `mpi_rank_weight=0` is a test worker. `nbatch_act`, `nbatch_train` and
+    `nsteps` are accepted for ported scripts: any batch size works.
+    """
+
+    loss_names = STAT_NAMES
+    initial_state: Array | None = None  # with an LSTM and `nbatch_act`, zeros; None means the same
+
+    @public(_OPTIONS)
+    def __init__(
+        self,
+        *,
+        network: str | TrunkFunction,
+        ob_space: Any,
+        ac_space: Any,
+        mpi_rank_weight: float = 1,
+        comm: Comm | None = None,
+        nbatch_act: int | None = None,
+        nbatch_train: int | None = None,
+        nsteps: int | None = None,
+        **options: Any,
+    ) -> None:
+        code = read_options(options | {"network": network})
+        config, spaces = TrainConfig(**code.settings), adapt_spaces(ob_space, ac_space)
+        if config.network in CONVOLUTIONAL and len(spaces.obs_shape) == 3:
+            spaces = spaces._replace(dtype="uint8")  # whatever type the space declares
+        workers = WorkerGroup(join_job(comm), mpi_rank_weight)
+        agent = build(config, NetworkSpec.of(config, spaces), workers, code)
+        self._adopt(agent, settings_after_loading(agent, None), code)
+        self.initial_state = agent.network.initial_states(nbatch_act) if nbatch_act else None
+
+    def _adopt(self, agent: Agent, settings: dict[str, Any], code: UserCode) -> None:
+        self._agent, self._settings, self._code, self._masks = agent, settings, code, MaskMemory()
+
+    @property
+    def frame_stack(self) -> int:
+        """How many frames each observation must hold on its last axis. `Runner` stacks them."""
+        return self._agent.network.spec.frame_stack
+
+    @property
+    def dropout(self) -> float:
+        """The share of activations that `training=True` drops on this rank."""
+        return self._agent.dropout
+
+    def step(
+        self,
+        obs: ArrayLike,
+        S: Any = None,  # noqa: N803
+        M: Any = None,  # noqa: N803
+        *,
+        training: bool = False,
+        deterministic: bool = False,
+    ) -> tuple[Array, Array, Array | None, Array]:
+        """Sample actions, and return `actions, values, states, neglogpacs`.
+
+        With `training`, dropout is on, and `train` gives each sample the same mask again.
+        With `deterministic`, the actions are the likeliest ones.
+        """
+        sampler = replace(self._sampler(training), deterministic=deterministic)
+        step, states = sampler.step(*self._inputs(obs, S, M))
+        if "dropout_keys" in step:
+            self._masks.remember(step)
+        return step["actions"], step["values"], states, step["neglogps"]
+
+    def value(
+        self,
+        obs: ArrayLike,
+        S: Any = None,  # noqa: N803
+        M: Any = None,  # noqa: N803
+        *,
+        training: bool = False,
+    ) -> Array:
+        return self._sampler(training).value(*self._inputs(obs, S, M))
+
+    def forward(self, obs: Any, S: Any = None, M: Any = None) -> ForwardOutputs:  # noqa: N803
+        """Return the `logits`, `values` and trunk's `features` as tensors, with dropout off.
+
+        `obs` may be a float tensor, with frames from 0 to 255. Under a `tf.GradientTape` that
+        watches it, the outputs can be differentiated with respect to it.
+        """
+        network, obs = self._agent.network, tf.cast(obs, tf.float32)
+        if network.spec.is_transposed_input(obs.shape[1:]):
+            obs = tf.transpose(obs, [0, 2, 3, 1])
+        if obs.shape[1:] != network.obs_shape:
+            raise UsageError(
+                f"obs must be a batch of {network.obs_shape} arrays, not of shape {obs.shape}"
+            )
+        batch = {"obs": network.normalizer.on_tensor(obs)}
+        if network.spec.lstm:
+            masks = np.zeros(len(obs)) if M is None else M
+            batch["states"] = forget(self._checked_states(len(obs), S, masks), masks)
+        outputs = network(batch, portable=True)
+        return ForwardOutputs(outputs.logits, outputs.values, outputs.latent)
+
+    @public()
+    def export(self, path: PathLike) -> None:
+        """Write a TensorFlow SavedModel of the policy, which runs without this package."""
+        require_path("path", path)
+        export_saved_model(self._agent.network, self._code, Path(os.path.expanduser(path)))
+
+    @public()
+    def train(
+        self,
+        lr: float,
+        cliprange: float,
+        obs: ArrayLike,
+        returns: ArrayLike,
+        masks: ArrayLike | None,
+        actions: ArrayLike,
+        values: ArrayLike,
+        neglogpacs: ArrayLike,
+        states: Any = None,
+    ) -> list[float]:
+        """Take one step on one minibatch, and return this rank's values of `loss_names`.
+
+        With an LSTM, the samples are whole sequences, one for each row of `states`.
+        """
+        agent, ppo, rates = (
+            self._agent,
+            self._agent.algorithm,
+            UpdateConfig(lr=lr, cliprange=cliprange),
+        )
+        if type(ppo) is not PPO2 or agent.config.addon:
+            raise UsageError(
+                "train is a step of plain PPO2, and this model has another algorithm or add-ons: "
+                "train on with run_experiment or learn, from load_path"
+            )
+        columns = {"returns": returns, "actions": actions, "values": values}
+        minibatch = self._minibatch(obs, columns | {"neglogpacs": neglogpacs}, masks, states)
+        self._forget_levels()
+        if not agent.workers.is_learner:
+            metrics = ppo.test_metrics(minibatch)
+        else:
+            if agent.dropout and agent.config.dropout_masks == "rollout":
+                minibatch["dropout_keys"] = self._masks.recall(minibatch)
+            minibatch |= {"cliprange": rates.cliprange, "ent_coef": agent.config.ent_coef}
+            metrics = ppo.learner.step(minibatch, lr=rates.lr)
+        if agent.workers.has_test_workers:
+            agent.share_weights()
+        return [metrics[f"loss/{name}"] for name in STAT_NAMES]
+
+    def get_weights(self) -> dict[str, Array]:
+        """Return a copy of the weights, by name."""
+        return self._agent.network.get_weights()
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Replace this rank's weights, given as `get_weights` returns them. The optimizer stays."""
+        arrays = {name: np.asarray(weight, np.float32) for name, weight in weights.items()}
+        try:
+            self._agent.network.set_weights(arrays)
+        except UsageError as error:
+            raise UsageError(f"the mapping does not fit this model: {error}") from None
+        self._forget_levels()
+
+    def save(self, save_path: PathLike) -> None:
+        """Write the weights and the optimizer's state to one file, which `load_model` opens."""
+        require_path("save_path", save_path)
+        path = Path(os.path.expanduser(save_path))
+        require_utf8(path)
+        if os.path.exists(path) and _was_written_by_a_run(path):
+            raise UsageError(f"save_path {path} belongs to a run: choose another name")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_checkpoint(path, checkpoint_of(self._agent, self._settings))
+
+    @public()
+    def load(self, load_path: PathLike) -> None:
+        """Take the weights, and the optimizer's state if stored, from a run or a checkpoint."""
+        checkpoint = _read_on_root(self._agent.workers.world, "load_path", load_path)
+        restore(self._agent, checkpoint, load_path)
+        self._settings = settings_after_loading(self._agent, checkpoint)
+
+    def _forget_levels(self) -> None:
+        """The caller has changed the weights, with data from a game that we cannot know."""
+        self._agent.trained_on = extended(self._agent.trained_on, [{}])
+        self._settings = {k: v for k, v in self._settings.items() if k not in EnvConfig.names()}
+
+    def _sampler(self, training: bool) -> Sampler:
+        return Sampler(self._agent, self._agent.rng, self.dropout if training else 0.0, pad=True)
+
+    def _inputs(self, obs: ArrayLike, states: Any, masks: Any) -> tuple[Array, Any, Array]:
+        checked = self._checked_obs(obs)
+        masks = np.zeros(len(checked)) if masks is None else masks
+        return checked, self._checked_states(len(checked), states, masks), masks
+
+    def _minibatch(self, obs: ArrayLike, columns: Batch, masks: Any, states: Any) -> Batch:
+        network, spec = self._agent.network, self._agent.network.spec
+        batch = {"obs": network.normalizer(self._checked_obs(obs))}
+        count = len(batch["obs"])
+        if spec.lstm:
+            if np.ndim(states) != 2 or not len(states) or count % len(states):
+                raise UsageError("with an LSTM, states must have a row for each whole sequence")
+            batch["states"] = self._checked_states(len(states), states, np.zeros(len(states)))
+            columns["masks"] = masks
+        for name, column in columns.items():
+            inner = (spec.actions,) if name == "actions" and spec.continuous else ()
+            if np.shape(column) != (count, *inner):
+                raise UsageError(f"{name} has shape {np.shape(column)}, for {count} observations")
+            batch["neglogps" if name == "neglogpacs" else name] = np.asarray(column, np.float32)
+        if not spec.continuous:
+            if not np.isin(batch["actions"], range(spec.actions)).all():
+                raise UsageError(f"actions must be from 0 to {spec.actions - 1}")
+            batch["actions"] = batch["actions"].astype(np.int32)
+        return batch | {"advantages": batch["returns"] - batch["values"]}
+
+    def _checked_obs(self, obs: ArrayLike) -> Array:
+        given, spec = np.asarray(obs), self._agent.network.spec
+        if spec.is_transposed_input(given.shape[1:]):
+            given = np.moveaxis(given, 1, -1)
+        if given.shape[1:] != spec.input_shape or not len(given):
+            raise UsageError(
+                f"obs must be a batch of {spec.input_shape} arrays, not of shape {given.shape}"
+            )
+        if given.dtype.kind == "f" and np.isnan(given).any():
+            raise UsageError("obs holds NaN")
+        typed = given.astype(spec.dtype, copy=False)
+        if spec.dtype == "uint8" and typed is not given and not np.array_equal(typed, given):
+            raise UsageError("obs must hold whole numbers from 0 to 255: the model scales them")
+        return typed
+
+    def _checked_states(self, count: int, states: Any, masks: Any) -> Any:
+        zeros = self._agent.network.initial_states(count)
+        if zeros is None or states is None:
+            return zeros
+        if np.shape(states) != zeros.shape or np.shape(masks) != (count,):
+            raise UsageError(
+                f"states must have shape {zeros.shape} and masks {(count,)}, not "
+                f"{np.shape(states)} and {np.shape(masks)}"
+            )
+        if not (np.isfinite(states).all() and np.isfinite(masks).all()):
+            raise UsageError("states and masks must be finite")
+        return np.asarray(states, np.float32)
+
+
+@public(_LOAD_OPTIONS, {"network": None})
+def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> Model:
+    """Open a run folder's latest checkpoint, a checkpoint file, or one of baselines'.
+
+    With `comm`, its ranks call this together and `train` averages over them. Without, the model is
+    this rank's alone. A checkpoint of your own network needs its function again, as `network`.
+    Your own `regularizer` is needed only to train on.
+    """
+    code = read_options({k: v for k, v in options.items() if v is not None})
+    workers = WorkerGroup(Ranks.alone() if comm is None else join_job(comm))
+    checkpoint = with_trunk(path, _read_on_root(workers.world, "path", path), code)
+    spec, stored = checkpoint.network, LossConfig.pick(checkpoint.settings)
+    if checkpoint.from_baselines and spec.trunk != CUSTOM:
+        warnings.warn(ASSUMED_NETWORK.removeprefix("warning: ").replace("--", ""), stacklevel=3)
+    if spec.trunk != CUSTOM and code.names("network"):
+        raise UsageError(f"{path} holds the {spec.trunk.upper()} network: leave network= out")
+    for name in set(code.names("regularizer")) - stored.regularizers.keys():
+        raise UsageError(
+            f"{path} was trained with {stored.regularizer or 'no regularizer'}, not {name}"
+        )
+    own = {name: value for name, value in code.settings.items() if name != "network"}
+    is_plain = checkpoint.settings.get(
+        "algorithm", "ppo2"
+    ) == "ppo2" and not checkpoint.settings.get("addon")
+    agent = build(TrainConfig(**own | stored.as_dict()), spec, workers, code, learning=is_plain)
+    restore(agent, checkpoint, path)
+    return model_around(agent, checkpoint.settings, code)
+
+
+def model_around(agent: Agent, settings: dict[str, Any], code: UserCode | None = None) -> Model:
+    """Wrap an agent that has been built. `settings` are what its checkpoints will record."""
+    model = Model.__new__(Model)
+    model._adopt(agent, settings, code or UserCode({}))
+    return model
+
+
+def settings_after_loading(agent: Agent, checkpoint: Checkpoint | None) -> dict[str, Any]:
+    """What a model's checkpoints record: its own loss, and its weights' game and method."""
+    stored = checkpoint.settings if checkpoint else {}
+    game = {name: stored[name] for name in (*EnvConfig.names(), *_METHOD) if name in stored}
+    return LossConfig.pick(vars(agent.config)).as_dict() | game
+
+
+def _was_written_by_a_run(path: Path) -> bool:
+    """A loop of the user's own may save over its earlier files, also in a checkpoints/ folder."""
+    try:
+        checkpoint = open_checkpoint(path)
+    except UsageError:
+        return belongs_to_a_run(path)
+    return checkpoint.update is not None and not checkpoint.from_baselines
+
+
+def _read_on_root(world: Ranks, argument: str, path: PathLike) -> Checkpoint:
+    require_path(argument, path)
+    return world.from_root(
+        lambda: replace(next(find_checkpoints(Path(path), "latest", say))[1], progress=None)
+    )

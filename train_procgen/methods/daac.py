@@ -1,0 +1,105 @@
+"""Decoupled Advantage Actor-Critic (Raileanu and Fergus, arXiv 2102.10330), as in their code.
+
+The policy and the value each have a trunk and an optimizer. In place of the value, the policy's
+features learn to predict the advantage, which depends less on the level than the value does.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from train_procgen.arrays import Batch, Metrics
+from train_procgen.core.learner import Terms
+from train_procgen.methods.ppo2 import PPO2
+from train_procgen.networks.network import Outputs
+from train_procgen.runtime.backend import tf
+from train_procgen.settings.options import part_option as option
+
+
+class DAAC(PPO2):
+    """It scales rewards and estimates advantages as PPO2 does."""
+
+    daac_value_epochs: int = option(9, "epochs of each update of the value network", low=1)
+    daac_value_interval: int = option(1, "update the value network every this many updates", low=1)
+    daac_advantage_coef: float = option(0.25, "the weight of the advantage loss", low=0)
+
+    defaults = dict(nsteps=256, nminibatches=8, noptepochs=1, lr=5e-4, gamma=0.999, ent_coef=0.01)
+    unsupported = (
+        *("lstm", "optimizer", "policy_loss", "standardize_advantages", "target_kl"),
+        *("vf_coef", "clip_vf"),
+    )
+
+    @property
+    def value_network(self) -> str:
+        return "separate"
+
+    def setup(self) -> None:
+        network, orthogonal = self.network, tf.keras.initializers.Orthogonal
+        for name, variable in network.variables.items():
+            if name.removeprefix("value/").startswith("layer_") and len(variable.shape) == 2:
+                variable.assign(orthogonal(math.sqrt(2))(variable.shape))  # IMPALA's dense layers
+        head = tf.keras.layers.Dense(1, kernel_initializer=orthogonal())
+        self.advantage_head = self.add_layer(
+            "adv", head, [network.latent_size + network.num_actions]
+        )
+        # The value's learner takes its variables first, and the policy's gets all the others.
+        self.value_learner = self.add_learner(
+            "value", self.value_loss, network.value_variables, addons=True, optimizer="torch_adam"
+        )
+        self.learner = self.add_learner("policy", self.loss, addons=True, optimizer="torch_adam")
+        self.state["updates"] = 0
+
+    def update(self, rollout: Batch) -> Metrics:
+        config, lr = self.config, self.current("lr")
+        batch = self.standardize(rollout) | {n: self.current(n) for n in ("cliprange", "ent_coef")}
+        metrics = self.learner.fit(
+            batch, epochs=config.noptepochs, minibatches=config.nminibatches, lr=lr
+        )
+        if self.state["updates"] % self.daac_value_interval == 0:
+            metrics |= self.value_learner.fit(
+                batch, epochs=self.daac_value_epochs, minibatches=config.nminibatches, lr=lr
+            )
+        self.state["updates"] += 1
+        return metrics
+
+    def standardize(self, rollout: Batch) -> Batch:
+        """Standardise the advantages of this rank's whole rollout, by the sample deviation."""
+        advantages = rollout["advantages"]
+        deviation = advantages.std(ddof=1) + np.float32(1e-5)
+        return rollout | {"advantages": (advantages - advantages.mean()) / deviation}
+
+    def predicted_advantages(self, outputs: Outputs, actions: tf.Tensor) -> tf.Tensor:
+        if actions.dtype.is_integer:
+            actions = tf.one_hot(actions, self.network.num_actions)
+        return self.advantage_head(tf.concat([outputs.latent, actions], axis=1))[:, 0]
+
+    def loss(self, outputs: Outputs, batch: Batch) -> Terms:
+        """The loss of the policy's network."""
+        cliprange, advantages = batch["cliprange"], batch["advantages"]
+        log_ratio = batch["neglogps"] + outputs.policy.log_prob(batch["actions"])
+        ratio = tf.exp(log_ratio)
+        clipped_ratio = tf.clip_by_value(ratio, 1 - cliprange, 1 + cliprange)
+        policy_loss = tf.maximum(-advantages * ratio, -advantages * clipped_ratio)
+        entropy = outputs.policy.entropy()
+        advantage_loss = tf.square(
+            self.predicted_advantages(outputs, batch["actions"]) - advantages
+        )
+        return {
+            "loss": policy_loss
+            - batch["ent_coef"] * entropy
+            + self.daac_advantage_coef * advantage_loss,
+            "policy_loss": policy_loss,
+            "policy_entropy": entropy,
+            "advantage_loss": advantage_loss,
+            "approxkl": tf.square(log_ratio) / 2,
+            "clipfrac": tf.cast(tf.abs(ratio - 1) > cliprange, tf.float32),
+        }
+
+    def value_loss(self, outputs: Outputs, batch: Batch) -> Terms:
+        """The loss of the value's network: PPO2's clipped squared error."""
+        cliprange, old_values, returns = batch["cliprange"], batch["values"], batch["returns"]
+        clipped = old_values + tf.clip_by_value(outputs.values - old_values, -cliprange, cliprange)
+        error = tf.maximum(tf.square(outputs.values - returns), tf.square(clipped - returns))
+        return {"loss": error / 2, "value_loss": error / 2}

@@ -1,0 +1,141 @@
+"""Decides where and how this rank computes: device, kernel, precision, threads and micro-batch."""
+
+import math
+import socket
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from train_procgen.errors import UsageError
+from train_procgen.networks.kernel.library import usable_builds, why_unsupported
+from train_procgen.runtime import cuda, host
+from train_procgen.runtime.backend import tf
+from train_procgen.runtime.gpus import Gpu, choose_gpu, hide_gpus
+from train_procgen.runtime.launcher import is_own_process
+from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.games import FRAME_SHAPE
+from train_procgen.settings.network import CONVOLUTIONAL, DEPTHS, MLP, Spaces
+from train_procgen.settings.training import ComputeConfig, TrainConfig
+
+CPU = "/device:CPU:0"
+_XLA_BYTES_PER_FRAME = 3.4 * 2**30 / 2048  # of a gradient on a GPU, at the default depths
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: str
+    precision: str
+    threads: int
+    microbatch_size: int | None  # None: whole minibatches
+    xla: bool
+    kernel: str = "tensorflow"  # or "native"
+    instructions: str | None = None  # which build of the native kernel
+
+    def describe(self) -> str:
+        if self.device != CPU:
+            parts = f", micro-batches of {self.microbatch_size}" if self.microbatch_size else ""
+            return f"GPU, XLA{parts}"
+        return "CPU, XLA" if self.xla else f"CPU, {self.threads} thread(s) on the first learner"
+
+
+class TrunkFacts(Protocol):
+    """What the choice depends on, of a network's description."""
+
+    @property
+    def trunk(self) -> str: ...
+    @property
+    def depths(self) -> tuple[int, ...]: ...
+    @property
+    def input_shape(self) -> tuple[int, ...]: ...
+    @property
+    def spaces(self) -> Spaces: ...
+
+
+def why_not_native(config: ComputeConfig, network: TrunkFacts) -> str | None:
+    """Say why the C kernel cannot run, or refuse if it was asked for. None means that it can."""
+    why = None
+    if network.trunk not in CONVOLUTIONAL:
+        why = f"it is for impala and impoola, and the network is {network.trunk}"
+    elif config.xla or config.device.startswith("gpu"):
+        why = "it runs on a CPU, without --xla"
+    elif config.precision in ("bfloat16", "tf32"):
+        why = f"it computes in float32, and --precision is {config.precision}"
+    elif shape := why_unsupported(network.input_shape, network.depths):
+        why = f"it cannot run this network: {shape}"
+    elif not usable_builds():
+        why = "it was not compiled: install a C compiler, and then this package again"
+    if why and config.kernel == "native":
+        raise UsageError(f"--kernel native is not allowed: {why}")
+    return why
+
+
+def choose_compute(config: TrainConfig, workers: WorkerGroup, network: TrunkFacts) -> Compute:
+    """All ranks call this together, so that they divide their host and agree on a precision."""
+    if not config.xla and not tf.config.threading.get_intra_op_parallelism_threads():
+        # Each stream is one thread. A program that has started TensorFlow keeps its own setting.
+        with suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(1)
+    gpu = _gpu_or_none(config, workers)
+    threads = host.share_host(workers, on_gpu=bool(gpu)).threads
+    is_native = not gpu and config.kernel != "tensorflow" and not why_not_native(config, network)
+    # The kernel's float32 is faster than TensorFlow's bfloat16, and that than its float32.
+    gains_by_bfloat16 = not gpu and host.has_bfloat16() and not is_native
+    precision = config.precision
+    if all(workers.world.exchange(gains_by_bfloat16)) and precision == "auto":
+        precision = "bfloat16"
+    if precision == "auto" or (precision == "bfloat16" and network.trunk == MLP):
+        precision = "float32"
+    xla, size = config.xla or bool(gpu), config.microbatch_size
+    if not size and not xla:
+        size = 64 if network.spaces.has_images else 2048
+    elif not size and gpu and workers.is_learner:
+        frame = math.prod(network.input_shape) * np.dtype(network.spaces.dtype).itemsize
+        per_frame = _XLA_BYTES_PER_FRAME * relative_activations(network)
+        minibatch = config.batch // config.nminibatches
+        size = gpu.microbatch_size(minibatch, per_frame, config.batch * frame)
+    kernel = ("native", usable_builds()[0]) if is_native else ("tensorflow", None)
+    return Compute(gpu.device if gpu else CPU, precision, threads, size, xla, *kernel)
+
+
+def has_threaded_operations(compute: Compute) -> bool:
+    """Whether TensorFlow was started before `choose_compute` could give an operation one thread."""
+    is_in_streams = compute.device == CPU and not compute.xla
+    return is_in_streams and tf.config.threading.get_intra_op_parallelism_threads() != 1
+
+
+def relative_activations(network: TrunkFacts) -> float:
+    """The size of a frame's activations, over the default network's. It is 0 if it is not known."""
+    if network.trunk not in CONVOLUTIONAL:
+        return 0
+    pixels = math.prod(network.input_shape[:2]) / math.prod(FRAME_SHAPE[:2])
+    return pixels * network.depths[0] / DEPTHS[0]
+
+
+def _gpu_or_none(config: ComputeConfig, workers: WorkerGroup) -> Gpu | None:
+    """Refuse what needs a GPU if there is none, and warn of one that lies idle unasked."""
+    share, is_wanted = (
+        host.share_host(workers),
+        config.device != "cpu" and config.kernel != "native",
+    )
+    found = choose_gpu(config.device, share) if is_wanted else "this run is set to use the CPU"
+    gpu = found if isinstance(found, Gpu) else None
+    if not gpu and is_wanted and config.device != "auto":
+        raise UsageError(f"--device {config.device} is not allowed: {found}")
+    if config.precision == "tf32" and not (gpu and gpu.card and gpu.card.capability >= (8, 0)):
+        why = f"this one is {gpu.card.name if gpu.card else 'of another make'}" if gpu else found
+        raise UsageError(
+            f"--precision tf32 needs an NVIDIA GPU of compute capability 8.0 or later, and {why}"
+        )
+    is_idle = is_wanted and not gpu and cuda.has_driver() and not cuda.is_switched_off()
+    everyone = workers.world.gather((socket.gethostname(), found) if is_idle else None)
+    for name, why in dict.fromkeys(filter(None, everyone)):
+        warnings.warn(
+            f"{name} has an NVIDIA driver but no usable GPU, so it computes on its CPU: {why}",
+            stacklevel=1,
+        )
+    if not gpu and is_own_process():  # a user's program may want them for another model
+        hide_gpus()
+    return gpu

@@ -1,0 +1,102 @@
+"""Finds the cores, memory and GPUs of this rank's host, and this rank's share of them."""
+
+import glob
+import math
+import os
+import resource
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import joblib
+import psutil
+from numpy.core._multiarray_umath import __cpu_features__
+
+from train_procgen.errors import UsageError
+from train_procgen.runtime import cuda
+from train_procgen.runtime.workers import WorkerGroup
+
+_MAPPED_CODE = 1.5e9  # the least address space that the libraries map without using the memory
+
+
+def has_avx512() -> bool:
+    return bool(__cpu_features__.get("AVX512F"))
+
+
+def has_bfloat16() -> bool:
+    with suppress(OSError):
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False
+
+
+def memory_limit() -> int:
+    """The bytes that all ranks on this host can use: its memory, or the job's cgroup limit."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().split(":")[-1].strip())
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # no limit here, or "max"
+                limits.append(int(Path(f"/sys/fs/cgroup{folder}/memory.max").read_text()))
+    return int(min(limits))
+
+
+def process_memory_limit() -> float:
+    """The bytes that `ulimit -v` and `ulimit -d` leave for this process's data, or infinity."""
+    limits = [math.inf]
+    for kind, code in ((resource.RLIMIT_AS, _MAPPED_CODE), (resource.RLIMIT_DATA, 0)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(max(0, limit - code))
+    return min(limits)
+
+
+def has_gpu_driver() -> bool:
+    """Look for a driver's device files, or ask NVIDIA's. Asking TensorFlow would take seconds."""
+    has_files = any(glob.glob(pattern) for pattern in ("/dev/nvidia*", "/dev/dxg", "/dev/kfd"))
+    return has_files or bool(cuda.cards())
+
+
+def refuse_absent_gpu(device: str, precision: str) -> None:
+    """Refuse the settings that need a GPU, if the host has none."""
+    if (device.startswith("gpu") or precision == "tf32") and not has_gpu_driver():
+        flag = f"--device {device}" if device.startswith("gpu") else f"--precision {precision}"
+        why = f" ({cuda.why_none_is_listed()})" if cuda.has_driver() else ""
+        raise UsageError(f"{flag} is not allowed: the host has no GPU{why}; use auto")
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of its host."""
+
+    threads: int
+    turn: int  # its index when the host's GPUs are assigned, learners first
+    ranks: int  # on the host, this one included
+    learners: int  # of those
+
+
+def divide_cores(cores: int, ranks: int, index: int) -> int:
+    """The threads of rank `index`: all cores are used, and every rank gets at least one."""
+    return max(1, cores // ranks + (index < cores % ranks))
+
+
+def share_host(workers: WorkerGroup, *, on_gpu: bool = False) -> Share:
+    """All ranks call this together. Ranks that may use the same cores divide them.
+
+    Learners on the CPU divide them all, so that test workers change none of their results. Playing
+    is under a quarter of their work, so a test worker takes a quarter of a learner's threads on
+    top. With learners on GPUs, every rank needs cores only for its games, and gets an equal share.
+    """
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    host, me = socket.gethostname(), workers.world.rank
+    everyone = workers.world.exchange((host, allowed, workers.is_learner, on_gpu))
+    local = [rank for rank, (name, *_) in enumerate(everyone) if name == host]
+    learners = [rank for rank in local if everyone[rank][2]]
+    in_turn = learners + [rank for rank in local if rank not in learners]
+    rivals = [rank for rank in in_turn if everyone[rank][1] == allowed]
+    rivals = [rank for rank in rivals if rank in learners and not everyone[rank][3]] or rivals
+    cores = joblib.cpu_count()  # those that affinity and a container's quota leave to this process
+    if me in rivals:
+        threads = divide_cores(cores, len(rivals), rivals.index(me))
+    else:
+        threads = math.ceil(cores / len(rivals) / 4)
+    return Share(threads, in_turn.index(me), len(local), len(learners))

@@ -1,0 +1,53 @@
+"""Which levels a set of weights has ever been trained on, and so which are unseen.
+
+A history has one entry for each range of levels that the weights have trained on, in this run or
+in the ones that it was started from. An entry of None stands for training on unknown levels.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.games import LEVEL_LIMIT
+
+History = list[dict[str, Any] | None]
+
+
+def extended(history: History, runs: Iterable[Mapping[str, Any]]) -> History:
+    """Add the settings of more training. Those without an `env_name` count as unknown levels."""
+    result = list(history)
+    for settings in runs:
+        entry = EnvConfig.pick(settings).as_dict() if "env_name" in settings else None
+        if entry not in result:
+            result.append(entry)
+    return result
+
+
+def seen_ranges(history: History, env: EnvConfig) -> list[range]:
+    """The known ranges of level seeds that were trained on in any of `env`'s games, in its mode."""
+
+    def mode(config: EnvConfig) -> str:
+        return config.on_levels(0, 0).distribution_mode  # exploration mode is a level of hard mode
+
+    known = [EnvConfig.pick(entry) for entry in history if entry]
+    return [its.levels for its in known if mode(its) == mode(env) and {*its.games} & {*env.games}]
+
+
+def largest_range_outside(ranges: Iterable[range]) -> range:
+    """The longest run of level seeds that none of `ranges` touches. It may be empty."""
+    free, start = [], 0
+    for seen in sorted(ranges, key=lambda each: each.start):
+        free.append(range(start, seen.start))
+        start = max(start, seen.stop)
+    return max(range(start, LEVEL_LIMIT), *free, range(0), key=len)
+
+
+def why_none_is_unseen(history: History, env: EnvConfig) -> str | None:
+    """The reason why no levels of `env` are known to be unseen, or None if some are."""
+    if not largest_range_outside([env.levels]):
+        return "it was trained on unlimited levels, so none is held out"
+    if not largest_range_outside([env.levels, *seen_ranges(history, env)]):
+        return "it started from weights that were trained on unlimited levels, so none is held out"
+    if None in history:
+        return "its weights were also trained on levels that are not recorded"
+    return None
