@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from train_procgen.compat.runner import Runner
     from train_procgen.envs.vec_env import EnvWrapper
     from train_procgen.methods.base import Addon, Algorithm
-    from train_procgen.methods.ppo2 import PPO2, gae
+    from train_procgen.methods.ppo2 import PPO2, gae, policy_terms, value_loss
     from train_procgen.settings.options import part_option as option
 
 __all__ = [
@@ -30,8 +30,10 @@ __all__ = [
     "learn",
     "load_model",
     "option",
+    "policy_terms",
     "read_logs",
     "run_experiment",
+    "value_loss",
 ]
 
 _HOMES = {
@@ -46,6 +48,8 @@ _HOMES = {
     "learn": "compat.learn.learn",
     "load_model": "compat.model.load_model",
     "option": "settings.options.part_option",
+    "policy_terms": "methods.ppo2.policy_terms",
+    "value_loss": "methods.ppo2.value_loss",
     "read_logs": "compat.logs.read_logs",
     "run_experiment": "api.run_experiment",
 }

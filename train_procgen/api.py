@@ -1,32 +1,27 @@
-"""`run_experiment` and `evaluate_policy`: the train and evaluate commands as functions."""
+"""The commands as functions: `run_experiment`, `evaluate_policy` and `read_logs`."""
 
-import dataclasses
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from train_procgen.cli.arguments import PathLike, public, read_options, require_path
-from train_procgen.compat.model import Model, load_model, model_around
+from train_procgen.cli.arguments import PathLike, public, require_path
+from train_procgen.cli.screen import progress_bar
+from train_procgen.cli.train import showing_updates
+from train_procgen.compat.model import Model, model_of
 from train_procgen.errors import EXIT_RESUME_ME, Interrupted, UsageError
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.report import evaluate
-from train_procgen.evaluation.targets import make_target, open_targets
+from train_procgen.evaluation.targets import Source
 from train_procgen.runtime.failure import join_job
 from train_procgen.runtime.ranks import Comm, Ranks
 from train_procgen.runtime.stopping import StopRequest
-from train_procgen.settings.algorithm import SCHEDULED
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import AgentConfig, EvaluateConfig
-from train_procgen.settings.options import Options, convert
-from train_procgen.settings.training import DERIVED, ComputeConfig, TrainConfig
-from train_procgen.settings.user_code import UserCode
-from train_procgen.storage.build import checkpoint_of
-from train_procgen.storage.outputs import check_outputs, require_empty
+from train_procgen.settings.options import convert
+from train_procgen.settings.training import FLAGS, SCHEDULED, ComputeConfig
+from train_procgen.storage.settings_file import layers_of
 from train_procgen.training.launch import launch
-from train_procgen.training.start import start_or_resume
 
-_TRAIN_OPTIONS = [n for n in TrainConfig.names() if n not in DERIVED]
 _EVALUATE_GROUPS = (EvaluateConfig, AgentConfig, EnvConfig, ComputeConfig)
 _EVALUATE_OPTIONS = [name for group in _EVALUATE_GROUPS for name in group.names()]
 _EVALUATE_DEFAULTS = (
@@ -34,7 +29,7 @@ _EVALUATE_DEFAULTS = (
 )
 
 
-@public([*_TRAIN_OPTIONS, "total_timesteps"])
+@public([*FLAGS, "total_timesteps", "config"])
 def run_experiment(*, comm: Comm | None = None, **settings: Any) -> Model:
     """Do what the train command does, and return the model. The settings are its flags.
 
@@ -52,25 +47,16 @@ def run_experiment(*, comm: Comm | None = None, **settings: Any) -> Model:
             f"{name} cannot be a function here, as a run stores its settings: use "
             f"{name}_schedule='linear', or learn"
         )
-    world, code = join_job(comm), read_options(settings)
-    code.settings = _converted(code.settings, [TrainConfig])
+    world = join_job(comm)
     stop = StopRequest(world, since=time.time())
+    stop.take_signals()
     try:
-        trainer = launch(
-            code, world, lambda folder: start_or_resume(code, world.size, folder), stop
-        )
+        return model_of(launch(layers_of(settings), world, showing_updates, stop=stop))
     except Interrupted:
         is_ctrl_c = stop.reason == "SIGINT" and world.size == 1
         raise KeyboardInterrupt if is_ctrl_c else SystemExit(EXIT_RESUME_ME) from None
     finally:
         stop.release()
-    if trainer:
-        return model_around(trainer.agent, trainer.plan.config.as_dict(), code)
-    again = {
-        name: settings[name] for name in (*ComputeConfig.names(), "regularizer") if name in settings
-    }
-    model = load_model(settings["log_dir"], comm=world.comm, **again, **_own_network(code))
-    return model_around(model._agent, model._settings, code)
 
 
 @public(_EVALUATE_OPTIONS, _EVALUATE_DEFAULTS)
@@ -88,47 +74,31 @@ def evaluate_policy(
     "level_seeds". Given a folder, it writes them there instead. With `comm`, its ranks call this
     together and divide the episodes.
     """
-    world = Ranks.alone() if comm is None else join_job(comm)
-    given = {name: value for name, value in options.items() if value is not None}
-    if isinstance(model := model_or_path, Model):
-        own = {"precision": model._agent.compute.precision, "addon": model._code.objects("addon")}
-        given = own | _own_network(model._code) | given
-    code = UserCode(given)
-    given = _converted(code.settings, _EVALUATE_GROUPS) | {"addon": code.objects("addon")}
-    given |= _own_network(code)
+    world, game = Ranks.alone() if comm is None else join_job(comm), EnvConfig.fields()
+    given = {
+        n: convert(game[n], v) if n in game else v for n, v in options.items() if v is not None
+    }
     if not isinstance(trajectories, bool | None):
         given["trajectories"] = trajectories
-    config = EvaluateConfig.pick(given)
-    outputs = {"json": config.json, "csv": config.csv}
-    if folder := config.trajectories:
-        world.from_root(lambda: require_empty("trajectories", folder))
-    if isinstance(model, Model):
-        if config.store:
-            raise UsageError("store needs the path of a run folder, and not a model")
-        world.from_root(lambda: check_outputs(outputs, {}))
-        checkpoint = checkpoint_of(model._agent, model._settings)
-        targets = [make_target("model", Path("the model"), checkpoint, UserCode(given), {})]
+    sources: Sequence[Source]
+    if isinstance(model := model_or_path, Model):
+        own = {
+            flag: model._code.given[flag]
+            for flag in ("network", "addon")
+            if model._code.names(flag)
+        }
+        given = own | {"precision": model._worker.policy.compute.precision} | given
+        sources = [model._checkpoint()]
     else:
-        paths = model if isinstance(model, list | tuple) else [model]
-        for path in paths:
-            require_path("model_or_path", path)
-        targets = world.from_root(lambda: open_targets(given | {"paths": paths}, outputs))
-    evaluator = Evaluator(given, world)
-    report = evaluate(
-        evaluator, targets, config, keep_trajectories=trajectories is True, show=False
-    )
-    return world.broadcast(report)
+        sources = _paths("model_or_path", model)
+    evaluator = Evaluator(given, world, progress_bar)
+    return world.broadcast(evaluate(evaluator, sources, keep_trajectories=trajectories is True))
 
 
-def _converted(settings: Mapping[str, Any], groups: Sequence[type[Options]]) -> dict[str, Any]:
-    """Check each value as its flag would. None for an option that has no value is left out."""
-    fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
-    return {
-        name: convert(fields[name], value) if name in fields else value
-        for name, value in settings.items()
-        if value is not None or name not in fields or fields[name].metadata["spelt_none"]
-    }
-
-
-def _own_network(code: UserCode) -> dict[str, Any]:
-    return dict(zip(["network"], code.objects("network"), strict=False))
+def _paths(argument: str, paths: Any) -> list[PathLike]:
+    several = list(paths) if isinstance(paths, list | tuple) else [paths]
+    for path in several:
+        require_path(argument, path)
+    if not several:
+        raise UsageError(f"{argument} is empty: give at least one path")
+    return several

@@ -1,6 +1,5 @@
-"""Turns keyword arguments into settings, so that an option is declared only in config/."""
+"""Checks the keyword arguments of a public function, as `flags.py` checks a command's flags."""
 
-import dataclasses
 import functools
 import inspect
 import os
@@ -10,27 +9,22 @@ from typing import Any, TypeVar, cast
 
 from train_procgen.cli.screen import show_messages
 from train_procgen.errors import ArgumentError, UsageError
-from train_procgen.methods.assembly import built_in_options, user_options
 from train_procgen.settings.kinds import nearest
-from train_procgen.settings.network import IMPALA
-from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.options import options_of
+from train_procgen.settings.resolve import built_in_options, combine
+from train_procgen.settings.training import FLAGS
 from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.settings_file import layers_of
 
 PathLike = str | os.PathLike[str]
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(TrainConfig)}
+_DEFAULTS = {name: field.default for name, field in FLAGS.items()}
 # Arguments of baselines that scripts still pass.
 _ADVICE = {
     "policy": "pass network='impala', or a function that returns a Keras layer, in its place",
     "model_fn": "to change the model, pass network, or write your own loop around Model",
 }
-
-
-def read_options(options: Mapping[str, Any]) -> UserCode:
-    """Take the user's functions out of the values."""
-    is_baselines_name = options.get("network") == "impala_cnn"
-    return UserCode({**options, "network": IMPALA} if is_baselines_name else options)
 
 
 def public(
@@ -90,8 +84,10 @@ def _check_call(
 ) -> None:
     known = set(signature.parameters)
     if "addon" in known:  # the parts that are in use bring options of their own
-        groups = (built_in_options() if "algorithm" in known else {}) | user_options(keywords)
-        known |= {option for fields in groups.values() for option in fields}
+        layers = layers_of(keywords) if "config" in known else [keywords]
+        groups = [options_of(kind) for kind in UserCode(combine(layers)).parts]
+        groups += built_in_options().values() if "algorithm" in known else ()
+        known |= {option for fields in groups for option in fields}
     for unknown in keywords.keys() - known:
         advice = f": {_ADVICE[unknown]}" if unknown in _ADVICE else ""
         hint = advice or nearest(unknown, known) or f": see help({name})"

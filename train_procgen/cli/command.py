@@ -59,9 +59,9 @@ def _run(flags: Flags, work: Work, arguments: Sequence[str]) -> None:
 def _format_warning(
     message: Warning | str, category: type[Warning], filename: str, lineno: int, line: object = None
 ) -> str:
-    """Ours are for the user, who has no use for their place in our code."""
-    is_ours = category is UserWarning and "train_procgen" in Path(filename).parts
-    place = "" if is_ours else f"{filename}:{lineno}: {category.__name__}: "
+    """Leave out the place of a warning that this package raises, as it tells the user nothing."""
+    is_in_package = category is UserWarning and "train_procgen" in Path(filename).parts
+    place = "" if is_in_package else f"{filename}:{lineno}: {category.__name__}: "
     return f"warning: {place}{message}\n"
 
 

@@ -3,13 +3,10 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from train_procgen.errors import UsageError
-from train_procgen.methods.assembly import user_options
-from train_procgen.settings.environment import EnvConfig
-from train_procgen.settings.evaluation import AgentConfig
 from train_procgen.settings.kinds import (
     Listed,
     Repeated,
@@ -19,23 +16,19 @@ from train_procgen.settings.kinds import (
     nearest,
     require_utf8,
 )
-from train_procgen.settings.options import Options, convert
-from train_procgen.settings.training import ComputeConfig
+from train_procgen.settings.options import Options, convert, options_of
+from train_procgen.settings.resolve import combine
+from train_procgen.settings.user_code import UserCode
+from train_procgen.storage.settings_file import layers_of
 
 
 class Flags(argparse.ArgumentParser):
     """A parser whose `read` returns only the flags that were typed.
 
-    Presets and stored runs can then fill in the rest. `complete` adds what counts as typed.
+    Presets and stored runs can then fill in the rest.
     """
 
-    def __init__(
-        self,
-        command: str,
-        description: str,
-        complete: Callable[[dict[str, Any]], dict[str, Any]] = dict,
-    ) -> None:
-        self._complete = complete
+    def __init__(self, command: str, description: str) -> None:
         super().__init__(
             prog=f"train-procgen {command}",
             description=description,
@@ -62,9 +55,9 @@ class Flags(argparse.ArgumentParser):
         """Add the options of the parts that `arguments` name. This imports the user's code."""
         typed = vars(self.parse_known_args([a for a in arguments if a not in ("-h", "--help")])[0])
         checked = {n: convert(self._fields[n], value) for n, value in typed.items() if n != "paths"}
-        for title, fields in user_options(self._complete(checked)).items():
-            new = [field for name, field in fields.items() if self._fields.get(name) is not field]
-            self.add_options(title, new, inherited=self._needs_path)
+        for kind in UserCode(combine(layers_of(checked))).parts:
+            new = [f for name, f in options_of(kind).items() if self._fields.get(name) is not f]
+            self.add_options(kind.__name__, new, inherited=self._needs_path)
 
     def add_options(
         self, title: str, fields: Iterable[dataclasses.Field[Any]], inherited: bool = False
@@ -110,21 +103,7 @@ class Flags(argparse.ArgumentParser):
             require_utf8(path)
         if self._needs_path and not given["paths"]:
             raise UsageError("give the path of a run folder or a checkpoint (see --help)")
-        return self._complete(given)
+        return given
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
-
-
-def evaluation_flags(
-    command: str, about: str, own: type[Options], *, several: bool = True
-) -> Flags:
-    """Make the parser of `evaluate`, `dropout` or `render`, with the options `own` first."""
-    flags = Flags(command, about)
-    about_paths = f"a run folder{', a folder of them' * several} or a checkpoint"
-    flags.add_paths("PATH [PATH ...]" if several else "PATH", about_paths)
-    flags.add_group(own)
-    flags.add_group(AgentConfig)
-    flags.add_group(EnvConfig, inherited=True)
-    flags.add_group(ComputeConfig)
-    return flags

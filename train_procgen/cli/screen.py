@@ -5,9 +5,7 @@ Printing never fails: a run must outlive a closed terminal or pipe.
 
 import logging
 import os
-import re
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
@@ -60,11 +58,9 @@ def console() -> Console:
     )
 
 
-def say(message: str) -> None:
-    """Print a message. One that begins with "warning" goes to standard error."""
-    stream = SafeStream(sys.stderr, 2) if message.startswith("warning") else SafeStream(sys.stdout)
-    stream.write(f"{message}\n")
-    stream.flush()  # under mpiexec, nothing is line-buffered
+def say(text: str) -> None:
+    """Print a command's result, or part of it."""
+    print(text, file=SafeStream(sys.stdout), flush=True)  # under mpiexec, nothing is line-buffered
 
 
 class _MessageHandler(logging.Handler):
@@ -85,13 +81,6 @@ def show_messages() -> None:
         logger.addHandler(_MessageHandler())
         logger.propagate = False
     logger.setLevel(logger.level or logging.INFO)
-
-
-def wrap(label: str, width: int) -> str:
-    """Break a name into lines, at spaces and also after the _ and / of a path."""
-    wrapper = textwrap.TextWrapper(width, break_on_hyphens=False)
-    wrapper.wordsep_simple_re = re.compile(r"(\s+|(?<=[-_/]))")
-    return wrapper.fill(label)
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
@@ -129,3 +118,8 @@ def progress_bar(
     finally:
         if screen.is_terminal:
             bar.stop()
+
+
+def duration(seconds: float) -> str:
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60:,}:{minutes % 60:02}:{whole_seconds:02}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from train_procgen.errors import UsageError
 from train_procgen.networks.compute import CPU, Compute
 from train_procgen.networks.network import Network
-from train_procgen.networks.spec import CUSTOM, PARTS_PREFIX
+from train_procgen.networks.spec import PARTS_PREFIX
 from train_procgen.runtime.backend import tf
 from train_procgen.runtime.seeds import random_stream
 from train_procgen.settings.user_code import UserCode
@@ -25,8 +25,7 @@ def export_saved_model(trained: Network, code: UserCode, path: Path) -> None:
     if not (is_free or os.path.exists(path / "saved_model.pb")):
         raise UsageError(f"path {path} holds something other than a SavedModel: choose another")
     spec = trained.spec
-    make_trunk = code.load_named("network")[0] if spec.trunk == CUSTOM else None
-    network = Network(spec, _PORTABLE, random_stream(0), make_trunk)
+    network = Network(spec, _PORTABLE, random_stream(0), code.trunk)
     weights = trained.get_weights()
     network.set_weights({n: w for n, w in weights.items() if not n.startswith(PARTS_PREFIX)})
 

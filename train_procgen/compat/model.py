@@ -1,7 +1,7 @@
 """`Model` and `load_model`."""
 
+import logging
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,15 +11,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from train_procgen.arrays import Array, Batch
-from train_procgen.cli.arguments import PathLike, public, read_options, require_path
-from train_procgen.cli.screen import say
+from train_procgen.cli.arguments import PathLike, public, require_path
 from train_procgen.compat.dropout_masks import MaskMemory
 from train_procgen.compat.export import export_saved_model
 from train_procgen.core.actor_memory import forget
+from train_procgen.core.learner import Learner
 from train_procgen.core.runner import Sampler
+from train_procgen.core.worker import Worker, make_worker
 from train_procgen.envs.factory import adapt_spaces
 from train_procgen.errors import UsageError
 from train_procgen.methods.agent import Agent
+from train_procgen.methods.parts import make_method
 from train_procgen.methods.ppo2 import PPO2
 from train_procgen.networks.keras_module import TrunkFunction
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
@@ -27,22 +29,32 @@ from train_procgen.runtime.backend import tf
 from train_procgen.runtime.failure import join_job
 from train_procgen.runtime.ranks import Comm, Ranks
 from train_procgen.runtime.workers import WorkerGroup
-from train_procgen.settings.algorithm import STAT_NAMES, LossConfig, UpdateConfig
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.kinds import require_utf8
-from train_procgen.settings.level_history import extended
+from train_procgen.settings.level_history import History, extended
 from train_procgen.settings.network import CONVOLUTIONAL, NetworkConfig
-from train_procgen.settings.training import ComputeConfig, TrainConfig
+from train_procgen.settings.resolve import resolve
+from train_procgen.settings.spec import RunSpec
+from train_procgen.settings.training import STAT_NAMES, ComputeConfig, LossConfig, UpdateConfig
 from train_procgen.settings.user_code import UserCode
-from train_procgen.storage.build import ASSUMED_NETWORK, build, checkpoint_of, restore, with_trunk
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.storage.lookup import find_checkpoints, open_checkpoint
 from train_procgen.storage.outputs import belongs_to_a_run
+from train_procgen.storage.weights import (
+    ASSUMED_NETWORK,
+    checkpoint_of,
+    is_network_assumed,
+    restore,
+    with_trunk,
+)
+from train_procgen.training.launch import Run
+from train_procgen.training.start import settings_of_weights
 
+log = logging.getLogger(__name__)
 _LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer"]
 _OPTIONS = [*LossConfig.names(), *NetworkConfig.names(), *_LOAD_OPTIONS]
 _OPTIONS.remove("normalize_obs")  # only a run updates those statistics
-_METHOD = ("algorithm", "addon", "part_options", "evaluation_addons")
+_OF_THE_WEIGHTS = (*EnvConfig.names(), "algorithm", "addon", "part_options", "evaluation_addons")
 
 
 class ForwardOutputs(NamedTuple):
@@ -78,27 +90,39 @@ class Model:
         nsteps: int | None = None,
         **options: Any,
     ) -> None:
-        code = read_options(options | {"network": network})
-        config, spaces = TrainConfig(**code.settings), adapt_spaces(ob_space, ac_space)
-        if config.network in CONVOLUTIONAL and len(spaces.obs_shape) == 3:
+        group = WorkerGroup(join_job(comm), mpi_rank_weight)
+        spec = resolve([options | {"network": network}], group.roles)
+        spaces = adapt_spaces(ob_space, ac_space)
+        if spec.config.network in CONVOLUTIONAL and len(spaces.obs_shape) == 3:
             spaces = spaces._replace(dtype="uint8")  # whatever type the space declares
-        workers = WorkerGroup(join_job(comm), mpi_rank_weight)
-        agent = build(config, NetworkSpec.of(config, spaces), workers, code)
-        self._adopt(agent, settings_after_loading(agent, None), code)
-        self.initial_state = agent.network.initial_states(nbatch_act) if nbatch_act else None
+        worker = make_worker(
+            spec.config, NetworkSpec.of(spec.config, spaces), group, spec.code.trunk
+        )
+        self._adopt(worker, Agent(worker, make_method(spec, spaces)), spec.code, _loss_of(spec), [])
+        self.initial_state = worker.network.initial_states(nbatch_act) if nbatch_act else None
 
-    def _adopt(self, agent: Agent, settings: dict[str, Any], code: UserCode) -> None:
-        self._agent, self._settings, self._code, self._masks = agent, settings, code, MaskMemory()
+    def _adopt(
+        self,
+        worker: Worker,
+        agent: Agent | None,
+        code: UserCode,
+        settings: dict[str, Any],
+        trained_on: History,
+    ) -> "Model":
+        """Without an `agent`, the model only acts. Its checkpoints record the last two."""
+        self._worker, self._agent, self._code = worker, agent, code
+        self._settings, self._trained_on, self._masks = settings, trained_on, MaskMemory()
+        return self
 
     @property
     def frame_stack(self) -> int:
         """How many frames each observation must hold on its last axis. `Runner` stacks them."""
-        return self._agent.network.spec.frame_stack
+        return self._worker.network.spec.frame_stack
 
     @property
     def dropout(self) -> float:
         """The share of activations that `training=True` drops on this rank."""
-        return self._agent.dropout
+        return self._worker.dropout
 
     def step(
         self,
@@ -112,7 +136,7 @@ class Model:
         """Sample actions, and return `actions, values, states, neglogpacs`.
 
         With `training`, dropout is on, and `train` gives each sample the same mask again.
-        With `deterministic`, the actions are the likeliest ones.
+        With `deterministic`, the actions are the most likely ones.
         """
         sampler = replace(self._sampler(training), deterministic=deterministic)
         step, states = sampler.step(*self._inputs(obs, S, M))
@@ -136,7 +160,7 @@ class Model:
         `obs` may be a float tensor, with frames from 0 to 255. Under a `tf.GradientTape` that
         watches it, the outputs can be differentiated with respect to it.
         """
-        network, obs = self._agent.network, tf.cast(obs, tf.float32)
+        network, obs = self._worker.network, tf.cast(obs, tf.float32)
         if network.spec.is_transposed_input(obs.shape[1:]):
             obs = tf.transpose(obs, [0, 2, 3, 1])
         if obs.shape[1:] != network.obs_shape:
@@ -154,7 +178,7 @@ class Model:
     def export(self, path: PathLike) -> None:
         """Write a TensorFlow SavedModel of the policy, which runs without this package."""
         require_path("path", path)
-        export_saved_model(self._agent.network, self._code, Path(os.path.expanduser(path)))
+        export_saved_model(self._worker.network, self._code, Path(os.path.expanduser(path)))
 
     @public()
     def train(
@@ -173,39 +197,36 @@ class Model:
 
         With an LSTM, the samples are whole sequences, one for each row of `states`.
         """
-        agent, ppo, rates = (
-            self._agent,
-            self._agent.algorithm,
-            UpdateConfig(lr=lr, cliprange=cliprange),
-        )
-        if type(ppo) is not PPO2 or agent.config.addon:
+        worker, rates = self._worker, UpdateConfig(lr=lr, cliprange=cliprange)
+        ppo = self._agent and self._agent.algorithm
+        if type(ppo) is not PPO2 or worker.config.addon:
             raise UsageError(
-                "train is a step of plain PPO2, and this model has another algorithm or add-ons: "
-                "train on with run_experiment or learn, from load_path"
+                "train takes a step of plain PPO2, and this model has another algorithm or "
+                "add-ons. To continue training, pass it as load_path to run_experiment or learn"
             )
         columns = {"returns": returns, "actions": actions, "values": values}
         minibatch = self._minibatch(obs, columns | {"neglogpacs": neglogpacs}, masks, states)
         self._forget_levels()
-        if not agent.workers.is_learner:
+        if not worker.group.is_learner:
             metrics = ppo.test_metrics(minibatch)
         else:
-            if agent.dropout and agent.config.dropout_masks == "rollout":
+            if worker.dropout and worker.config.dropout_masks == "rollout":
                 minibatch["dropout_keys"] = self._masks.recall(minibatch)
-            minibatch |= {"cliprange": rates.cliprange, "ent_coef": agent.config.ent_coef}
+            minibatch |= {"cliprange": rates.cliprange, "ent_coef": worker.config.ent_coef}
             metrics = ppo.learner.step(minibatch, lr=rates.lr)
-        if agent.workers.has_test_workers:
-            agent.share_weights()
+        if worker.group.has_test_workers:
+            worker.share_weights()
         return [metrics[f"loss/{name}"] for name in STAT_NAMES]
 
     def get_weights(self) -> dict[str, Array]:
         """Return a copy of the weights, by name."""
-        return self._agent.network.get_weights()
+        return self._worker.network.get_weights()
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Replace this rank's weights, given as `get_weights` returns them. The optimizer stays."""
         arrays = {name: np.asarray(weight, np.float32) for name, weight in weights.items()}
         try:
-            self._agent.network.set_weights(arrays)
+            self._worker.network.set_weights(arrays)
         except UsageError as error:
             raise UsageError(f"the mapping does not fit this model: {error}") from None
         self._forget_levels()
@@ -218,22 +239,36 @@ class Model:
         if os.path.exists(path) and _was_written_by_a_run(path):
             raise UsageError(f"save_path {path} belongs to a run: choose another name")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_checkpoint(path, checkpoint_of(self._agent, self._settings))
+        write_checkpoint(path, self._checkpoint())
 
     @public()
     def load(self, load_path: PathLike) -> None:
         """Take the weights, and the optimizer's state if stored, from a run or a checkpoint."""
-        checkpoint = _read_on_root(self._agent.workers.world, "load_path", load_path)
-        restore(self._agent, checkpoint, load_path)
-        self._settings = settings_after_loading(self._agent, checkpoint)
+        self._restore(_read_on_root(self._worker.group.world, "load_path", load_path), load_path)
+
+    @property
+    def _learners(self) -> Mapping[str, Learner]:
+        return self._agent.learners if self._agent and self._worker.group.is_learner else {}
+
+    def _restore(self, checkpoint: Checkpoint, path: object) -> None:
+        """The model keeps its own loss, and takes the game and the method of the weights."""
+        restore(self._worker.network, self._learners, checkpoint, path)
+        inherited = {n: value for n, value in checkpoint.settings.items() if n in _OF_THE_WEIGHTS}
+        self._settings = LossConfig.pick(vars(self._worker.config)).as_dict() | inherited
+        self._trained_on = checkpoint.trained_on
+
+    def _checkpoint(self) -> Checkpoint:
+        return checkpoint_of(self._worker.network, self._learners, self._settings, self._trained_on)
 
     def _forget_levels(self) -> None:
         """The caller has changed the weights, with data from a game that we cannot know."""
-        self._agent.trained_on = extended(self._agent.trained_on, [{}])
+        self._trained_on = extended(self._trained_on, [{}])
         self._settings = {k: v for k, v in self._settings.items() if k not in EnvConfig.names()}
 
     def _sampler(self, training: bool) -> Sampler:
-        return Sampler(self._agent, self._agent.rng, self.dropout if training else 0.0, pad=True)
+        worker = self._worker
+        dropout, keeps_masks = worker.dropout * training, worker.config.dropout_masks == "rollout"
+        return Sampler(worker.policy, worker.rng, dropout, keeps_masks, pad=True)
 
     def _inputs(self, obs: ArrayLike, states: Any, masks: Any) -> tuple[Array, Any, Array]:
         checked = self._checked_obs(obs)
@@ -241,7 +276,7 @@ class Model:
         return checked, self._checked_states(len(checked), states, masks), masks
 
     def _minibatch(self, obs: ArrayLike, columns: Batch, masks: Any, states: Any) -> Batch:
-        network, spec = self._agent.network, self._agent.network.spec
+        network, spec = self._worker.network, self._worker.network.spec
         batch = {"obs": network.normalizer(self._checked_obs(obs))}
         count = len(batch["obs"])
         if spec.lstm:
@@ -261,7 +296,7 @@ class Model:
         return batch | {"advantages": batch["returns"] - batch["values"]}
 
     def _checked_obs(self, obs: ArrayLike) -> Array:
-        given, spec = np.asarray(obs), self._agent.network.spec
+        given, spec = np.asarray(obs), self._worker.network.spec
         if spec.is_transposed_input(given.shape[1:]):
             given = np.moveaxis(given, 1, -1)
         if given.shape[1:] != spec.input_shape or not len(given):
@@ -276,7 +311,7 @@ class Model:
         return typed
 
     def _checked_states(self, count: int, states: Any, masks: Any) -> Any:
-        zeros = self._agent.network.initial_states(count)
+        zeros = self._worker.network.initial_states(count)
         if zeros is None or states is None:
             return zeros
         if np.shape(states) != zeros.shape or np.shape(masks) != (count,):
@@ -297,39 +332,45 @@ def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> M
     this rank's alone. A checkpoint of your own network needs its function again, as `network`.
     Your own `regularizer` is needed only to train on.
     """
-    code = read_options({k: v for k, v in options.items() if v is not None})
-    workers = WorkerGroup(Ranks.alone() if comm is None else join_job(comm))
-    checkpoint = with_trunk(path, _read_on_root(workers.world, "path", path), code)
-    spec, stored = checkpoint.network, LossConfig.pick(checkpoint.settings)
-    if checkpoint.from_baselines and spec.trunk != CUSTOM:
-        warnings.warn(ASSUMED_NETWORK.removeprefix("warning: ").replace("--", ""), stacklevel=3)
-    if spec.trunk != CUSTOM and code.names("network"):
-        raise UsageError(f"{path} holds the {spec.trunk.upper()} network: leave network= out")
-    for name in set(code.names("regularizer")) - stored.regularizers.keys():
+    group = WorkerGroup(Ranks.alone() if comm is None else join_job(comm))
+    code = UserCode(options)
+    checkpoint = with_trunk(path, _read_on_root(group.world, "path", path), code)
+    network, loss = checkpoint.network, LossConfig.pick(checkpoint.settings)
+    if is_network_assumed(checkpoint):
+        log.warning(ASSUMED_NETWORK)
+    if network.trunk != CUSTOM and code.names("network"):
+        raise UsageError(f"{path} holds the {network.trunk.upper()} network: leave network= out")
+    for name in set(code.names("regularizer")) - loss.regularizers.keys():
         raise UsageError(
-            f"{path} was trained with {stored.regularizer or 'no regularizer'}, not {name}"
+            f"{path} was trained with {loss.regularizer or 'no regularizer'}, not {name}"
         )
-    own = {name: value for name, value in code.settings.items() if name != "network"}
-    is_plain = checkpoint.settings.get(
-        "algorithm", "ppo2"
-    ) == "ppo2" and not checkpoint.settings.get("addon")
-    agent = build(TrainConfig(**own | stored.as_dict()), spec, workers, code, learning=is_plain)
-    restore(agent, checkpoint, path)
-    return model_around(agent, checkpoint.settings, code)
-
-
-def model_around(agent: Agent, settings: dict[str, Any], code: UserCode | None = None) -> Model:
-    """Wrap an agent that has been built. `settings` are what its checkpoints will record."""
-    model = Model.__new__(Model)
-    model._adopt(agent, settings, code or UserCode({}))
+    # The stored names of regularizers are settings here, and never code to import.
+    own = {name: value for name, value in options.items() if name != "regularizer"}
+    spec = resolve([own], group.roles, weights=settings_of_weights(checkpoint) | loss.as_dict())
+    worker, agent = make_worker(spec.config, network, group, code.trunk), None
+    stored = checkpoint.settings
+    if stored.get("algorithm", "ppo2") == "ppo2" and not stored.get("addon"):
+        agent = Agent(worker, make_method(replace(spec, code=code), network.spaces))
+    model = Model.__new__(Model)._adopt(worker, agent, code, {}, [])
+    model._restore(checkpoint, path)
+    model._settings = stored
     return model
 
 
-def settings_after_loading(agent: Agent, checkpoint: Checkpoint | None) -> dict[str, Any]:
-    """What a model's checkpoints record: its own loss, and its weights' game and method."""
-    stored = checkpoint.settings if checkpoint else {}
-    game = {name: stored[name] for name in (*EnvConfig.names(), *_METHOD) if name in stored}
-    return LossConfig.pick(vars(agent.config)).as_dict() | game
+def model_of(run: Run, *, has_trained: bool = True) -> Model:
+    """The model of a run. If that has not trained, the model records only what it loaded."""
+    start, agent = run.start, run.agent
+    settings = start.spec.settings if has_trained else _loss_of(start.spec)
+    model = Model.__new__(Model)._adopt(
+        agent.worker, agent, start.spec.code, settings, run.trained_on
+    )
+    if start.checkpoint and not has_trained:
+        model._restore(start.checkpoint, start.path)
+    return model
+
+
+def _loss_of(spec: RunSpec) -> dict[str, Any]:
+    return LossConfig.pick(spec.settings).as_dict()
 
 
 def _was_written_by_a_run(path: Path) -> bool:
@@ -344,5 +385,5 @@ def _was_written_by_a_run(path: Path) -> bool:
 def _read_on_root(world: Ranks, argument: str, path: PathLike) -> Checkpoint:
     require_path(argument, path)
     return world.from_root(
-        lambda: replace(next(find_checkpoints(Path(path), "latest", say))[1], progress=None)
+        lambda: replace(next(find_checkpoints(Path(path), "latest"))[1], progress=None)
     )

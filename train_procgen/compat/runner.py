@@ -13,8 +13,8 @@ from train_procgen.envs.factory import adapt
 from train_procgen.envs.vec_env import EpisodeInfo, VecEnv
 from train_procgen.errors import UsageError
 from train_procgen.methods.ppo2 import gae, scale_rewards
-from train_procgen.settings.algorithm import UpdateConfig
 from train_procgen.settings.network import Spaces
+from train_procgen.settings.training import UpdateConfig
 
 
 class Runner:
@@ -42,8 +42,8 @@ class Runner:
         if not all(callable(getattr(model, method, None)) for method in ("step", "value")):
             raise UsageError(f"model must have the methods step and value, and {model!r} does not")
         self.env, self.model = env, model
-        policy = _ModelPolicy(self, training)
-        self._runner = runner.Runner(adapt(env, seed), policy, self._config.nsteps)
+        player = _ModelPlayer(self, training)
+        self._runner = runner.Runner(adapt(env, seed), player, self._config.nsteps)
         self._scaler_state: State = {}
 
     def run(self) -> tuple[Array, Array, Array, Array, Array, Array, Any, list[EpisodeInfo]]:
@@ -60,8 +60,8 @@ class Runner:
         return obs, returns, masks, actions, values, neglogps, flat.get("states"), episodes
 
 
-class _ModelPolicy:
-    """Presents the runner's model, which the caller may replace, as the core's `Policy`."""
+class _ModelPlayer:
+    """Presents the runner's model, which the caller may replace, as the core's `Player`."""
 
     def __init__(self, owner: Runner, training: bool) -> None:
         self._owner, self._training = owner, training
@@ -69,15 +69,15 @@ class _ModelPolicy:
 
     def needs_transposed(self, env: VecEnv) -> bool:
         model = self._owner.model
-        return isinstance(model, Model) and model._agent.network.spec.needs_transposed(
-            Spaces(env.obs.shape[1:], *model._agent.network.spec.spaces[1:])
+        return isinstance(model, Model) and model._worker.network.spec.needs_transposed(
+            Spaces(env.obs.shape[1:], *model._worker.network.spec.spaces[1:])
         )
 
     def initial_states(self, count: int) -> Any:
         model = self._owner.model
         states = getattr(model, "initial_state", None)
         if states is None and isinstance(model, Model):
-            return model._agent.network.initial_states(count)
+            return model._worker.network.initial_states(count)
         return states
 
     def step(self, obs: Array, states: Any, masks: Array) -> tuple[Batch, Any]:

@@ -8,13 +8,16 @@ at the start of each sequence, so it has one row per sequence.
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
+from train_procgen.core.device_frames import unread
 
 _NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
 
 
 def per_sample(batch: Batch) -> Batch:
     """The entries that have one row per sample."""
-    return {name: rows for name, rows in batch.items() if name != "states" and np.ndim(rows)}
+    return {
+        name: rows for name, rows in unread(batch).items() if name != "states" and np.ndim(rows)
+    }
 
 
 def leading_shape(batch: Batch) -> tuple[int, ...]:
@@ -60,4 +63,4 @@ def in_32_bits(batch: Batch) -> Batch:
         array = np.asarray(value)
         return array.astype(_NARROWER.get(array.dtype, array.dtype), copy=False)
 
-    return {name: narrow(value) for name, value in batch.items()}
+    return {name: narrow(value) for name, value in unread(batch).items()}

@@ -6,18 +6,14 @@ only their state at the first rollout's start and the actions. A resume plays th
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from train_procgen.arrays import Batch, State
+from train_procgen.core.runner import Runner
 from train_procgen.errors import UsageError
-
-if TYPE_CHECKING:
-    from train_procgen.core.runner import Runner
 
 
 class RolloutBuffer(Sequence[Batch]):
@@ -61,21 +57,21 @@ class RolloutBuffer(Sequence[Batch]):
             stored.append({"entries": entries, "start": start})
         return stored
 
-    def restore_state(self, stored: list[State], runner: Runner) -> None:
-        """Play the frames again on `runner`, whose own state must be restored afterwards."""
+    def restore_state(self, stored: list[State], runner: Runner) -> bool:
+        """Play the frames again on `runner`, and return whether they came out as they were.
+
+        The runner's own state must be restored afterwards.
+        """
+        is_exact = True
         for each in stored:
             rollout = dict(each["entries"])
             if rollout["actions"].dtype == np.uint16:
                 rollout["actions"] = rollout["actions"].astype(np.int64)
             if isinstance(expected := rollout["obs"], int):
                 rollout["obs"] = runner.replay(each["start"], rollout["actions"])
-                if _checksum(rollout) != expected:
-                    warnings.warn(
-                        "this resume is not exact: the environment or its wrappers did not repeat "
-                        "the stored rollouts from their state and actions",
-                        stacklevel=1,
-                    )
+                is_exact &= _checksum(rollout) == expected
             self.append(rollout, each["start"])
+        return is_exact
 
 
 def _checksum(rollout: Batch) -> int:

@@ -6,7 +6,7 @@ into micro-batches, and either concatenates or sums their results.
 
 from __future__ import annotations
 
-import warnings
+import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -17,11 +17,12 @@ import numpy as np
 
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.batch import in_32_bits, leading_shape, sequence_length, split, take
-from train_procgen.core.device_rollout import DeviceRows
+from train_procgen.core.device_frames import DeviceRows
 from train_procgen.networks.compute import CPU, Compute
 from train_procgen.runtime.backend import lean_call, tf
 from train_procgen.runtime.stopping import Poll, never
 
+log = logging.getLogger(__name__)
 BatchFunction = Callable[[Batch], "tf.Tensor"]
 _PADDED_SIZES = (16, 64, 256, 1024)  # XLA compiles each size anew, which takes seconds
 
@@ -132,7 +133,9 @@ class XlaEngine:
         if isinstance(array, DeviceRows):
             return array
         with tf.device(self._compute.device):
-            return DeviceRows(tf.identity(array), np.arange(len(array), dtype=np.int32))
+            return DeviceRows(
+                tf.identity(array), np.arange(len(array), dtype=np.int32), lambda: array
+            )
 
 
 class _XlaFunction:
@@ -163,10 +166,9 @@ class _XlaFunction:
                 if (size := min(count, self._microbatch_size or count)) <= sequence_length(batch):
                     raise
                 self._microbatch_size = -(-size // 2)
-                warnings.warn(
+                log.warning(
                     f"the device has no memory for {size} frames at once, so the run goes on with "
-                    f"--microbatch_size {self._microbatch_size}",
-                    stacklevel=1,
+                    f"--microbatch_size {self._microbatch_size}"
                 )
 
     def _call(self, batch: Batch, poll: Poll) -> tf.Tensor:
@@ -194,9 +196,7 @@ class _XlaFunction:
                 }
             )
 
-        specs = [
-            v if isinstance(v, tf.Variable) else tf.TensorSpec(v.shape, v.dtype) for v in values
-        ]
+        specs = [tf.TensorSpec(value.shape, value.dtype) for value in values]
         return tf.function(function, autograph=False, jit_compile=True).get_concrete_function(
             *specs
         )

@@ -1,56 +1,105 @@
-"""Minimises one loss over minibatches, together with the other ranks that learn.
+"""Minimizes losses over minibatches, together with the other ranks that learn.
 
-Only this class knows of micro-batches, the all-reduce, polling for a stop and timing, so that an
+Only this module knows of micro-batches, the all-reduce, polling for a stop and timing, so that an
 algorithm names none of them.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics
 from train_procgen.core.batch import flatten, leading_shape, per_sample, take
-from train_procgen.core.device_rollout import is_ours
+from train_procgen.core.device_frames import LazyBatch, unread
 from train_procgen.core.optimizers import Optimizer
+from train_procgen.core.worker import Worker
 from train_procgen.errors import RunError, UsageError
+from train_procgen.networks.dropout import draw_keys
 from train_procgen.networks.keras_module import TrainingPass
 from train_procgen.networks.network import Outputs
 from train_procgen.runtime.backend import tf
 
-if TYPE_CHECKING:
-    from train_procgen.methods.agent import Agent
-
 Terms = dict[str, "tf.Tensor"]
 Loss = Callable[[Outputs, Batch], Terms]
+Transform = Callable[[Batch], Batch]
+MAIN_LEARNER = "policy"
+
+
+class Learners(dict[str, "Learner"]):
+    """A run's learners by name. Together they must train every trainable variable.
+
+    With `needs_seeds`, every minibatch gets random "seeds".
+    """
+
+    def __init__(self, worker: Worker, needs_seeds: bool) -> None:
+        self.worker, self.needs_seeds = worker, needs_seeds
+        self._claimed: set[str] = set()
+
+    def add(
+        self,
+        name: str,
+        losses: Sequence[Loss],
+        optimizer: Optimizer,
+        transforms: Sequence[Transform],
+        rng: np.random.Generator,
+        claims: Iterable[str],
+    ) -> Learner:
+        """Make a learner. The variables that it `claims` are no longer `unclaimed`."""
+        if name in self:
+            raise UsageError(f"there are two learners named {name}: rename one of them")
+        self._claimed.update(claims)
+        self[name] = Learner(self, losses, optimizer, transforms, rng)
+        return self[name]
+
+    @property
+    def unclaimed(self) -> Mapping[str, tf.Variable]:
+        """The trainable variables that are left for a learner that names none."""
+        trainable = self.worker.network.trainable
+        return {name: v for name, v in trainable.items() if name not in self._claimed}
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps of all learners since this process made them."""
+        return sum(learner.steps for learner in self.values())
+
+    def require_all_trained(self) -> None:
+        """Refuse a trainable variable that no learner has, or that no loss is seen to reach."""
+        reached = {n for each in self.values() for n in each.variables.keys() - each.unreached}
+        modules = [module for module in self.worker.network.modules if module.is_added]
+        added = {name for module in modules for name in module.trainable}
+        for name in sorted((added - reached) | self.unclaimed.keys()):
+            raise UsageError(
+                f"nothing would train the variable {name}: use it in the loss of a learner that "
+                "has it, or set its layer's trainable to False"
+            )
 
 
 class Learner:
     """A loss, the variables that it trains, and their optimizer.
 
     Each of `losses` returns named terms, with one number per sample or one for all. The sum of
-    the terms named "loss" is minimised, and the others are logged. Each minibatch passes through
-    `transforms` and then `prepare` before it is cut into micro-batches. All learner ranks call
-    the methods together.
+    the terms named "loss" is minimized, and the others are logged. Each minibatch passes through
+    the `transforms` before it is cut into micro-batches. All learner ranks call the methods
+    together.
     """
 
     def __init__(
         self,
-        agent: Agent,
+        group: Learners,
         losses: Sequence[Loss],
         optimizer: Optimizer,
-        transforms: Sequence[Callable[[Batch], Batch]],
-        prepare: Callable[[Batch], Batch] | None,
+        transforms: Sequence[Transform],
         rng: np.random.Generator,
     ) -> None:
-        self.variables, self.optimizer = optimizer.variables, optimizer
+        self.variables, self.optimizer, self.steps = optimizer.variables, optimizer, 0
         self.unreached: set[str] = set()  # the variables that the traced loss does not depend on
-        self._agent, self._losses, self._rng = agent, losses, rng
-        self._transforms, self._prepare = transforms, prepare
-        self._microbatch_gradient = agent.engine.compile(self._trace_gradient)
+        self._group, self._worker = group, group.worker
+        self._losses, self._transforms, self._rng = losses, transforms, rng
+        self._microbatch_gradient = self._worker.policy.engine.compile(self._trace_gradient)
         self._term_names: list[str] = []  # known once the loss has been traced
 
     def fit(
@@ -75,8 +124,9 @@ class Learner:
             raise UsageError(
                 f"{minibatches} minibatches do not divide {envs * steps // length} rows"
             )
-        if "obs" in batch and not self._transforms and is_ours(self._prepare or flatten):
-            batch["obs"] = self._agent.engine.upload(batch["obs"])
+        if "obs" in batch:
+            entries = unread(batch)
+            batch = LazyBatch(entries, obs=self._worker.policy.engine.upload(entries["obs"]))
 
         def shuffled() -> Iterator[Batch]:
             for _ in range(epochs):
@@ -92,17 +142,26 @@ class Learner:
 
     def gradient(self, minibatch: Batch) -> Any:
         """This rank's flat buffer for a minibatch: what its optimizer takes, then the terms."""
-        minibatch = minibatch | self._agent.draw_noise(minibatch)
-        for transform in filter(None, [*self._transforms, self._prepare]):
+        minibatch = minibatch | self.draw_noise(minibatch)
+        for transform in self._transforms:
             if not isinstance(minibatch := transform(minibatch), dict):
                 raise UsageError(f"transform must return the minibatch, not {minibatch!r}")
         size = {"minibatch_size": float(leading_shape(minibatch)[0])}
-        return self._microbatch_gradient.sum(minibatch | size, self._agent.poll)
+        return self._microbatch_gradient.sum(minibatch | size, self._worker.poll)
+
+    def draw_noise(self, minibatch: Batch) -> Batch:
+        """The random inputs that a minibatch needs and did not bring from the rollout."""
+        worker, count, noise = self._worker, leading_shape(minibatch)[0], {}
+        if worker.dropout and "dropout_keys" not in minibatch:
+            noise["dropout_keys"] = draw_keys(worker.rng, count, worker.dropout)
+        if self._group.needs_seeds or any(module.is_random for module in worker.network.modules):
+            noise["seeds"] = worker.streams["seeds"].integers(2**31, size=(count, 2), dtype="i4")
+        return noise
 
     def _train(
         self, minibatches: Iterable[Batch], lr: float, stop: Callable[[Metrics], bool] | None = None
     ) -> Metrics:
-        workers, timing = self._agent.workers, self._agent.stopwatch.timing
+        workers, timing = self._worker.group, self._worker.stopwatch.timing
         own_terms, was_finite = [], list[Any]()
         for minibatch in minibatches:
             with timing("allreduce"):
@@ -117,7 +176,7 @@ class Learner:
                     break
             with timing("optimizer"):
                 was_finite.append(self.optimizer.apply(flat, lr))
-                self._agent.optimizer_steps += 1
+                self.steps += 1
         with timing("gradient"):  # on a GPU, this is the first wait for the device
             if not all(was_finite):
                 raise RunError(
@@ -136,7 +195,7 @@ class Learner:
 
     def _trace_gradient(self, batch: Batch) -> tf.Tensor:
         """One micro-batch's share of the flat buffer. The shares sum to the minibatch's buffer."""
-        network, size = self._agent.network, batch["minibatch_size"]
+        network, size = self._worker.network, batch["minibatch_size"]
         with tf.GradientTape() as tape, TrainingPass(batch.get("seeds")) as training:
             losses, terms = self._evaluate_losses(batch, training)
             loss = tf.reduce_sum(losses) / size
@@ -156,8 +215,8 @@ class Learner:
         return tf.concat([*(tf.reshape(part, [-1]) for part in parts), *means], 0)
 
     def _evaluate_losses(self, batch: Batch, training: TrainingPass) -> tuple[tf.Tensor, Terms]:
-        """The loss to minimise and the terms to log, each with one number per sample."""
-        outputs, losses, logged = self._agent.network(batch), [], {}
+        """The loss to minimize and the terms to log, each with one number per sample."""
+        outputs, losses, logged = self._worker.network(batch), [], {}
         returned = [function(outputs, batch) for function in self._losses]
         for terms in [*returned, *training.layer_losses(self.variables)]:
             if not isinstance(terms, dict):
@@ -171,7 +230,7 @@ class Learner:
                 else:
                     logged[name] = term
         if "loss" not in returned[0]:
-            raise UsageError('a learner\'s loss must return the term to minimise, named "loss"')
+            raise UsageError('a learner\'s loss must return the term to minimize, named "loss"')
         return sum(losses[1:], start=losses[0]), logged
 
     def _check_trace(
@@ -186,7 +245,7 @@ class Learner:
                     "or goes through an add-on's add_layer, or make it a constant"
                 )
         self.unreached = {name for name, gradient in gradients.items() if gradient is None}
-        self._agent.require_all_trained()
+        self._group.require_all_trained()
         operations = tf.compat.v1.get_default_graph().get_operations()
         if any(operation.type.startswith(("Random", "Multinomial")) for operation in operations):
             warnings.warn(

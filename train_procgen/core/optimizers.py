@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array, State
-from train_procgen.errors import UsageError
 from train_procgen.networks.compute import Compute
 from train_procgen.networks.spec import check_arrays
 from train_procgen.runtime.backend import lean_call, tf
@@ -66,8 +65,6 @@ class Optimizer:
         max_norm: float | None,
         epsilon: float,
     ) -> None:
-        if kind not in _RULES:
-            raise UsageError(f"optimizer must be one of {', '.join(_RULES)}, not {kind}")
         self.variables, self.statistics = variables, statistics
         self._device, self._starts = compute.device, _SLOTS[kind == "rmsprop"]
         self._shapes = {name: tuple(variable.shape) for name, variable in variables.items()}

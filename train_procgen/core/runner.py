@@ -8,20 +8,17 @@ import numpy as np
 
 from train_procgen.arrays import Array, Batch, State
 from train_procgen.core.actor_memory import ActorMemory, forget
-from train_procgen.core.batch import in_32_bits
-from train_procgen.core.device_rollout import ObsStore
-from train_procgen.core.engines import CompiledFunction
-from train_procgen.core.state import checked_copy
+from train_procgen.core.device_frames import FrameStore
+from train_procgen.core.policy import Policy
 from train_procgen.core.stopwatch import Stopwatch
 from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv, checked_step, wrapped
 from train_procgen.errors import UsageError
-from train_procgen.methods.agent import Agent
 from train_procgen.networks.dropout import draw_keys
 from train_procgen.runtime.stopping import Poll, never
 
 
-class Policy(Protocol):
-    """What a runner needs of an agent. `states` and `masks` are those of `ActorMemory`."""
+class Player(Protocol):
+    """What a runner needs of whatever plays. `states` and `masks` are those of `ActorMemory`."""
 
     frame_stack: int
 
@@ -38,57 +35,46 @@ class Policy(Protocol):
 
 @dataclass
 class Sampler:
-    """The `Policy` that samples an agent's actions from the random stream `rng`."""
+    """The `Player` that draws a policy's actions and dropout masks from the stream `rng`."""
 
-    agent: Agent
+    policy: Policy
     rng: np.random.Generator
     dropout: float = 0.0
+    keeps_masks: bool = True  # whether the rollout gets the keys of its dropout masks
+    keeps_obs: bool = True  # whether it gets the observations
+    store: FrameStore | None = None  # in which the observations stay on the device
     updates_normalizer: bool = False
-    deterministic: bool = False  # take the likeliest actions
+    deterministic: bool = False  # take the most likely actions
     pad: bool = False  # as in `CompiledFunction.concatenate`
-    returns_obs: bool = True  # or the rollout has no copy of them on the host
 
     def __post_init__(self) -> None:
-        self.frame_stack = self.agent.network.spec.frame_stack
-        self._recording: CompiledFunction | None = None
-
-    def keep_on_device(self, first_obs: Array, nsteps: int) -> ObsStore:
-        """From now on, leave the observations of each rollout on the device."""
-        step = in_32_bits({"obs": self.agent.network.normalizer(first_obs)})["obs"]
-        store = ObsStore(self.agent.compute.device, step.shape, step.dtype.name, nsteps)
-        self._recording = self.agent.compile_recording(store)
-        return store
+        self._network = self.policy.network
+        self.frame_stack = self._network.spec.frame_stack
 
     def needs_transposed(self, env: VecEnv) -> bool:
-        return self.agent.network.spec.needs_transposed(env.spaces)
+        return self._network.spec.needs_transposed(env.spaces)
 
     def initial_states(self, count: int) -> Array | None:
-        return self.agent.network.initial_states(count)
+        return self._network.initial_states(count)
 
     def step(self, obs: Array, states: Any, masks: Array) -> tuple[Batch, Any]:
-        network = self.agent.network
         if self.updates_normalizer:
-            network.normalizer.update(obs)
+            self._network.normalizer.update(obs)
         inputs = self._inputs(obs, states, masks)
-        logits, values, states = self.agent.forward(inputs, pad=self.pad, compiled=self._recording)
-        kind = network.distribution
-        if self.deterministic:
-            actions = kind.mode(logits)
-            neglogps = kind.neglogp(logits, actions)
-        else:
-            actions, neglogps = kind.sample(logits, kind.draw_noise(logits, self.rng))
-        step = {"obs": inputs["obs"]} if self.returns_obs else {}
+        logits, values, states = self.policy.forward(inputs, pad=self.pad, store=self.store)
+        actions, neglogps = self.policy.choose(logits, None if self.deterministic else [self.rng])
+        step = {"obs": inputs["obs"]} if self.keeps_obs and not self.store else {}
         step |= {"actions": actions, "values": values, "neglogps": neglogps}
-        if self.dropout and self.agent.config.dropout_masks == "rollout":
+        if self.dropout and self.keeps_masks:
             step["dropout_keys"] = inputs["dropout_keys"]
         return step, states
 
     def value(self, obs: Array, states: Any, masks: Array) -> Array:
-        return self.agent.forward(self._inputs(obs, states, masks), pad=self.pad)[1]
+        return self.policy.forward(self._inputs(obs, states, masks), pad=self.pad)[1]
 
     def _inputs(self, obs: Array, states: Any, masks: Array) -> Batch:
         return {
-            "obs": self.agent.network.normalizer(obs),
+            "obs": self._network.normalizer(obs),
             "dropout_keys": draw_keys(self.rng, len(obs), self.dropout) if self.dropout else None,
             "states": forget(states, masks),
         }
@@ -104,21 +90,19 @@ class Runner:
     def __init__(
         self,
         env: VecEnv,
-        policy: Policy,
+        player: Player,
         nsteps: int,
         *,
         wrappers: Sequence[Callable[[VecEnv], VecEnv]] = (),
         needs: Collection[str] = (),
         stopwatch: Stopwatch | None = None,
     ) -> None:
-        self.monitor = EpisodeMonitor(env, policy.needs_transposed(env))
-        self.env: VecEnv = self.monitor
-        for wrap in wrappers:
-            self.env = wrapped(self.env, wrap)
-        self._policy, self._nsteps, self._needs = policy, nsteps, needs
+        self.monitor = EpisodeMonitor(env, player.needs_transposed(env))
+        self.env = wrapped(self.monitor, wrappers)
+        self._player, self._nsteps, self._needs = player, nsteps, needs
         self._stopwatch = stopwatch or Stopwatch()
-        states = policy.initial_states(env.num_envs)
-        self.memory = ActorMemory(self.env.obs, policy.frame_stack, states)
+        states = player.initial_states(env.num_envs)
+        self.memory = ActorMemory(self.env.obs, player.frame_stack, states)
 
     def run(self, poll: Poll = never, is_late: Callable[[], bool] = lambda: False) -> Batch:
         """Play `nsteps` steps, or fewer once it `is_late`. Return these as [env, step, ...]:
@@ -146,13 +130,13 @@ class Runner:
                 if is_late():
                     rollout = {name: rows[:, : t + 1] for name, rows in rollout.items()}
                     break
-            last_values = self._policy.value(memory.obs, memory.states, memory.masks)
+            last_values = self._player.value(memory.obs, memory.states, memory.masks)
         rollout["next_values"] = np.c_[rollout["values"][:, 1:], np.float32(last_values)]
         return rollout | first_states
 
     def _step(self) -> Batch:
         memory, env = self.memory, self.env
-        step, memory.states = self._policy.step(memory.obs, memory.states, memory.masks)
+        step, memory.states = self._player.step(memory.obs, memory.states, memory.masks)
         step["masks"], step["final_values"] = memory.masks, np.zeros(env.num_envs, np.float32)
         with self._stopwatch.timing("games"):
             if "level_seeds" in self._needs:
@@ -160,7 +144,7 @@ class Runner:
             step["rewards"], step["dones"] = checked_step(env, step["actions"])
         if env.truncated.any():
             final_obs, no_masks = memory.stacked_with(env.final_obs), np.zeros(env.num_envs, bool)
-            values = self._policy.value(final_obs, memory.states, no_masks)
+            values = self._player.value(final_obs, memory.states, no_masks)
             step["final_values"][env.truncated] = np.asarray(values)[env.truncated]
         memory.observe(env.obs, step["dones"])
         return step
@@ -188,22 +172,25 @@ class Runner:
         wrappers = self._wrappers()
         return {
             "env": self.monitor.env.export_state(),
-            "wrappers": [
-                checked_copy(w.export_state(), f"{type(w).__name__}.state") for w in wrappers
-            ],
+            "wrappers": [wrapper.export_state() for wrapper in wrappers],
             "episodes": self.monitor.export_state(),
             "memory": self.memory.export_state(with_obs=bool(wrappers)),  # theirs may be random
         }
 
-    def restore_state(self, state: State) -> None:
-        """If the "env" is None, new episodes start and only the recent scores carry over."""
+    def restore_state(self, state: State) -> bool:
+        """Return to an exported state, and say whether the environment repeated its episodes.
+
+        If the "env" is None, there are none to repeat: only the recent scores carry over.
+        """
         self.monitor.recent.clear()
         self.monitor.recent.extend(map(tuple, state["episodes"]["recent"]))
-        if state["env"] is not None:
-            self.monitor.env.restore_state(state["env"])
-            self.monitor.restore_state(state["episodes"])
-            self._restore_wrappers(state)
-            self.memory.restore_state(state["memory"], lambda: self.env.obs)
+        if state["env"] is None:
+            return True
+        is_exact = self.monitor.env.restore_state(state["env"])
+        self.monitor.restore_state(state["episodes"])
+        self._restore_wrappers(state)
+        self.memory.restore_state(state["memory"], lambda: self.env.obs)
+        return is_exact
 
     def _restore_wrappers(self, state: State) -> None:
         wrappers = self._wrappers()

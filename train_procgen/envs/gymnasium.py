@@ -1,6 +1,5 @@
 """Gymnasium's vector environments as a `VecEnv`. A level is the seed of a reset."""
 
-import warnings
 from typing import Any
 
 import gymnasium
@@ -153,16 +152,11 @@ class RegisteredEnv(GymnasiumEnv):
             "frames": self._obs.copy(),
         }
 
-    def restore_state(self, state: State) -> None:
+    def restore_state(self, state: State) -> bool:
         self._rng.bit_generator.state, self._seeds = state["rng"], state["seeds"].copy()
         self._actions = [list(history) for history in state["actions"]]
         self._obs = np.stack([self._replay(index) for index in range(len(self._seeds))])
-        if not np.array_equal(self._obs, state["frames"]):
-            warnings.warn(
-                "this resume is not exact: the environment does not repeat an episode from its "
-                "seed and actions",
-                stacklevel=1,
-            )
+        return np.array_equal(self._obs, state["frames"])
 
     def _replay(self, index: int) -> Array:
         env, history = self.env.envs[index], self._actions[index]

@@ -10,10 +10,10 @@ import numpy as np
 from train_procgen.arrays import Array
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import RunError, UsageError
-from train_procgen.runtime.backend import quietly
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import GAMES
 from train_procgen.settings.network import Spaces
+from train_procgen.silence import quietly
 
 _MODES_BY_NUMBER = {0: "easy", 1: "hard", 2: "extreme", 10: "memory"}
 
@@ -77,9 +77,10 @@ class Gym3Env(VecEnv):
             return None
         return [np.frombuffer(state, np.uint8) for state in self.env.get_state()]
 
-    def restore_state(self, state: list[Array]) -> None:
+    def restore_state(self, state: list[Array]) -> bool:
         self.env.set_state([each.tobytes() for each in state])
         self._obs = _frames(self.env.observe()[1])  # its reward was counted before the save
+        return True
 
     def close(self) -> None:
         self.env.close()

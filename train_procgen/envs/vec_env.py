@@ -2,13 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any, TypedDict
 
 import numpy as np
 
-from train_procgen.arrays import Array, Metrics, State
+from train_procgen.arrays import Array, Metrics, State, checked_copy
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.network import Spaces
@@ -72,7 +72,8 @@ class VecEnv:
         """The state in mid-episode, or None if this environment cannot be saved."""
         return None
 
-    def restore_state(self, state: Any) -> None:
+    def restore_state(self, state: Any) -> bool:
+        """Return to an exported state, and say whether the episodes came out as they were."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -91,10 +92,11 @@ class EnvWrapper(VecEnv):
         self.state: State = {}
 
     def step(self, actions: Array) -> tuple[Array, Array]:
+        """Take `actions`, [env, ...], and return the rewards and the dones, each [env]."""
         return self.env.step(actions)
 
     def observation(self, obs: Array) -> Array:
-        """Return a changed copy of a batch of observations. It may be called twice for one step."""
+        """Return a changed copy of `obs`, [env, ...]. It may be called twice for one step."""
         return obs
 
     @property
@@ -125,19 +127,21 @@ class EnvWrapper(VecEnv):
         self.env.set_level(index, level)
 
     def export_state(self) -> State:
-        """The wrapper's own state, without that of `env`. The caller copies it."""
-        return {"rng": self.rng.bit_generator.state, "state": self.state}
+        """A copy of the wrapper's own state, without that of `env`."""
+        state = checked_copy(self.state, f"{type(self).__name__}.state")
+        return {"rng": self.rng.bit_generator.state, "state": state}
 
-    def restore_state(self, state: State) -> None:
+    def restore_state(self, state: State) -> bool:
         self.rng.bit_generator.state, self.state = state["rng"], deepcopy(state["state"])
+        return True
 
 
-def wrapped(env: VecEnv, wrap: Callable[[VecEnv], VecEnv]) -> VecEnv:
-    """Apply an add-on's `wrap_env`, and check what it returns."""
-    result = wrap(env)
-    if not isinstance(result, EnvWrapper):
-        raise UsageError(f"wrap_env must return an EnvWrapper, not {type(result).__name__}")
-    return result
+def wrapped(env: VecEnv, wrappers: Iterable[Callable[[VecEnv], VecEnv]]) -> VecEnv:
+    """Apply the add-ons' `wrap_env`, innermost first, and check what each returns."""
+    for wrap in wrappers:
+        if not isinstance(env := wrap(env), EnvWrapper):
+            raise UsageError(f"wrap_env must return an EnvWrapper, not {type(env).__name__}")
+    return env
 
 
 def checked_step(env: VecEnv, actions: Array) -> tuple[Array, Array]:
@@ -196,6 +200,7 @@ class EpisodeMonitor(EnvWrapper):
         running = {"returns": self._returns.copy(), "lengths": self._lengths.copy()}
         return running | {"recent": list(self.recent)}
 
-    def restore_state(self, state: State) -> None:
+    def restore_state(self, state: State) -> bool:
         """Restore the episodes in progress."""
         self._returns, self._lengths = state["returns"].copy(), state["lengths"].copy()
+        return True

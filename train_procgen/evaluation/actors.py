@@ -7,10 +7,10 @@ from scipy.special import entr, logsumexp
 
 from train_procgen.arrays import Array
 from train_procgen.core.actor_memory import ActorMemory
+from train_procgen.core.policy import Policy
 from train_procgen.envs.procgen_pool import PooledGame
 from train_procgen.evaluation.episodes import RunningEpisode, make_episode_env
 from train_procgen.evaluation.levels import Task
-from train_procgen.methods.agent import Agent
 from train_procgen.methods.base import Addon
 from train_procgen.networks.distributions import log_softmax
 from train_procgen.networks.dropout import draw_keys
@@ -20,18 +20,17 @@ DISAGREEMENTS = ("action_disagreement", "mutual_information", "value_std")
 
 
 class Actor:
-    """Samples actions from the policy with dropout off, or takes the likeliest ones."""
+    """Samples actions from the policy with dropout off, or takes the most likely ones."""
 
     def __init__(
-        self, agent: Agent, config: AgentConfig | None = None, addons: Sequence[Addon] = ()
+        self, policy: Policy, config: AgentConfig | None = None, addons: Sequence[Addon] = ()
     ) -> None:
         """It plays inside the wrappers of those `addons` that wrap evaluation."""
-        self._addons = addons
-        compute = agent.compute
+        self._policy, self._config, self._addons = policy, config or AgentConfig(), addons
+        compute = policy.compute
         self.batch_size = 256 if compute.xla or compute.kernel == "native" else 64 * compute.threads
-        self._agent, self._config = agent, config or AgentConfig()
-        self._passes = 1  # through the network, for each observation
         self.threads = compute.threads
+        self._passes = 1  # through the network, for each observation
 
     def start(self, task: Task, *, render: bool = False) -> RunningEpisode:
         """The game is stepped in a batch with the others, unless a wrapper needs to step it."""
@@ -40,8 +39,8 @@ class Actor:
         game = (
             PooledGame(task.single_level()) if is_pooled else make_episode_env(task, render=render)
         )
-        spec = self._agent.network.spec
-        states = self._agent.network.initial_states(self._passes)
+        spec = self._policy.network.spec
+        states = self._policy.network.initial_states(self._passes)
         return RunningEpisode(
             task,
             game,
@@ -63,24 +62,20 @@ class Actor:
         return logits[:, 0], values[:, 0]
 
     def choose(self, running: Sequence[RunningEpisode], logits: Array) -> Array:
-        distribution = self._agent.network.distribution
-        if self._config.deterministic:
-            return distribution.mode(logits)
-        rows = zip(logits[:, None], running, strict=True)
-        noise = [distribution.draw_noise(row, each.action_rng) for row, each in rows]
-        return distribution.sample(logits, np.concatenate(noise))[0]
+        rngs = None if self._config.deterministic else [each.action_rng for each in running]
+        return self._policy.choose(logits, rngs)[0]
 
     def _run_network(
         self, running: Sequence[RunningEpisode], dropout_keys: Array | None
     ) -> tuple[Array, Array]:
         """Logits and values as [episode, pass, ...]. Each pass has an LSTM state of its own."""
-        network, memories = self._agent.network, [each.memory for each in running]
+        network, memories = self._policy.network, [each.memory for each in running]
         obs = network.normalizer(np.concatenate([memory.obs for memory in memories]))
         obs = obs.repeat(self._passes, axis=0) if self._passes > 1 else obs
         inputs = {"obs": obs, "dropout_keys": dropout_keys}
         if network.spec.lstm:
             inputs["states"] = np.concatenate([memory.states for memory in memories])
-        logits, values, states = self._agent.forward(inputs, pad=True)
+        logits, values, states = self._policy.forward(inputs, pad=True)
         if states is not None:
             for memory, own in zip(memories, np.split(states, len(running)), strict=True):
                 memory.states = own
@@ -92,14 +87,19 @@ class MCDropoutActor(Actor):
     """Averages the action probabilities of `samples` fresh dropout masks at every step.
 
     `sums` adds up the DISAGREEMENTS over the `steps` that it has taken. They are the share of
-    pairs of masks whose likeliest actions differ, the entropy of the mean policy minus the masks'
+    pairs of masks whose most likely actions differ, the entropy of the mean policy minus the masks'
     mean entropy, and the standard deviation of the value.
     """
 
     def __init__(
-        self, agent: Agent, config: AgentConfig, addons: Sequence[Addon], rate: float, samples: int
+        self,
+        policy: Policy,
+        config: AgentConfig,
+        addons: Sequence[Addon],
+        rate: float,
+        samples: int,
     ) -> None:
-        super().__init__(agent, config, addons)
+        super().__init__(policy, config, addons)
         if samples > 4:
             self.batch_size = max(1, 4 * self.batch_size // samples)
         self._rate, self._passes = rate, samples

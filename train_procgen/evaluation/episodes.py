@@ -19,8 +19,8 @@ from train_procgen.envs.factory import make_env
 from train_procgen.envs.procgen_pool import PooledGame, ProcgenPool
 from train_procgen.envs.vec_env import EnvWrapper, VecEnv, checked_step, wrapped
 from train_procgen.evaluation.levels import Task
-from train_procgen.methods.assembly import wrappers_of
 from train_procgen.methods.base import Addon
+from train_procgen.methods.parts import wrappers_of
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.seeds import random_stream
 from train_procgen.runtime.stopping import Poll, never
@@ -81,10 +81,8 @@ class RunningEpisode:
     ) -> None:
         self.task, self.game, self.episode = task, game, Episode(task.game, task.level)
         self._score = Scorekeeper(game, self.episode, max_steps, transposes)
-        self.env: VecEnv = self._score
         stream = partial(random_stream, task.seed)
-        for wrap in wrappers_of(addons, stream, evaluating=True):
-            self.env = wrapped(self.env, wrap)
+        self.env = wrapped(self._score, wrappers_of(addons, stream, evaluating=True))
         self.memory = make_memory(self.env.obs)
         self.action_rng, self.mask_rng = stream("actions"), stream("masks")
 

@@ -1,84 +1,111 @@
 """Loads stored agents, one after another, and has the ranks play episodes with them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from train_procgen.cli.screen import progress_bar, say
+from train_procgen.core.policy import Policy
+from train_procgen.core.worker import make_worker
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
 from train_procgen.evaluation.levels import Task
-from train_procgen.evaluation.targets import EvalTarget
-from train_procgen.methods.agent import Agent
-from train_procgen.methods.assembly import evaluation_addons, evaluation_wrappers, user_options
+from train_procgen.evaluation.targets import Source, Target, open_targets
 from train_procgen.methods.base import Addon
+from train_procgen.methods.parts import evaluation_addons, make_evaluation_addons
+from train_procgen.networks.spec import CUSTOM
+from train_procgen.runtime.host import refuse_absent_gpu
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.workers import WorkerGroup
 from train_procgen.settings.evaluation import AgentConfig
+from train_procgen.settings.options import convert
+from train_procgen.settings.resolve import part_fields
 from train_procgen.settings.training import ComputeConfig, TrainConfig
 from train_procgen.settings.user_code import UserCode
-from train_procgen.storage.build import build, restore
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.lookup import open_checkpoint
 from train_procgen.storage.record import package_versions
+from train_procgen.storage.weights import restore
+
+log = logging.getLogger(__name__)
+# From a title and a total to a function of how much is done and a remark.
+Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int, str], None]]]
+
+
+def no_progress(title: str, total: int | None) -> Any:
+    return nullcontext(lambda done, remark: None)
 
 
 class Evaluator:
-    """All ranks call its methods together."""
+    """`given` are the options that the user gave. All ranks call the methods together."""
 
-    def __init__(self, given: Mapping[str, Any], world: Ranks) -> None:
-        self._given, self._code, self._workers = given, UserCode(given), WorkerGroup(world)
-        self.config, self.world = AgentConfig.pick(self._code.settings), world
+    def __init__(
+        self, given: Mapping[str, Any], world: Ranks, progress: Progress = no_progress
+    ) -> None:
+        self.given, self.config, self.world = given, AgentConfig.pick(given), world
+        self.progress: Progress = progress if world.is_root else no_progress
         self._hardware = TrainConfig(**ComputeConfig.pick(given).as_dict())
-        self._agent: Agent | None = None
+        self._code = UserCode(given)
+        self._policy: Policy | None = None
 
-    def each(self, targets: Sequence[EvalTarget]) -> Iterator[tuple[EvalTarget, Agent]]:
-        """Load the targets in turn. One that training has pruned meanwhile is left out."""
+    def open(
+        self,
+        sources: Sequence[Source],
+        outputs: Mapping[str, str | None],
+        levels: Mapping[str, int] | None = None,
+    ) -> list[Target]:
+        """Find what to play, and refuse bad input. The arguments are those of `open_targets`."""
+        self.world.from_root(
+            lambda: refuse_absent_gpu(self._hardware.device, self._hardware.precision)
+        )
+        return self.world.from_root(lambda: open_targets(sources, self.given, outputs, levels))
+
+    def each(self, targets: Sequence[Target]) -> Iterator[tuple[Target, Policy]]:
+        """Load the targets in turn. One that training has pruned meanwhile is left out.
+
+        Consecutive targets that have the same network share a policy, which is compiled once.
+        """
         for target in targets:
-            if checkpoint := target.checkpoint or self.world.from_root(partial(self._read, target)):
-                yield target, self.load(replace(target, checkpoint=checkpoint))
+            if checkpoint := target.checkpoint or self.world.from_root(partial(_read, target)):
+                if self._policy is None or self._policy.network.spec != target.network:
+                    trunk = self._code.trunk if target.network.trunk == CUSTOM else None
+                    group = WorkerGroup(self.world)
+                    self._policy = make_worker(self._hardware, target.network, group, trunk).policy
+                restore(self._policy.network, {}, checkpoint, target.path)
+                yield target, self._policy
 
-    def load(self, target: EvalTarget) -> Agent:
-        """The previous agent is reused if it has the same network, which saves compiling again."""
-        spec = target.network
-        if self._agent is None or self._agent.network.spec != spec:
-            self._agent = build(self._hardware, spec, self._workers, self._code, learning=False)
-        assert target.checkpoint is not None
-        restore(self._agent, target.checkpoint, target.path)
-        return self._agent
-
-    @staticmethod
-    def _read(target: EvalTarget) -> Checkpoint | None:
-        try:
-            return replace(open_checkpoint(target.path), optimizer=None, progress=None)
-        except UsageError as error:
-            say(f"warning: {error}; passing over it")
-            return None
-
-    def addons(self, target: EvalTarget) -> list[Addon]:
-        return evaluation_addons(target.settings, self._code)
+    def addons(self, target: Target) -> list[Addon]:
+        return make_evaluation_addons(target.settings, self._code, self.given)
 
     def play(self, title: str, tasks: Sequence[Task], actor: EpisodeActor) -> list[Episode]:
-        """Return the episodes on rank 0, and an empty list elsewhere."""
-        silent = nullcontext(lambda done, remark: None)
-        with progress_bar(title, len(tasks)) if self.world.is_root else silent as advance:
+        """Return the episodes on the root, and an empty list elsewhere."""
+        with self.progress(title, len(tasks)) as advance:
             return play_on_ranks(self.world, tasks, actor, on_progress=lambda n: advance(n, ""))
 
     def method(self) -> dict[str, Any]:
         """The settings that, with a result's own fields, give the same numbers again."""
+        fields = part_fields(self._code.parts)
         return {
             "seed": self.config.seed,
             "deterministic": self.config.deterministic,
-            "addons": list(evaluation_wrappers({}, self._code)),
+            "addons": list(evaluation_addons({}, self._code)),
             "addon_options": {
-                name: self._code.settings[name]
-                for fields in user_options(self._given).values()
-                for name in fields.keys() & self._code.settings.keys()
+                name: convert(field, self.given[name])
+                for name, field in fields.items()
+                if name in self.given
             },
             "max_steps": self.config.max_steps,
-            "precision": self._agent and self._agent.compute.precision,
-            "kernel": self._agent and self._agent.compute.kernel,
+            "precision": self._policy and self._policy.compute.precision,
+            "kernel": self._policy and self._policy.compute.kernel,
             "versions": package_versions(),
         }
+
+
+def _read(target: Target) -> Checkpoint | None:
+    try:
+        return replace(open_checkpoint(target.path), optimizer=None, progress=None)
+    except UsageError as error:
+        log.warning(f"{error}; passing over it")
+        return None

@@ -1,71 +1,79 @@
 """Scores a stored agent with dropout off, on and averaged over masks, on the same episodes."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from train_procgen.cli.results import show_dropout
-from train_procgen.cli.screen import say
+from train_procgen.core.policy import Policy
+from train_procgen.errors import UsageError
 from train_procgen.evaluation.actors import DISAGREEMENTS, Actor, MCDropoutActor
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import plan_episodes
 from train_procgen.evaluation.scores import paired_difference, returns_of, score
-from train_procgen.evaluation.targets import EvalTarget
-from train_procgen.methods.agent import Agent
+from train_procgen.evaluation.targets import Source, Target
 from train_procgen.settings.evaluation import DropoutConfig
 from train_procgen.settings.games import LEVEL_LIMIT
 from train_procgen.settings.level_history import seen_ranges
+from train_procgen.settings.network import CONVOLUTIONAL
 from train_procgen.storage.files import replacing
 from train_procgen.storage.outputs import write_json
 
+log = logging.getLogger(__name__)
+Results = list[dict[str, Any]]
 _RATE = 0.1  # for a checkpoint that was trained without dropout
+_LEVELS = {"start_level": 2000, "num_levels": 100}  # as the best-known fork of the original plays
 
 
 def compare_dropout(
-    evaluator: Evaluator, targets: Sequence[EvalTarget], config: DropoutConfig
+    evaluator: Evaluator, sources: Sequence[Source], show: Callable[[Results], None]
 ) -> None:
+    """Write the files that the options ask for, and `show` each checkpoint's results."""
+    config = DropoutConfig.pick(evaluator.given)
+    targets = evaluator.open(sources, {"json": config.json, "plot": config.plot}, _LEVELS)
+    for target in targets:
+        network = target.network
+        if network.trunk not in CONVOLUTIONAL or network.continuous:
+            raise UsageError(
+                f"dropout needs IMPALA's blocks and discrete actions, and {target.run} has a "
+                f"{network.trunk} network for {network.spaces}"
+            )
     comparisons = [_compare(evaluator, *loaded, config) for loaded in evaluator.each(targets)]
     if not evaluator.world.is_root:
         return
     try:  # the files come first, and the tables are shown even if one cannot be written
-        _write_files(comparisons, evaluator, config)
+        if config.json:
+            everything = [entry for results in comparisons for entry in results]
+            write_json(Path(config.json), {"results": everything, "method": evaluator.method()})
+        if config.plot:
+            from train_procgen.evaluation.dropout_plot import plot_dropout  # slow to load
+
+            with replacing(Path(config.plot)) as scratch:
+                plot_dropout(comparisons, scratch, config.plot.rpartition(".")[2].lower())
     finally:
         for results in comparisons:
-            show_dropout(results)
-
-
-def _write_files(
-    comparisons: list[list[dict[str, Any]]], evaluator: Evaluator, config: DropoutConfig
-) -> None:
-    if config.json:
-        everything = [entry for results in comparisons for entry in results]
-        write_json(Path(config.json), {"results": everything, "method": evaluator.method()})
-    if config.plot:
-        from train_procgen.evaluation.dropout_plot import plot_dropout  # matplotlib is slow to load
-
-        with replacing(Path(config.plot)) as scratch:
-            plot_dropout(comparisons, scratch, config.plot.rpartition(".")[2].lower())
+            show(results)
 
 
 def _compare(
-    evaluator: Evaluator, target: EvalTarget, agent: Agent, config: DropoutConfig
-) -> list[dict[str, Any]]:
+    evaluator: Evaluator, target: Target, policy: Policy, config: DropoutConfig
+) -> Results:
     """Every row plays the same levels with the same random numbers for its actions."""
     levels = target.level_sets[0]
     played, seen = levels.env.levels, seen_ranges(target.trained_on, levels.env)
     overlaps = [r for r in seen if r.start < played.stop and played.start < r.stop]
     if any(len(each) < LEVEL_LIMIT for each in overlaps) and evaluator.world.is_root:
-        say(f"warning: {target.run} was trained on some of these levels")
+        log.warning(f"{target.run} was trained on some of these levels")
     tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
-    how = agent, evaluator.config, evaluator.addons(target)
+    how = policy, evaluator.config, evaluator.addons(target)
     rows: list[tuple[str, float, int, Actor]] = [("off", 0.0, 0, Actor(*how))]
     for rate in dict.fromkeys(config.rates or [target.settings.get("dropout") or _RATE]):
         for name, samples in (("on", 1), ("averaged", config.samples)):
             rows.append((name, rate, samples, MCDropoutActor(*how, rate, samples)))
 
-    results: list[dict[str, Any]] = []
+    results: Results = []
     off: list[float] = []
     for name, rate, samples, actor in rows:
         episodes = evaluator.play(f"dropout {name}, rate {rate:g}", tasks, actor)

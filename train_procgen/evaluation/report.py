@@ -2,64 +2,63 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from train_procgen.cli.results import show_evaluation
-from train_procgen.cli.screen import say
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import Episode
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import plan_episodes
 from train_procgen.evaluation.scores import difference, estimate, returns_of, score
-from train_procgen.evaluation.targets import EvalTarget
-from train_procgen.evaluation.trajectories import TrajectoryRecorder
+from train_procgen.evaluation.targets import Source, Target
+from train_procgen.evaluation.trajectories import RecordingActor
 from train_procgen.settings.evaluation import EvaluateConfig
-from train_procgen.settings.identity import Experiment, as_seeds, experiment_of
-from train_procgen.settings.plan import BUDGETS
-from train_procgen.settings.training import TrainConfig, ValidationConfig
+from train_procgen.settings.identity import as_seeds, identity
 from train_procgen.storage.evaluations import provenance, store_evaluations
-from train_procgen.storage.outputs import write_csv, write_json
+from train_procgen.storage.outputs import require_empty, write_csv, write_json
 
 Entry = dict[str, Any]
-Played = tuple[EvalTarget, list[list[Episode]]]  # the episodes of each of its ranges of levels
+Played = tuple[Target, list[list[Episode]]]  # the episodes of each of its ranges of levels
 
 
 def evaluate(
     evaluator: Evaluator,
-    targets: Sequence[EvalTarget],
-    config: EvaluateConfig,
+    sources: Sequence[Source],
     *,
     keep_trajectories: bool = False,
-    show: bool = True,
+    show: Callable[[Entry], None] = lambda _: None,
 ) -> Entry:
-    """Play and write what `config` asks for. Rank 0 gets the report, with a row per episode."""
-    pairs, folder = [], Path(config.trajectories) if config.trajectories else None
-    for number, (target, agent) in enumerate(evaluator.each(targets)):
-        actor, sets = Actor(agent, evaluator.config, evaluator.addons(target)), []
+    """Do all of the evaluate command, and of `evaluate_policy`. All ranks call this together.
+
+    The root gets the report, which has a row for each episode under "episodes".
+    """
+    config, world = EvaluateConfig.pick(evaluator.given), evaluator.world
+    folder = Path(config.trajectories) if config.trajectories else None
+    if folder:
+        world.from_root(lambda: require_empty("trajectories", str(folder)))
+    targets, pairs = evaluator.open(sources, {"json": config.json, "csv": config.csv}), []
+    for number, (target, policy) in enumerate(evaluator.each(targets)):
+        how, sets = (policy, evaluator.config, evaluator.addons(target)), []
         for levels in target.level_sets:
+            actor = Actor(*how)
+            if folder or keep_trajectories:
+                actor = RecordingActor(*how, folder, f"{number}-{levels.name}")
             tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
-            recorder = TrajectoryRecorder(actor, folder, f"{number}-{levels.name}")
-            player = recorder if folder or keep_trajectories else actor
-            sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, player))
+            sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, actor))
         pairs.append((target, sets))
-        if config.store and target.metadata and evaluator.world.is_root:
+        if config.store and target.record and world.is_root:
             run_folder, results = target.path.parent.parent, _results(target, sets)
-            store_evaluations(run_folder, target.metadata, results, evaluator.method())
-    if not evaluator.world.is_root:
+            store_evaluations(run_folder, target.record, results, evaluator.method())
+    if not world.is_root:
         return {}
     report = {
-        "results": [
-            entry | provenance(target.metadata)
-            for target, sets in pairs
-            for entry in _results(target, sets)
-        ],
+        "results": [e | provenance(t.record) for t, sets in pairs for e in _results(t, sets)],
         "gaps": [_gap(*pair) for pair in pairs],
         "summaries": _summaries(pairs, same_update=evaluator.config.checkpoint != "best"),
         "method": evaluator.method(),
     }
-    rows = [row for pair in pairs for row in _episode_rows(*pair)] if config.csv or not show else []
+    rows = [row for pair in pairs for row in _episode_rows(*pair)]
     try:  # the files come first, and the table is shown even if one cannot be written
         if config.json:
             write_json(Path(config.json), report)
@@ -67,12 +66,11 @@ def evaluate(
             flat = [{k: v for k, v in row.items() if not isinstance(v, dict)} for row in rows]
             write_csv(Path(config.csv), flat)
     finally:
-        if show:
-            show_evaluation(report, [len(sets) for _, sets in pairs])
+        show(report)
     return report | {"episodes": rows}
 
 
-def _results(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
+def _results(target: Target, sets: list[list[Episode]]) -> list[Entry]:
     entries = []
     for levels, episodes in zip(target.level_sets, sets, strict=True):
         entry = target.identify(levels) | vars(score(episodes, levels.env))
@@ -85,7 +83,7 @@ def _results(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
     return entries
 
 
-def _gap(target: EvalTarget, sets: list[list[Episode]]) -> Entry:
+def _gap(target: Target, sets: list[list[Episode]]) -> Entry:
     """The mean return on training levels minus that on unseen ones, or why there is no gap."""
     entry = {"run": target.run, "update": target.update}
     if target.no_gap:
@@ -94,31 +92,18 @@ def _gap(target: EvalTarget, sets: list[list[Episode]]) -> Entry:
     return entry | {"gap": gap, "ci_low": low, "ci_high": high}
 
 
-def _experiment(target: EvalTarget) -> Experiment:
-    launches = target.metadata.launches if target.metadata else []
-    made_by_then = [each for each in launches if each["from_update"] < (target.update or 0)]
-    label = (target.metadata or target).settings.get("label")  # it may be newer than the checkpoint
-    return experiment_of(target.settings | {"label": label}, made_by_then)
-
-
 def _seed_groups(pairs: list[Played], *, same_update: bool) -> list[list[Played]]:
     """Seeds of one experiment and game, which were also played at the same point of training."""
     groups: dict[str, list[Played]] = defaultdict(list)
     for target, sets in pairs:
         if target.settings.get("seed") is not None:
-            experiment, config = _experiment(target), TrainConfig.pick(target.settings)
-            chosen_by = [getattr(config, name) for name in (*BUDGETS, *ValidationConfig.names())]
-            when = target.update if same_update else chosen_by
-            key = json.dumps([experiment.key, experiment.game, when, target.no_gap])
-            groups[key].append((target, sets))
-    warnings: list[str] = []
-    seeds = [
-        as_seeds(group, lambda pair: (pair[0].run, _experiment(pair[0])), warnings.append)
-        for group in groups.values()
+            its, config = identity(target.spec), target.spec.config
+            chosen_by = [config.eval_interval, config.eval_episodes, config.best_by]
+            when = target.update if same_update else [target.spec.updates, *chosen_by]
+            groups[json.dumps([its.key, its.game, when, target.no_gap])].append((target, sets))
+    return [
+        as_seeds(g, lambda pair: (pair[0].run, identity(pair[0].spec))) for g in groups.values()
     ]
-    for warning in dict.fromkeys(warnings):
-        say(warning)
-    return seeds
 
 
 def _summaries(pairs: list[Played], *, same_update: bool) -> list[Entry]:
@@ -152,7 +137,7 @@ def _summaries(pairs: list[Played], *, same_update: bool) -> list[Entry]:
     return entries
 
 
-def _episode_rows(target: EvalTarget, sets: list[list[Episode]]) -> list[Entry]:
+def _episode_rows(target: Target, sets: list[list[Episode]]) -> list[Entry]:
     return [
         {
             "run": target.run,

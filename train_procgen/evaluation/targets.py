@@ -1,41 +1,42 @@
 """Finds the checkpoints that a command should play, and the levels to play them on.
 
-Rank 0 does this before TensorFlow loads, so that bad input is refused at once.
+The root does this before TensorFlow loads, so that bad input is refused at once.
 """
 
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from train_procgen.cli.screen import say
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import LevelSet, level_sets
-from train_procgen.methods.assembly import evaluation_addons, evaluation_wrappers, wrapped_spaces
+from train_procgen.methods.parts import evaluation_addons, make_evaluation_addons, wrapped_spaces
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
-from train_procgen.runtime.host import refuse_absent_gpu
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import AgentConfig
 from train_procgen.settings.games import LEVEL_LIMIT
 from train_procgen.settings.level_history import History, why_none_is_unseen
-from train_procgen.settings.training import ComputeConfig
+from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.user_code import UserCode, code_in
-from train_procgen.storage.build import ASSUMED_NETWORK, with_trunk
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.evaluations import read_evaluations
 from train_procgen.storage.lookup import find_checkpoints, runs_at
 from train_procgen.storage.outputs import check_outputs
-from train_procgen.storage.record import RunMetadata, read_metadata
+from train_procgen.storage.record import RunRecord, read_record
+from train_procgen.storage.weights import ASSUMED_NETWORK, is_network_assumed, with_trunk
 
+log = logging.getLogger(__name__)
+Source = str | os.PathLike[str] | Checkpoint  # a path, or the weights of a `Model`
 _LEVEL_FLAGS = ("start_level", "num_levels")
 _KEPT_IN_MEMORY = 8  # of each run's newest checkpoints, which a run that is going may soon prune
 _MOST_KEPT = 64  # over all runs
 
 
 @dataclass(frozen=True)
-class EvalTarget:
+class Target:
     """One checkpoint to play."""
 
     run: str  # as the user named it
@@ -46,9 +47,18 @@ class EvalTarget:
     trained_on: History
     env: EnvConfig  # the run's, overridden by the flags
     level_sets: list[LevelSet]
-    no_gap: str | None  # why no generalisation gap can be reported
+    no_gap: str | None  # why no generalization gap can be reported
     checkpoint: Checkpoint | None  # None if it is to be read again when its turn comes
-    metadata: RunMetadata | None  # of the run folder that the checkpoint is in
+    record: RunRecord | None  # of the run folder that the checkpoint is in
+
+    @property
+    def spec(self) -> RunSpec:
+        """The run as it was at this checkpoint, under the label that it has now."""
+        if not self.record:
+            return RunSpec.stored(self.settings)
+        newer = {name: getattr(self.record.spec.config, name) for name in ("label", "origin")}
+        stages = self.record.stages(self.update or 0)
+        return RunSpec.stored(self.settings | newer, earlier_stages=stages)
 
     def identify(self, levels: LevelSet) -> dict[str, Any]:
         """The fields that say whose result this is, and on which levels."""
@@ -57,45 +67,50 @@ class EvalTarget:
 
 
 def open_targets(
+    sources: Sequence[Source],
     given: Mapping[str, Any],
-    outputs: Mapping[str, str | None],
+    outputs: Mapping[str, str | None] | None = None,
     levels: Mapping[str, int] | None = None,
-) -> list[EvalTarget]:
+) -> list[Target]:
     """Read the checkpoints, and make sure that the `outputs`, by flag, can be written.
 
     `levels` is the range to play in place of the run's, as far as the flags leave it open.
     """
-    code = UserCode(given)
-    targets, notes = list[EvalTarget](), list[str]()
-    which = AgentConfig.pick(code.settings).checkpoint
-    hardware = ComputeConfig.pick(given)
-    refuse_absent_gpu(hardware.device, hardware.precision)
-    code.check()
-    for run in [run for path in given["paths"] for run in runs_at(path, say)]:
-        newest_first: list[EvalTarget] = []
-        for path, stored in find_checkpoints(Path(run), which, say):
+    code, config, targets = UserCode(given), AgentConfig.pick(given), list[Target]()
+    code.require_findable()
+    messages: list[tuple[int, str]] = []
+    runs = [r for s in sources for r in ([s] if isinstance(s, Checkpoint) else runs_at(s))]
+    for run in runs:
+        if isinstance(run, Checkpoint):
+            name, found = "model", iter([(Path("the model"), run)])
+        else:
+            name, found = run, find_checkpoints(Path(run), config.checkpoint)
+        newest_first: list[Target] = []
+        for path, stored in found:
             checkpoint = with_trunk(path, stored, code)
-            target = make_target(str(run), path, checkpoint, code, levels or {})
+            target = _make_target(name, path, checkpoint, given, levels or {})
             if given.get("store"):
                 _require_storable(target, checkpoint)
-            is_kept = len(newest_first) < _KEPT_IN_MEMORY and len(targets) < _MOST_KEPT
-            newest_first.append(target if is_kept else replace(target, checkpoint=None))
-            notes += _assumptions(target, checkpoint, code)
+            has_room = len(newest_first) < _KEPT_IN_MEMORY and len(targets) < _MOST_KEPT
+            newest_first.append(target if has_room else replace(target, checkpoint=None))
+            messages += _assumptions(target, checkpoint, given)
         targets += reversed(newest_first)
-    check_outputs(outputs, {target.path: "a checkpoint" for target in targets})
-    if "network" in given and all(target.network.trunk != CUSTOM for target in targets):
-        raise UsageError(
-            f"--network {code.settings['network']} is not needed: the checkpoint has its own"
-        )
-    for note in dict.fromkeys(notes):
-        say(note)
+    check_outputs(outputs or {}, {target.path: "a checkpoint" for target in targets})
+    if config.network and all(target.network.trunk != CUSTOM for target in targets):
+        raise UsageError(f"--network {config.network} is not needed: the checkpoint has its own")
+    for level, message in dict.fromkeys(messages):
+        log.log(level, message)
     return targets
 
 
-def make_target(
-    run: str, path: Path, checkpoint: Checkpoint, code: UserCode, levels: Mapping[str, int]
-) -> EvalTarget:
-    given, history = code.settings, checkpoint.trained_on
+def _make_target(
+    run: str,
+    path: Path,
+    checkpoint: Checkpoint,
+    given: Mapping[str, Any],
+    levels: Mapping[str, int],
+) -> Target:
+    code, history = UserCode(given), checkpoint.trained_on
     code.require_named_again(path, checkpoint.settings, "env_name")
     stored = _training_env(checkpoint, given)
     if not stored and "env_name" not in given:
@@ -110,9 +125,9 @@ def make_target(
             f"never imports code: pass --addon {name} again"
         )
     trained_with = checkpoint.settings.get("addon") or ()
-    for name in {*code.names("addon")} - {*evaluation_wrappers({}, code), *trained_with}:
+    for name in {*code.names("addon")} - {*evaluation_addons({}, code), *trained_with}:
         raise UsageError(f"--addon {name} would have no effect: it does not set wraps_evaluation")
-    addons = evaluation_addons(checkpoint.settings, code)
+    addons = make_evaluation_addons(checkpoint.settings, code, given)
     checkpoint.network.require_spaces(wrapped_spaces(env, addons), path)
     sets, no_gap = [LevelSet("chosen", env)], None
     if levels or any(flag in given for flag in _LEVEL_FLAGS):
@@ -126,30 +141,31 @@ def make_target(
         if env.distribution_mode == "exploration":
             no_gap = "exploration mode has one fixed level"
     facts = checkpoint.update, checkpoint.network, checkpoint.settings, history
-    weights_only = replace(checkpoint, optimizer=None, progress=None)
-    return EvalTarget(run, path, *facts, env, sets, no_gap, weights_only, _metadata_beside(path))
+    weights_only = replace(checkpoint, optimizer=None, other_optimizers={}, progress=None)
+    return Target(run, path, *facts, env, sets, no_gap, weights_only, _record_beside(path))
 
 
-def _metadata_beside(checkpoint: Path) -> RunMetadata | None:
+def _record_beside(checkpoint: Path) -> RunRecord | None:
     if checkpoint.parent.name == "checkpoints":
         with suppress(UsageError):  # it may be baselines' folder, or the user's own
-            return read_metadata(checkpoint.parent.parent / "config.json")
+            return read_record(checkpoint.parent.parent)
     return None
 
 
-def _require_storable(target: EvalTarget, checkpoint: Checkpoint) -> None:
+def _require_storable(target: Target, checkpoint: Checkpoint) -> None:
     """`graph` takes stored scores for the run's own, on its own game and levels."""
-    folder, metadata = target.path.parent.parent, target.metadata
-    if not metadata or target.update is None or metadata.disagreements(checkpoint):
-        raise UsageError(f"--store needs a run's own checkpoint, which {target.path} is not")
+    folder, record = target.path.parent.parent, target.record
+    if not record or target.update is None or record.disagreements(checkpoint):
+        raise UsageError(f"--store needs a checkpoint in its own run folder, not {target.path}")
+    if not record.spec.knows_game:
+        raise UsageError(f"--store needs a run that records its game, unlike {folder}: use --json")
     if target.level_sets[0].name == "chosen" or target.env != EnvConfig.pick(target.settings):
         raise UsageError(
-            f"--store keeps scores on the run's own game and levels, which {folder} does not "
-            "record or the flags change: use --json"
+            "--store is for a run's own game and levels, and the flags choose others: use --json"
         )
     if not os.access(folder, os.W_OK):
         raise UsageError(f"--store is not allowed: {folder} cannot be written")
-    read_evaluations(folder, metadata)
+    read_evaluations(folder, record)
 
 
 def _training_env(checkpoint: Checkpoint, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -173,22 +189,24 @@ def _played_env(
     return env
 
 
-def _assumptions(target: EvalTarget, checkpoint: Checkpoint, code: UserCode) -> Iterator[str]:
-    """What the user should be told before trusting this target's scores."""
-    given = code.settings
-    if checkpoint.from_baselines and target.network.trunk != CUSTOM:
-        yield ASSUMED_NETWORK
-    applied = evaluation_wrappers({}, code)
-    for name in (name for name in code.names("addon") if name not in applied):
-        yield f"{name} is for training only, so the episodes are played without it"
-    former, now = target.settings.get("network"), given.get("network")
-    if code_in(former) and now and now != former:
-        yield f"warning: {target.run} was trained with --network {former}, not {now}"
+def _assumptions(
+    target: Target, checkpoint: Checkpoint, given: Mapping[str, Any]
+) -> list[tuple[int, str]]:
+    """What the user should be told before trusting this target's scores, with its log level."""
+    code, remarks, warnings = UserCode(given), [], []
+    if is_network_assumed(checkpoint):
+        warnings.append(ASSUMED_NETWORK)
+    for name in (name for name in code.names("addon") if name not in evaluation_addons({}, code)):
+        remarks.append(f"{name} is for training only, so the episodes are played without it")
+    former, now = code_in(target.settings.get("network")), code.names("network")
+    if former and now and now != former:
+        warnings.append(f"{target.run} was trained with --network {former[0]}, not {now[0]}")
     is_mode_known = _training_env(checkpoint, given) or "distribution_mode" in given
     if target.env.is_procgen and not is_mode_known:
-        yield (
+        remarks.append(
             f"the checkpoint records no mode: assuming {EnvConfig.distribution_mode} "
             "(--distribution_mode chooses another)"
         )
-    if target.metadata and (found := target.metadata.disagreements(checkpoint)):
-        yield f"warning: {target.path} disagrees with its config.json on {', '.join(found)}"
+    if target.record and (found := target.record.disagreements(checkpoint)):
+        warnings.append(f"{target.path} disagrees with its config.json on {', '.join(found)}")
+    return [*((logging.INFO, r) for r in remarks), *((logging.WARNING, w) for w in warnings)]

@@ -1,5 +1,6 @@
 """Plays episodes at Procgen's full resolution, and records them as a video."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,46 +13,61 @@ import numpy as np
 from PIL import Image
 
 from train_procgen.arrays import Array
-from train_procgen.cli.screen import progress_bar, say
+from train_procgen.envs.factory import spaces_of
+from train_procgen.errors import UsageError
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.encoder import encode
 from train_procgen.evaluation.episodes import Episode, RunningEpisode
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import LevelSet, Task, plan_episodes
 from train_procgen.evaluation.panel import MOST_BARS, Bar, draw_cell, draw_panel, fitted
-from train_procgen.evaluation.targets import EvalTarget
+from train_procgen.evaluation.targets import Source, Target
 from train_procgen.networks.distributions import log_softmax
 from train_procgen.runtime.stopping import Poll, never
 from train_procgen.settings.evaluation import RenderConfig
 from train_procgen.settings.games import ACTION_NAMES, FRAMES_PER_SECOND
 from train_procgen.settings.network import Spaces
 from train_procgen.storage.files import naming, replacing
+from train_procgen.storage.outputs import require_empty
 
+log = logging.getLogger(__name__)
 _SIDE, _GRID_SIDE = 512, 1024
 
 
-def render(
-    evaluator: Evaluator, target: EvalTarget, config: RenderConfig, *, has_video: bool = True
-) -> None:
-    """Record what `config` describes, and report its episodes."""
+def render(evaluator: Evaluator, source: Source) -> None:
+    """Record what the options describe, and report its episodes. One rank does this alone."""
+    given, config = evaluator.given, RenderConfig.pick(evaluator.given)
+    if evaluator.config.checkpoint == "all":
+        raise UsageError("--checkpoint all is not allowed for one video: use latest or best")
+    if config.frames:
+        require_empty("frames", config.frames)
+    output = config.output if "output" in given or not config.frames else None
+    target, *others = evaluator.open([source], {"output": output})
+    if others:
+        raise UsageError(f"a video shows one run, and {source} holds several")
+    if given.keys() & {"start_level", "num_levels"}:
+        for level in (level for level in config.chosen_levels if level not in target.env.levels):
+            raise UsageError(f"--level {level} is not among --start_level and --num_levels")
+    spaces_of(target.env, render=True)  # this refuses an environment that cannot be rendered
+
     tasks, scored = _plan(target, config, evaluator.config.seed)
-    actor = Actor(evaluator.load(target), evaluator.config, evaluator.addons(target))
-    counter, video = count(1), replacing(Path(config.output)) if has_video else nullcontext()
-    with video as scratch, progress_bar("frames", None) as advance:
+    [(_, policy)] = evaluator.each([target])
+    actor, counter = Actor(policy, evaluator.config, evaluator.addons(target)), count(1)
+    video = replacing(Path(output)) if output else nullcontext()
+    with video as scratch, evaluator.progress("frames", None) as advance:
         episodes = record_video(actor, tasks, config, scratch, lambda: advance(next(counter), ""))
     for task, episode in zip(tasks, episodes, strict=True):
         how = f" ({'as' if task in scored else 'not'} in evaluate --episodes {config.of_episodes})"
-        say(
+        log.info(
             f"{replace(target.env, env_name=episode.game).title}, level {episode.level}: return "
             f"{episode.total:g} in {episode.length} steps{', won' if episode.won else ''}"
             f"{', cut off' if episode.capped else ''}{how if config.chosen_levels else ''}"
         )
-    frames = next(counter) - 1
-    written = " and ".join(filter(None, [config.output * has_video, config.frames]))
-    say(f"wrote {written}: {frames} frames, {frames / FRAMES_PER_SECOND:.1f} seconds")
+    frames, written = next(counter) - 1, " and ".join(filter(None, [output, config.frames]))
+    log.info(f"wrote {written}: {frames} frames, {frames / FRAMES_PER_SECOND:.1f} seconds")
 
 
-def _plan(target: EvalTarget, config: RenderConfig, seed: int) -> tuple[list[Task], list[Task]]:
+def _plan(target: Target, config: RenderConfig, seed: int) -> tuple[list[Task], list[Task]]:
     """The episodes to record, and those of them that `evaluate` scores.
 
     A chosen level gets evaluate's episodes on it, in their order, and then further ones.

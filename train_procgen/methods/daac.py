@@ -10,19 +10,19 @@ import math
 
 import numpy as np
 
-from train_procgen.arrays import Batch, Metrics
+from train_procgen.arrays import Batch, Metrics, State
 from train_procgen.core.learner import Terms
-from train_procgen.methods.ppo2 import PPO2
+from train_procgen.methods.ppo2 import PPO2, policy_terms, value_loss
 from train_procgen.networks.network import Outputs
 from train_procgen.runtime.backend import tf
 from train_procgen.settings.options import part_option as option
 
 
 class DAAC(PPO2):
-    """It scales rewards and estimates advantages as PPO2 does."""
+    """Rewards are scaled, and advantages estimated, as in PPO2."""
 
     daac_value_epochs: int = option(9, "epochs of each update of the value network", low=1)
-    daac_value_interval: int = option(1, "update the value network every this many updates", low=1)
+    daac_value_interval: int = option(1, "updates between those of the value network", low=1)
     daac_advantage_coef: float = option(0.25, "the weight of the advantage loss", low=0)
 
     defaults = dict(nsteps=256, nminibatches=8, noptepochs=1, lr=5e-4, gamma=0.999, ent_coef=0.01)
@@ -44,11 +44,12 @@ class DAAC(PPO2):
         self.advantage_head = self.add_layer(
             "adv", head, [network.latent_size + network.num_actions]
         )
+        how: State = {"addons": True, "optimizer": "torch_adam"}
         # The value's learner takes its variables first, and the policy's gets all the others.
         self.value_learner = self.add_learner(
-            "value", self.value_loss, network.value_variables, addons=True, optimizer="torch_adam"
+            "value", self.value_network_loss, network.value_variables, **how
         )
-        self.learner = self.add_learner("policy", self.loss, addons=True, optimizer="torch_adam")
+        self.learner = self.add_learner("policy", self.loss, **how)
         self.state["updates"] = 0
 
     def update(self, rollout: Batch) -> Metrics:
@@ -65,7 +66,7 @@ class DAAC(PPO2):
         return metrics
 
     def standardize(self, rollout: Batch) -> Batch:
-        """Standardise the advantages of this rank's whole rollout, by the sample deviation."""
+        """Normalize the advantages of this rank's whole rollout, by their sample deviation."""
         advantages = rollout["advantages"]
         deviation = advantages.std(ddof=1) + np.float32(1e-5)
         return rollout | {"advantages": (advantages - advantages.mean()) / deviation}
@@ -77,29 +78,13 @@ class DAAC(PPO2):
 
     def loss(self, outputs: Outputs, batch: Batch) -> Terms:
         """The loss of the policy's network."""
-        cliprange, advantages = batch["cliprange"], batch["advantages"]
-        log_ratio = batch["neglogps"] + outputs.policy.log_prob(batch["actions"])
-        ratio = tf.exp(log_ratio)
-        clipped_ratio = tf.clip_by_value(ratio, 1 - cliprange, 1 + cliprange)
-        policy_loss = tf.maximum(-advantages * ratio, -advantages * clipped_ratio)
-        entropy = outputs.policy.entropy()
-        advantage_loss = tf.square(
-            self.predicted_advantages(outputs, batch["actions"]) - advantages
-        )
-        return {
-            "loss": policy_loss
-            - batch["ent_coef"] * entropy
-            + self.daac_advantage_coef * advantage_loss,
-            "policy_loss": policy_loss,
-            "policy_entropy": entropy,
-            "advantage_loss": advantage_loss,
-            "approxkl": tf.square(log_ratio) / 2,
-            "clipfrac": tf.cast(tf.abs(ratio - 1) > cliprange, tf.float32),
-        }
+        terms = policy_terms(outputs, batch)
+        predicted = self.predicted_advantages(outputs, batch["actions"])
+        advantage_loss = tf.square(predicted - batch["advantages"])
+        bonus = batch["ent_coef"] * terms["policy_entropy"]
+        loss = terms["policy_loss"] - bonus + self.daac_advantage_coef * advantage_loss
+        return {"loss": loss, "advantage_loss": advantage_loss, **terms}
 
-    def value_loss(self, outputs: Outputs, batch: Batch) -> Terms:
-        """The loss of the value's network: PPO2's clipped squared error."""
-        cliprange, old_values, returns = batch["cliprange"], batch["values"], batch["returns"]
-        clipped = old_values + tf.clip_by_value(outputs.values - old_values, -cliprange, cliprange)
-        error = tf.maximum(tf.square(outputs.values - returns), tf.square(clipped - returns))
-        return {"loss": error / 2, "value_loss": error / 2}
+    def value_network_loss(self, outputs: Outputs, batch: Batch) -> Terms:
+        loss = value_loss(outputs, batch)
+        return {"loss": loss, "value_loss": loss}

@@ -36,7 +36,7 @@ class LevelReplay(Addon):
     def wrap_env(self, env: VecEnv, rng: np.random.Generator) -> VecEnv:
         # After a resume that restarts the episodes, a level without a score must be played again.
         started = np.where(np.isnan(self.state["scores"]), NEVER, self.state["started"])
-        self._env = ChosenLevels(env, rng, self.config, self._agent.workers.peers)
+        self._env = ChosenLevels(env, rng, self.config, self._services.worker.group.peers)
         self._env.set_tables(self.state["scores"], started)
         for index in range(env.num_envs):
             self._env.start_episode(index)

@@ -19,11 +19,13 @@ from train_procgen.settings.options import part_option as option
 
 class PPG(PPO2):
     ppg_architecture: str = option(
-        "dual", "dual gives the value a trunk of its own", choices=("dual", "detach")
+        "dual",
+        "dual gives the value a trunk of its own; detach lets it read the policy's features",
+        choices=("dual", "detach"),
     )
     ppg_policy_iterations: int = option(32, "rollouts between auxiliary phases", low=1)
     ppg_aux_epochs: int = option(6, "epochs of each auxiliary phase", low=1)
-    ppg_aux_envs: int = option(4, "environments' rollouts in an auxiliary minibatch", low=1)
+    ppg_aux_envs: int = option(4, "environments per auxiliary minibatch", low=1)
     ppg_aux_lr: float = option(5e-4, "the learning rate of the auxiliary phase", low=0)
     ppg_beta_clone: float = option(1.0, "the weight of the auxiliary phase's KL term", low=0)
 
@@ -89,7 +91,7 @@ class PPG(PPO2):
         return scaled.clip(-10, 10)
 
     def standardize(self, rollout: Batch) -> Batch:
-        """Standardise the advantages of the whole rollout, over all ranks."""
+        """Normalize the advantages of the whole rollout, over all ranks."""
         advantages = rollout["advantages"].astype(np.float64)
         mean, square = np.mean(self.gather((advantages.mean(), np.square(advantages).mean())), 0)
         deviation = np.sqrt(max(square - mean**2, 0))

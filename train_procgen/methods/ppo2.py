@@ -3,6 +3,8 @@
 A2C is a setting of it: the plain policy loss, one epoch of one minibatch, and RMSprop.
 """
 
+from __future__ import annotations
+
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics, State
@@ -44,35 +46,19 @@ class PPO2(Algorithm):
         return minibatch | {"advantages": advantages}
 
     def loss(self, outputs: Outputs, batch: Batch) -> Terms:
-        """The loss of each sample. `outputs` is the network now, and `batch` is the rollout."""
-        config, cliprange, advantages = self.config, batch["cliprange"], batch["advantages"]
-        entropy = outputs.policy.entropy()
-        logp = outputs.policy.log_prob(batch["actions"])
-        log_ratio = batch["neglogps"] + logp
-        ratio = tf.exp(log_ratio)
-        if config.policy_loss == "plain":
-            policy_loss = -advantages * logp
-        else:
-            clipped_ratio = tf.clip_by_value(ratio, 1 - cliprange, 1 + cliprange)
-            policy_loss = tf.maximum(-advantages * ratio, -advantages * clipped_ratio)
+        """The loss of each sample, and the terms to log.
 
-        error = tf.square(outputs.values - batch["returns"])
-        if config.clip_vf:  # the value gains nothing by moving further than `cliprange`
-            change = tf.clip_by_value(outputs.values - batch["values"], -cliprange, cliprange)
-            error = tf.maximum(error, tf.square(batch["values"] + change - batch["returns"]))
-        value_loss = error / 2
-
-        return {
-            "loss": policy_loss - batch["ent_coef"] * entropy + config.vf_coef * value_loss,
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "policy_entropy": entropy,
-            "approxkl": tf.square(log_ratio) / 2,
-            "clipfrac": tf.cast(tf.abs(ratio - 1) > cliprange, tf.float32),
-        }
+        `outputs` are those of the present weights, and `batch` has what the rollout recorded.
+        """
+        config = self.config
+        terms = policy_terms(outputs, batch, clipped=config.policy_loss == "clipped")
+        value = value_loss(outputs, batch, clipped=config.clip_vf)
+        bonus = batch["ent_coef"] * terms["policy_entropy"]
+        loss = terms["policy_loss"] - bonus + config.vf_coef * value
+        return {"loss": loss, "value_loss": value, **terms}
 
     def test_metrics(self, rollout: Batch) -> Metrics:
-        """The same terms for weights that have not moved, read off the rollout.
+        """A test worker's loss terms, read off the rollout, as its weights have not moved.
 
         The ratio is then 1, and the sampled actions' mean neglogp estimates the entropy.
         """
@@ -85,6 +71,47 @@ class PPO2(Algorithm):
             "loss/approxkl": 0.0,
             "loss/clipfrac": 0.0,
         }
+
+
+def policy_terms(outputs: Outputs, batch: Batch, clipped: bool = True) -> Terms:
+    """PPO's policy loss and the figures that go with it, each as [sample].
+
+        ratio       = probability of the action now / its probability in the rollout
+        policy_loss = -min(advantage * ratio, advantage * clip(ratio, 1 ± cliprange))
+
+    Unless it is `clipped`, the loss is the plain policy gradient's: -advantage * log probability.
+    `batch` needs "actions", "neglogps", "advantages" and the scalar "cliprange".
+    """
+    cliprange, advantages = batch["cliprange"], batch["advantages"]
+    entropy = outputs.policy.entropy()
+    logp = outputs.policy.log_prob(batch["actions"])
+    log_ratio = batch["neglogps"] + logp
+    ratio = tf.exp(log_ratio)
+    if clipped:
+        clipped_ratio = tf.clip_by_value(ratio, 1 - cliprange, 1 + cliprange)
+        policy_loss = tf.maximum(-advantages * ratio, -advantages * clipped_ratio)
+    else:
+        policy_loss = -advantages * logp
+    return {
+        "policy_loss": policy_loss,
+        "policy_entropy": entropy,
+        "approxkl": tf.square(log_ratio) / 2,
+        "clipfrac": tf.cast(tf.abs(ratio - 1) > cliprange, tf.float32),
+    }
+
+
+def value_loss(outputs: Outputs, batch: Batch, clipped: bool = True) -> tf.Tensor:
+    """Half the squared error of the value, as [sample].
+
+    If it is `clipped`, the value gains nothing by moving further than "cliprange" from the
+    rollout's "values". `batch` needs those two and "returns".
+    """
+    error = tf.square(outputs.values - batch["returns"])
+    if clipped:
+        cliprange = batch["cliprange"]
+        change = tf.clip_by_value(outputs.values - batch["values"], -cliprange, cliprange)
+        error = tf.maximum(error, tf.square(batch["values"] + change - batch["returns"]))
+    return error / 2
 
 
 def scale_rewards(rollout: Batch, gamma: float, state: State, env_state: State) -> Array:
@@ -107,7 +134,7 @@ def scale_rewards(rollout: Batch, gamma: float, state: State, env_state: State) 
 
 
 def gae(rollout: Batch, gamma: float, lam: float) -> Batch:
-    """Generalised advantage estimation (arXiv 1506.02438): "advantages" and "returns".
+    """Generalized advantage estimation (arXiv 1506.02438): "advantages" and "returns".
 
         delta[t]     = reward[t] + gamma * value[t + 1] - value[t]
         advantage[t] = delta[t] + gamma * lam * advantage[t + 1]

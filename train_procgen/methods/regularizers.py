@@ -11,8 +11,9 @@ from train_procgen.core.learner import Terms, per_sample_term
 from train_procgen.errors import UsageError
 from train_procgen.methods.base import Addon
 from train_procgen.networks.network import Outputs
-from train_procgen.networks.spec import PARTS_PREFIX, NetworkSpec
+from train_procgen.networks.spec import PARTS_PREFIX
 from train_procgen.runtime.backend import tf
+from train_procgen.settings.network import Spaces
 from train_procgen.settings.training import TrainConfig
 from train_procgen.settings.user_code import UserCode, takes_arguments
 
@@ -48,9 +49,11 @@ class Regularizers(Addon):
     _key = "regularizers"
     needs = ("seeds",)
 
-    def __init__(self, config: TrainConfig, code: UserCode) -> None:
+    def __init__(self, config: TrainConfig, code: UserCode, spaces: Spaces) -> None:
         super().__init__(config)
         self._code = code
+        if "drac" in config.regularizers and len(spaces.obs_shape) != 3:
+            raise UsageError(f"--regularizer drac crops images, and the environment has {spaces}")
 
     def setup(self) -> None:
         for name in self._code.names("regularizer"):
@@ -100,8 +103,3 @@ def random_crop(frames: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
         sources = tf.clip_by_value(tf.range(side) + shifts[:, axis - 1, None], 0, side - 1)
         frames = tf.gather(frames, sources, axis=axis, batch_dims=1)
     return frames
-
-
-def require_croppable(config: TrainConfig, spec: NetworkSpec) -> None:
-    if "drac" in config.regularizers and len(spec.obs_shape) != 3:
-        raise UsageError(f"--regularizer drac crops images, and the environment has {spec.spaces}")

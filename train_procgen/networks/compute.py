@@ -1,25 +1,26 @@
 """Decides where and how this rank computes: device, kernel, precision, threads and micro-batch."""
 
+import logging
 import math
 import socket
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from train_procgen.errors import UsageError
 from train_procgen.networks.kernel.library import usable_builds, why_unsupported
+from train_procgen.networks.spec import NetworkSpec
 from train_procgen.runtime import cuda, host
 from train_procgen.runtime.backend import tf
 from train_procgen.runtime.gpus import Gpu, choose_gpu, hide_gpus
 from train_procgen.runtime.launcher import is_own_process
 from train_procgen.runtime.workers import WorkerGroup
 from train_procgen.settings.games import FRAME_SHAPE
-from train_procgen.settings.network import CONVOLUTIONAL, DEPTHS, MLP, Spaces
+from train_procgen.settings.network import CONVOLUTIONAL, DEPTHS
 from train_procgen.settings.training import ComputeConfig, TrainConfig
 
+log = logging.getLogger(__name__)
 CPU = "/device:CPU:0"
 _XLA_BYTES_PER_FRAME = 3.4 * 2**30 / 2048  # of a gradient on a GPU, at the default depths
 
@@ -41,20 +42,7 @@ class Compute:
         return "CPU, XLA" if self.xla else f"CPU, {self.threads} thread(s) on the first learner"
 
 
-class TrunkFacts(Protocol):
-    """What the choice depends on, of a network's description."""
-
-    @property
-    def trunk(self) -> str: ...
-    @property
-    def depths(self) -> tuple[int, ...]: ...
-    @property
-    def input_shape(self) -> tuple[int, ...]: ...
-    @property
-    def spaces(self) -> Spaces: ...
-
-
-def why_not_native(config: ComputeConfig, network: TrunkFacts) -> str | None:
+def why_not_native(config: ComputeConfig, network: NetworkSpec) -> str | None:
     """Say why the C kernel cannot run, or refuse if it was asked for. None means that it can."""
     why = None
     if network.trunk not in CONVOLUTIONAL:
@@ -72,8 +60,8 @@ def why_not_native(config: ComputeConfig, network: TrunkFacts) -> str | None:
     return why
 
 
-def choose_compute(config: TrainConfig, workers: WorkerGroup, network: TrunkFacts) -> Compute:
-    """All ranks call this together, so that they divide their host and agree on a precision."""
+def choose_compute(config: TrainConfig, workers: WorkerGroup, network: NetworkSpec) -> Compute:
+    """All ranks call this together, so that they divide their hosts' cores and GPUs."""
     if not config.xla and not tf.config.threading.get_intra_op_parallelism_threads():
         # Each stream is one thread. A program that has started TensorFlow keeps its own setting.
         with suppress(RuntimeError):
@@ -81,18 +69,12 @@ def choose_compute(config: TrainConfig, workers: WorkerGroup, network: TrunkFact
     gpu = _gpu_or_none(config, workers)
     threads = host.share_host(workers, on_gpu=bool(gpu)).threads
     is_native = not gpu and config.kernel != "tensorflow" and not why_not_native(config, network)
-    # The kernel's float32 is faster than TensorFlow's bfloat16, and that than its float32.
-    gains_by_bfloat16 = not gpu and host.has_bfloat16() and not is_native
-    precision = config.precision
-    if all(workers.world.exchange(gains_by_bfloat16)) and precision == "auto":
-        precision = "bfloat16"
-    if precision == "auto" or (precision == "bfloat16" and network.trunk == MLP):
-        precision = "float32"
+    precision = config.precision_for(network.trunk)
     xla, size = config.xla or bool(gpu), config.microbatch_size
     if not size and not xla:
         size = 64 if network.spaces.has_images else 2048
     elif not size and gpu and workers.is_learner:
-        frame = math.prod(network.input_shape) * np.dtype(network.spaces.dtype).itemsize
+        frame = math.prod(network.input_shape) * np.dtype(network.dtype).itemsize
         per_frame = _XLA_BYTES_PER_FRAME * relative_activations(network)
         minibatch = config.batch // config.nminibatches
         size = gpu.microbatch_size(minibatch, per_frame, config.batch * frame)
@@ -106,7 +88,7 @@ def has_threaded_operations(compute: Compute) -> bool:
     return is_in_streams and tf.config.threading.get_intra_op_parallelism_threads() != 1
 
 
-def relative_activations(network: TrunkFacts) -> float:
+def relative_activations(network: NetworkSpec) -> float:
     """The size of a frame's activations, over the default network's. It is 0 if it is not known."""
     if network.trunk not in CONVOLUTIONAL:
         return 0
@@ -132,9 +114,8 @@ def _gpu_or_none(config: ComputeConfig, workers: WorkerGroup) -> Gpu | None:
     is_idle = is_wanted and not gpu and cuda.has_driver() and not cuda.is_switched_off()
     everyone = workers.world.gather((socket.gethostname(), found) if is_idle else None)
     for name, why in dict.fromkeys(filter(None, everyone)):
-        warnings.warn(
-            f"{name} has an NVIDIA driver but no usable GPU, so it computes on its CPU: {why}",
-            stacklevel=1,
+        log.warning(
+            f"{name} has an NVIDIA driver but no usable GPU, so it computes on its CPU: {why}"
         )
     if not gpu and is_own_process():  # a user's program may want them for another model
         hide_gpus()

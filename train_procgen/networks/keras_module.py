@@ -14,7 +14,7 @@ import numpy as np
 
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
-from train_procgen.networks.spec import NetworkSpec
+from train_procgen.networks.spec import PARTS_PREFIX, NetworkSpec
 from train_procgen.runtime.backend import tf
 from train_procgen.settings.user_code import takes_arguments
 
@@ -31,6 +31,7 @@ class KerasModule:
 
     def __init__(self, name: str, layer: Any, example: tf.Tensor, has_training_mode: bool) -> None:
         self.name, self.layer, self.has_training_mode = name, layer, has_training_mode
+        self.is_added = name.startswith(PARTS_PREFIX)  # by an algorithm or an add-on
         self.example_output = self(example)
         weights = {f"{name}_{i}/{weight.name}": weight for i, weight in enumerate(layer.weights)}
         self.variables = {key: weight.value for key, weight in weights.items()}
@@ -75,21 +76,14 @@ class KerasTrunk:
         with seeded_keras(rng), _keras_precision(precision):
             if not isinstance(layer := make(), tf.keras.layers.Layer):
                 raise UsageError(f"--network must return a Keras layer, not {type(layer).__name__}")
-            opted_in = training_mode or getattr(make, "training_mode", False)
-            self.module = KerasModule(name, layer, tf.zeros([2, *spec.input_shape]), opted_in)
+            training_mode = training_mode or getattr(make, "training_mode", False)
+            self.module = KerasModule(name, layer, tf.zeros([2, *spec.input_shape]), training_mode)
         if len(shape := self.module.example_output.shape) != 2:
             raise UsageError(f"--network must map frames to [batch, latent], not {shape}")
         self.latent, self.variables = int(shape[1]), self.module.variables
 
     def __call__(self, obs: tf.Tensor, *_: object) -> tf.Tensor:
         return self.module(obs)
-
-    def ignores_training_mode(self) -> bool:
-        """Whether the layer would act differently in training, but has not opted in."""
-        layer = self.module.layer
-        return not self.module.has_training_mode and bool(
-            layer.non_trainable_variables or layer.losses
-        )
 
     def renamed(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Give baselines' `layer_N/kernel` and `layer_N/bias` the names of this trunk's weights.

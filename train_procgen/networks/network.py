@@ -6,9 +6,9 @@ Everything after the trunk is float32, whatever the precision of the convolution
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from train_procgen.networks.impala import Impala
 from train_procgen.networks.keras_module import KerasModule, KerasTrunk, TrunkFunction
 from train_procgen.networks.lstm import run_lstm
 from train_procgen.networks.mlp import Mlp
-from train_procgen.networks.moments import Moments
+from train_procgen.networks.moments import Moments, ObsNormalizer
 from train_procgen.networks.spec import (
     PARTS_PREFIX,
     VALUE_PREFIX,
@@ -218,37 +218,3 @@ class Outputs:
     def _head(self, name: str, features: tf.Tensor) -> tf.Tensor:
         variables = self._network.variables
         return tf.matmul(features, variables[f"{name}/w"]) + variables[f"{name}/b"]
-
-
-class ObsNormalizer:
-    """Standardises observations by running statistics, if the network asks for that."""
-
-    def __init__(self, spec: NetworkSpec) -> None:
-        self._is_on = spec.normalize_obs
-        self.moments = self._shared = Moments(np.zeros(spec.input_shape), np.ones(spec.input_shape))
-        self._unshared: list[Moments] = []
-
-    def __call__(self, obs: Array) -> Array:
-        if not self._is_on:
-            return obs
-        return self.moments.in_deviations(obs - self.moments.mean).astype(np.float32)
-
-    def on_tensor(self, obs: tf.Tensor) -> tf.Tensor:
-        """The same in TensorFlow's operations, for gradients and for an exported model."""
-        if not self._is_on:
-            return obs
-        mean, deviation = self.moments.mean, np.sqrt(self.moments.variance + 1e-8)
-        scaled = (tf.cast(obs, tf.float64) - mean) / deviation
-        return tf.cast(tf.clip_by_value(scaled, -10, 10), tf.float32)
-
-    def update(self, obs: Array) -> None:
-        if self._is_on:
-            self._shared = self._shared if self._unshared else self.moments
-            self._unshared.append(Moments.of(obs))
-            self.moments = self.moments.pooled(self._unshared[-1])
-
-    def pool(self, gather: Callable[[Moments], list[Moments]]) -> None:
-        """Take in what the other learners have seen. `gather` returns every learner's moments."""
-        if self._is_on:
-            seen, self._unshared = gather(reduce(Moments.pooled, self._unshared)), []
-            self.moments = reduce(Moments.pooled, seen, self._shared)

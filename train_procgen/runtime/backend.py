@@ -8,14 +8,14 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from train_procgen.runtime import cuda
+from train_procgen.silence import quietly
 
-__all__ = ["lean_call", "load_tensorflow", "quietly", "tf"]
+__all__ = ["lean_call", "load_tensorflow", "tf"]
 
 if "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" not in os.environ:
     warnings.warn(
@@ -27,21 +27,6 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow's default depe
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # lets ranks share a GPU
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 cuda.prepare()  # now, as a user's module may start TensorFlow before we do
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Discard standard error, which TensorFlow and gym write notices to as they load."""
-    with suppress(OSError):
-        sys.stderr.flush()
-    saved = os.dup(2)
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
 
 
 @cache

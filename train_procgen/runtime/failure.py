@@ -12,9 +12,9 @@ from types import TracebackType
 from typing import NoReturn
 
 from train_procgen.errors import EXIT_FAILED, EXIT_REFUSED, UsageError
-from train_procgen.runtime.backend import quietly
 from train_procgen.runtime.launcher import die_with_launcher, refuse_foreign_launcher
 from train_procgen.runtime.ranks import Comm, Notices, Ranks
+from train_procgen.silence import quietly
 
 _FAILURE_TAG, _REFUSAL_TAG = 30000, 30001
 

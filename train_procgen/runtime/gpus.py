@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from train_procgen.errors import UsageError
 from train_procgen.runtime import cuda
-from train_procgen.runtime.backend import quietly, tf
+from train_procgen.runtime.backend import tf
 from train_procgen.runtime.host import Share
+from train_procgen.silence import quietly
 
 _CONTEXT = 0.6e9  # bytes that each rank takes for CUDA's context and kernels
 _USABLE_SHARE = 0.9  # of a card's memory; the rest is lost between allocations

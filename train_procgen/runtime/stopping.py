@@ -32,27 +32,37 @@ def handle_signals(handler: Callable[[int, FrameType | None], None]) -> dict[int
 
 
 class StopRequest:
-    """Takes over the signals until `release`. `--max_hours` counts from the time `since`."""
+    """Between `take_signals` and `release`, a signal or the time limit asks the run to stop.
+
+    `--max_hours` counts from the time `since`.
+    """
 
     def __init__(self, world: Ranks, since: float) -> None:
         self.reason: str | None = None
         self._notices = Notices(world, _STOP_TAG)
         self._since, self._deadline = since, float("inf")
-        self._training = False
+        self._is_training = False
+        self._former_handlers: dict[int, Any] = {}
+
+    def take_signals(self) -> None:
         self._former_handlers = handle_signals(self._on_signal)
 
     def release(self) -> None:
+        """Give the signals back. From now on, `poll` never interrupts."""
+        self._is_training = False
         for number, handler in self._former_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
     def start_training(self, max_hours: float | None) -> None:
         """From now on there is work to save, so a signal no longer ends the job on the spot."""
-        self._training = True
+        self._is_training = True
         if max_hours is not None:
             self._deadline = self._since + max_hours * 3600
 
     def poll(self) -> None:
-        """Raise Interrupted if any rank has been asked to stop."""
+        """Raise Interrupted if any rank has been asked to stop its training."""
+        if not self._is_training:
+            return
         if time.time() > self._deadline:
             self._request("--max_hours")
         if self._notices.senders():
@@ -67,7 +77,7 @@ class StopRequest:
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         name = signal.Signals(number).name
-        if self._training:
+        if self._is_training:
             self._request(name)
         elif self.reason is None:
             self.reason = name

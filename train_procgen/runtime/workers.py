@@ -8,7 +8,7 @@ import numpy as np
 from train_procgen.errors import UsageError
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.seeds import random_stream
-from train_procgen.settings.plan import LEARNER, TEST_WORKER
+from train_procgen.settings.spec import LEARNER, TEST_WORKER
 
 
 class WorkerGroup:

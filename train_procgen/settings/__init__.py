@@ -1,1 +1,1 @@
-"""Every option, declared and checked once, and the plan of a run that follows from them."""
+"""Every option, the one function that gives it its value, and what identifies an experiment."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from train_procgen.errors import UsageError
 from train_procgen.settings import games
 from train_procgen.settings.kinds import Choice, Truth, Whole
-from train_procgen.settings.options import Options, option
+from train_procgen.settings.options import Options, Scope, option
 from train_procgen.settings.user_code import GameName, is_gymnasium_id
 
 LEVEL = Whole(0, games.LEVEL_LIMIT - 1)
@@ -20,9 +20,12 @@ class EnvConfig(Options):
         "coinrun",
         GameName(),
         f"one or more of {', '.join(games.GAMES)}; or a Gymnasium id such as CartPole-v1",
+        scope=Scope.RUN,
     )
     distribution_mode: str = option("hard", Choice(tuple(games.GAMES_BY_MODE)), "level difficulty")
-    num_levels: int = option(0, Whole(0, games.LEVEL_LIMIT), "how many levels; 0 is unlimited")
+    num_levels: int = option(
+        0, Whole(0, games.LEVEL_LIMIT), "the number of training levels; 0 is unlimited"
+    )
     start_level: int = option(0, LEVEL, "the seed of the first level")
     paint_vel_info: bool = option(False, Truth(), "paint the agent's velocity into the frame")
     use_backgrounds: bool = option(True, Truth(), "draw backgrounds rather than black")
@@ -30,7 +33,9 @@ class EnvConfig(Options):
     use_monochrome_assets: bool = option(False, Truth(), "draw plain rectangles for sprites")
     use_generated_assets: bool = option(False, Truth(), "draw randomly generated sprites")
     center_agent: bool = option(True, Truth(), "centre the view on the agent")
-    use_sequential_levels: bool = option(False, Truth(), "a won level leads on to another")
+    use_sequential_levels: bool = option(
+        False, Truth(), "continue an episode with a new level after each win"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,6 +89,13 @@ class EnvConfig(Options):
         return f"{self.env_name}, {self.distribution_mode}" if self.is_procgen else self.env_name
 
     @property
+    def levels_in_words(self) -> str:
+        if not self.num_levels and self.distribution_mode != "exploration":
+            return "unlimited"
+        first, last = self.levels[0], self.levels[-1]
+        return f"{first} to {last}" if last > first else str(first)
+
+    @property
     def games(self) -> list[str]:
         return self.env_name.split(",")
 
@@ -98,7 +110,7 @@ class EnvConfig(Options):
         return range(self.start_level, self.start_level + self.num_levels)
 
     def on_levels(self, start_level: int, num_levels: int) -> "EnvConfig":
-        """The same game on other levels. Exploration mode is hard mode on one of them."""
+        """The same game on other levels. Exploration mode is one level of hard mode."""
         mode = "hard" if self.distribution_mode == "exploration" else self.distribution_mode
         env = EnvConfig.pick(vars(self))
         return replace(env, distribution_mode=mode, start_level=start_level, num_levels=num_levels)

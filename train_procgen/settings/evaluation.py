@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 from train_procgen.errors import UsageError
-from train_procgen.settings.algorithm import ADDON, DROP_RATE
 from train_procgen.settings.environment import LEVEL
 from train_procgen.settings.kinds import Choice, Listed, Location, Pattern, Several, Switch, Whole
 from train_procgen.settings.options import Options, option
-from train_procgen.settings.training import EPISODES, SEED
+from train_procgen.settings.training import ADDON, DROP_RATE, EPISODES, SEED
 from train_procgen.settings.user_code import ChoiceOrFunction
 
 STEP_CAP = 10_000
@@ -19,11 +18,13 @@ class AgentConfig(Options):
     """The agent."""
 
     checkpoint: str = option(
-        "latest", Choice(("latest", "best", "all")), "which of a run folder's checkpoints"
+        "latest", Choice(("latest", "best", "all")), "the checkpoints to take from a run folder"
     )
-    seed: int = option(0, SEED, "fixes the choice of levels and the sampled actions")
+    seed: int = option(0, SEED, "the seed for choosing levels and sampling actions")
     deterministic: bool = option(
-        False, Switch(), "take the likeliest action; the paper samples, which is the default"
+        False,
+        Switch(),
+        "take the most likely action, where the default samples one as the paper does",
     )
     max_steps: int | None = option(
         None,
@@ -37,7 +38,7 @@ class AgentConfig(Options):
     addon: tuple[str, ...] | None = option(
         None,
         Listed(ADDON, repeatable=True),
-        "add-ons whose wrappers to play in; their options are the run's",
+        "add-ons whose environment wrappers apply; their options default to the run's",
     )
 
 
@@ -45,10 +46,14 @@ class AgentConfig(Options):
 class EvaluateConfig(Options):
     """The evaluation."""
 
-    episodes: int = option(1000, EPISODES, "episodes per range of levels")
+    episodes: int = option(
+        1000, EPISODES, "episodes on the training levels, and as many on the test levels"
+    )
     json: str | None = option(None, Location(), "write the results to this file")
     csv: str | None = option(None, Location(), "write a row per episode to this file")
-    store: bool = option(False, Switch(), "keep the scores in each run folder, for graph")
+    store: bool = option(
+        False, Switch(), "save the scores in each run folder, where graph finds them"
+    )
     trajectories: str | None = option(
         None, Location(), "write each episode's steps to a file in this new or empty folder"
     )
@@ -61,12 +66,15 @@ class DropoutConfig(Options):
     rates: tuple[float, ...] | None = option(
         None,
         Several(DROP_RATE),
-        "shares DROPPED, not kept as in TensorFlow 1 (default: the run's rate, or 0.1)",
+        "dropout rates: the shares DROPPED, not KEPT as in TensorFlow 1 (default: the run's rate, "
+        "or 0.1)",
     )
-    samples: int = option(10, Whole(2, 256), "masks to average over")
-    episodes: int = option(100, EPISODES, "episodes per row")
+    samples: int = option(10, Whole(2, 256), "the number of dropout masks to average over")
+    episodes: int = option(100, EPISODES, "episodes for each row of the comparison")
     json: str | None = option(None, Location(), "write the results to this file")
-    plot: str | None = option(None, Location((".png", ".pdf", ".svg")), "draw them in this file")
+    plot: str | None = option(
+        None, Location((".png", ".pdf", ".svg")), "plot the results in this file"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,14 +84,18 @@ class RenderConfig(Options):
     output: str = option("agent.mp4", Location((".mp4", ".gif")), "the file to write")
     level: int | None = option(None, LEVEL, "play this level (default: some of the run's levels)")
     levels: tuple[int, ...] | None = option(None, Listed(LEVEL), "play these levels in turn")
-    episodes: int = option(1, Whole(1, 10_000), "episodes, one after another; of each given level")
+    episodes: int = option(
+        1, Whole(1, 10_000), "the number of episodes, or of episodes on each given level"
+    )
     of_episodes: int = option(
         EvaluateConfig.episodes,
         EPISODES,
-        "given levels are played as evaluate plays them with this --episodes",
+        "play the given levels exactly as evaluate does when its --episodes is this number",
     )
     frames: str | None = option(
-        None, Location(), "write PNG frames to this new or empty folder; --output adds the video"
+        None,
+        Location(),
+        "write PNG frames to this new or empty folder, and a video only with --output",
     )
     grid: str | None = option(
         None,

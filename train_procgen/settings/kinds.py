@@ -96,6 +96,23 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Among:
+    """One of a few values of another kind, such as the numbers 4 and 8."""
+
+    kind: Kind
+    values: tuple[Any, ...]
+
+    @property
+    def metavar(self) -> str:
+        return "|".join(map(str, self.values))
+
+    def convert(self, value: Any) -> Any:
+        if (converted := self.kind.convert(value)) not in self.values:
+            raise ValueError(f"use one of {', '.join(map(str, self.values))}")
+        return converted
+
+
+@dataclass(frozen=True)
 class Several:
     """One or more values, given as separate words."""
 
@@ -116,8 +133,10 @@ class Listed(Several):
     repeatable: bool = False
 
     def convert(self, value: Any) -> tuple[Any, ...]:
-        words = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
-        parts = [part.strip() for word in words for part in str(word).split(",") if part.strip()]
+        parts: list[Any] = []
+        for word in [value] if isinstance(value, str) or not isinstance(value, Iterable) else value:
+            is_text = isinstance(word, str)
+            parts += filter(None, map(str.strip, word.split(","))) if is_text else [word]
         return super().convert(parts or [""])
 
 

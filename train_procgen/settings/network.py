@@ -50,14 +50,17 @@ class NetworkConfig(Options):
     network: str = option(
         IMPALA,
         ChoiceOrFunction((*CONVOLUTIONAL, MLP)),
-        "the trunk; an environment without images gets mlp. Your function returns a Keras layer",
+        "the network's trunk, or your own function that returns a Keras layer; the default is "
+        "mlp if the observations are not images",
     )
-    depths: tuple[int, ...] = option(DEPTHS, Listed(Whole()), "the channels of each stage")
-    width: int = option(1, Whole(), "multiplies the depths")
+    depths: tuple[int, ...] = option(
+        DEPTHS, Listed(Whole()), "the channels of each of IMPALA's stages"
+    )
+    width: int = option(1, Whole(), "multiply all depths by this factor")
     lstm: int = option(0, Whole(0, 4096), "the units of an LSTM after the trunk; 0 is none")
     frame_stack: int = option(1, Whole(1, 64), "how many of the last frames the network sees")
     normalize_obs: bool = option(
-        False, Truth(), "standardise observations that are not images by running statistics"
+        False, Truth(), "normalize observations that are not images by their running statistics"
     )
 
     def __post_init__(self) -> None:

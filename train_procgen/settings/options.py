@@ -1,15 +1,27 @@
-"""How an option is declared: one dataclass field holds its default, kind and help."""
+"""How an option is declared: one dataclass field holds its default, kind, help text and scope."""
 
 import dataclasses
 import math
 import shlex
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 from train_procgen.errors import UsageError
-from train_procgen.settings.kinds import Choice, Kind, Pattern, Real, Truth, Whole
+from train_procgen.settings.kinds import Among, Choice, Kind, Pattern, Real, Truth, Whole
 
 Group = TypeVar("Group", bound="Options")
+Fields = dict[str, dataclasses.Field[Any]]
+
+
+class Scope(Enum):
+    """What a setting is part of. `identity.py` compares runs by these scopes."""
+
+    EXPERIMENT = auto()  # what is trained: the same in all runs of an experiment, and never changed
+    RUN = auto()  # which run of its experiment this is, such as its seed: never changed either
+    VALIDATION = auto()  # how the best checkpoint is chosen: fixed once a run has evaluated
+    COURSE = auto()  # a resume may change it, but runs that differ in it are not averaged
+    LAUNCH = auto()  # hardware, logging and the like, which every launch may choose anew
 
 
 def option(
@@ -17,53 +29,61 @@ def option(
     kind: Kind,
     help: str,
     *,
+    scope: Scope = Scope.EXPERIMENT,
     alias: str | None = None,
-    none_allowed: bool = False,
-    may_change: bool = False,
+    can_be_off: bool = False,
 ) -> Any:
-    """Declare an option. `may_change` marks one that does not alter the experiment."""
-    metadata = {
-        "kind": kind,
-        "help": help,
-        "alias": alias,
-        "none_allowed": none_allowed or default is None,
-        "spelt_none": none_allowed,
-        "may_change": may_change,
-    }
-    return dataclasses.field(default=default, metadata=metadata)
+    """Declare an option. If it `can_be_off`, None or the word "none" is a value of its own."""
+    about = {"kind": kind, "help": help, "scope": scope, "alias": alias, "can_be_off": can_be_off}
+    return dataclasses.field(default=default, metadata=about)
 
 
 def part_option(
     default: bool | int | float | str,
     help: str,
     *,
-    choices: Sequence[str] | None = None,
+    choices: Sequence[bool | int | float | str] | None = None,
     low: float | None = None,
     high: float | None = None,
 ) -> Any:
     """Declare an option of an algorithm or an add-on, as an attribute of its class.
 
-    Its type is that of `default`. It becomes a flag and a keyword of the same name, and is stored
-    with the run. A number may be bounded by `low` and `high`, and a text limited to `choices`.
+    The option has the type of `default`. It becomes a flag and a keyword argument of the same
+    name, and is stored with the run. `choices` lists the values that are allowed, and `low` and
+    `high` bound a number.
     """
     kind: Kind
+    if isinstance(default, str):
+        if low is not None or high is not None:
+            raise UsageError(f"low and high bound a number, and the default {default!r} is text")
+        kind = Choice(tuple(map(str, choices))) if choices else Pattern(r"(?s).*", "TEXT", "text")
+        return option(default, kind, help)
     if isinstance(default, bool):
         kind = Truth()
     elif isinstance(default, int):
-        kind = Whole(int(-1e18 if low is None else low), int(1e18 if high is None else high))
+        lowest, highest = -1e18 if low is None else low, 1e18 if high is None else high
+        kind = Whole(math.ceil(lowest), math.floor(highest))
     elif isinstance(default, float):
         kind = Real(-math.inf if low is None else low, math.inf if high is None else high)
-    elif isinstance(default, str):
-        kind = Choice(tuple(choices)) if choices else Pattern(r"(?s).*", "TEXT", "any text")
     else:
         raise UsageError(f"an option's default must be a bool, int, float or str, not {default!r}")
-    return option(default, kind, help)
+    return option(default, Among(kind, tuple(choices)) if choices else kind, help)
+
+
+def options_of(kind: type) -> Fields:
+    """The options that an algorithm's or add-on's class and its bases declare, by name."""
+    attributes = {name: value for base in kind.__mro__[::-1] for name, value in vars(base).items()}
+    options = {n: field for n, field in attributes.items() if isinstance(field, dataclasses.Field)}
+    for name, field in options.items():
+        field.name = name
+    return options
 
 
 def convert(field: dataclasses.Field[Any], value: Any) -> Any:
-    """The clean value of one option, or a UsageError that names the flag and the value."""
-    spelt_none = field.metadata["spelt_none"] and str(value).lower() == "none"
-    if field.metadata["none_allowed"] and (value is None or spelt_none):
+    """Return the clean value of one option, or raise a UsageError that names flag and value."""
+    if field.metadata["can_be_off"] and str(value).lower() == "none":
+        return None
+    if field.default is None and (value is None or (isinstance(value, list | tuple) and not value)):
         return None
     try:
         return field.metadata["kind"].convert(value)
@@ -75,15 +95,22 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """A group of options. An instance has passed every check, wherever its values came from."""
+    """A group of options. An instance has passed every check, wherever its values came from.
+
+    The first line of a group's docstring is its heading in `--help`.
+    """
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, convert(field, getattr(self, field.name)))
+        for name, field in self.fields().items():
+            object.__setattr__(self, name, convert(field, getattr(self, name)))
+
+    @classmethod
+    def fields(cls) -> Fields:
+        return {field.name: field for field in dataclasses.fields(cls)}
 
     @classmethod
     def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
+        return list(cls.fields())
 
     @classmethod
     def pick(cls: type[Group], values: Mapping[str, Any]) -> Group:

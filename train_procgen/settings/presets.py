@@ -1,4 +1,4 @@
-"""The four experiments of Cobbe et al., on any number of ranks; and baselines' A2C."""
+"""Presets: the four experiments of Cobbe et al. (arXiv 1912.01588), and baselines' A2C."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from train_procgen.settings.kinds import Choice, Listed
 class Preset(NamedTuple):
     distribution_mode: str
     num_levels: int
-    global_envs: int
+    global_envs: int  # over all learners
     global_timesteps: int
     test_worker_interval: int
 
@@ -37,18 +37,29 @@ A2C: dict[str, Any] = {
     "standardize_advantages": False,
 }
 
+# The presets that change how an agent learns. Each combines with any of the experiments.
+RECIPES = {"a2c": A2C}
+
 
 class PresetNames(Listed):
-    """The names are stored joined by commas. Of several experiments, the last one counts."""
+    """The names are stored joined by commas: the last experiment, and then the last recipe."""
 
     def __init__(self) -> None:
-        super().__init__(Choice((*PRESETS, "a2c")), repeatable=True)
+        super().__init__(Choice((*PRESETS, *RECIPES)), repeatable=True)
 
     def convert(self, value: Any) -> Any:
         names = super().convert(value)
-        experiments = [name for name in names if name in PRESETS]
-        return ",".join(experiments[-1:] + ["a2c"] * ("a2c" in names))
+        experiments, recipes = ([n for n in names if n in kind] for kind in (PRESETS, RECIPES))
+        return ",".join(experiments[-1:] + recipes[-1:])
 
 
 def experiment_in(presets: str | None) -> str | None:
     return next((name for name in (presets or "").split(",") if name in PRESETS), None)
+
+
+def settings_of(presets: str | None) -> dict[str, Any]:
+    """The settings that these presets, joined by commas, stand for."""
+    settings: dict[str, Any] = {}
+    for name in presets.split(",") if presets else ():
+        settings |= PRESETS[name]._asdict() if name in PRESETS else RECIPES[name]
+    return settings

@@ -1,11 +1,11 @@
-"""The options of a training run. The first line of a group's docstring heads it in `--help`."""
+"""The options of a training run, in the groups that `--help` shows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from train_procgen.errors import UsageError
-from train_procgen.settings.algorithm import ADDON, LossConfig, MethodConfig, UpdateConfig
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.kinds import (
     Choice,
@@ -18,17 +18,27 @@ from train_procgen.settings.kinds import (
     Truth,
     Whole,
 )
-from train_procgen.settings.network import CONVOLUTIONAL, NetworkConfig
-from train_procgen.settings.options import Options, option
+from train_procgen.settings.network import CONVOLUTIONAL, MLP, NetworkConfig
+from train_procgen.settings.options import Options, Scope, option
 from train_procgen.settings.presets import PresetNames
+from train_procgen.settings.user_code import ALGORITHMS, ChoiceOrFunction
 
-_MOST_REPLAYED_LEVELS = 100_000  # choosing one takes time in proportion
+STAT_NAMES = ("policy_loss", "value_loss", "policy_entropy", "approxkl", "clipfrac")
+SCHEDULED = ("lr", "cliprange", "ent_coef")
+BUDGETS = ("timesteps_per_proc", "global_timesteps")
+OPTIMIZERS = ("adam", "torch_adam", "rmsprop")
+DERIVED = ("part_options", "evaluation_addons", "origin")  # the settings that have no flag
+ADDON = ChoiceOrFunction((), "Class")
+DROP_RATE = Real(0, 1, "[)")
 SEED = Whole(0, 2**64 - 1)
 EPISODES = Whole(1, 1_000_000)
 LABEL = Pattern(
     r"(?!\s)[^\x00-\x1f\x7f\ud800-\udfff]{1,100}", "NAME", "one line of up to 100 characters"
 )
-DERIVED = ("part_options", "evaluation_addons", "origin")  # the settings that have no flag
+_SCHEDULE = Choice(("constant", "linear"))
+_REGULARIZER_COEFS = {"l2": 1e-4, "drac": 0.1}
+_MOST_REPLAYED_LEVELS = 100_000  # choosing a level takes time in proportion to their number
+_launch_option = partial(option, scope=Scope.LAUNCH)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,66 +51,37 @@ class FileConfig(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ComputeConfig(Options):
-    """The hardware."""
-
-    precision: str = option(
-        "auto",
-        Choice(("auto", "float32", "tf32", "bfloat16")),
-        "auto is float32, unless the native kernel is not in use and the CPU has bfloat16; tf32 "
-        "uses a GPU's tensor cores",
-        may_change=True,
-    )
-    kernel: str = option(
-        "auto",
-        Choice(("auto", "native", "tensorflow")),
-        "what computes IMPALA's convolutions; auto is the C kernel wherever that can run",
-        may_change=True,
-    )
-    device: str = option(
-        "auto",
-        Pattern(r"auto|cpu|gpu(:\d{1,3})?", "auto|cpu|gpu|gpu:N", "auto, cpu, gpu or gpu:N"),
-        "with auto or gpu, a host's GPUs are assigned to its ranks in turn",
-        may_change=True,
-    )
-    microbatch_size: int | None = option(
-        None,
-        Whole(),
-        "frames per pass through the network (default: cache-sized on a CPU, what fits on a GPU)",
-        may_change=True,
-    )
-    xla: bool = option(
-        False, Truth(), "take the GPU's XLA-compiled path on a CPU too", may_change=True
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
 class ExperimentConfig(Options):
     """The experiment."""
 
-    preset: str | None = option(
+    # Runs are not compared by the first five, but by what those add up to: see identity.py.
+    preset: str | None = _launch_option(
         None,
         PresetNames(),
-        "one of the paper's experiments, split over the ranks, or a2c, or one of each; other flags "
-        "override them",
-        may_change=True,  # what it expands to is compared instead
+        "one of the paper's experiments, divided among the ranks, or a2c, or one of each; other "
+        "flags override a preset",
     )
-    num_envs: int = option(64, Whole(), "environments per rank", may_change=True)
-    test_worker_interval: int = option(
-        0, Whole(0), "every Nth rank plays unlimited levels and does not learn", may_change=True
+    num_envs: int = _launch_option(64, Whole(), "environments per rank")
+    test_worker_interval: int = _launch_option(
+        0, Whole(0), "make every Nth rank a test worker, which plays unlimited levels; 0 is none"
     )
-    timesteps_per_proc: int = option(
-        50_000_000, Whole(), "the budget of each learner", alias="total_timesteps", may_change=True
+    timesteps_per_proc: int = _launch_option(
+        50_000_000, Whole(), "the environment steps of each learner", alias="total_timesteps"
     )
-    global_timesteps: int | None = option(
-        None, Whole(), "the budget over all learners, in place of the above", may_change=True
+    global_timesteps: int | None = _launch_option(
+        None, Whole(), "the environment steps of all learners, in place of --timesteps_per_proc"
     )
-    seed: int | None = option(None, SEED, "fixes the whole run (default: drawn and recorded)")
+    seed: int | None = option(
+        None, SEED, "the seed of all randomness (default: drawn, and recorded)", scope=Scope.RUN
+    )
     label: str | None = option(
-        None, LABEL, "the method's name in figures and tables", may_change=True
+        None, LABEL, "the method's name in figures and tables", scope=Scope.COURSE
     )
     load_path: str | None = option(
-        None, Location(), "start from the weights, and optimizer if stored, of a run or checkpoint"
+        None,
+        Location(),
+        "start from the weights of this run or checkpoint, and its optimizer state if it has one",
+        scope=Scope.RUN,
     )
 
 
@@ -108,48 +89,152 @@ class ExperimentConfig(Options):
 class FolderConfig(Options):
     """The run folder."""
 
-    log_dir: str | None = option(
-        None, Location(), "where the run goes (default: a new folder under logs/)", may_change=True
+    log_dir: str | None = _launch_option(
+        None, Location(), "the folder for logs and checkpoints (default: a new one under logs/)"
     )
-    resume: bool = option(
-        False, Switch(), "go on from the newest checkpoint in --log_dir, if any", may_change=True
+    resume: bool = _launch_option(
+        False, Switch(), "continue from the newest checkpoint in --log_dir, if there is one"
     )
-    save_interval: int | None = option(
+    save_interval: int | None = _launch_option(
         None,
         Whole(0),
         "updates between checkpoints; 0 saves only at the end (default: every five minutes)",
-        may_change=True,
     )
-    keep_checkpoints: int | None = option(
+    keep_checkpoints: int | None = _launch_option(
         None,
         Whole(0),
         "keep the newest N and the best; 0 keeps all (default: all with --save_interval, else 5)",
-        may_change=True,
     )
-    max_hours: float | None = option(
-        None, Real(ends="(]"), "after this long, save and exit with code 75", may_change=True
+    max_hours: float | None = _launch_option(
+        None, Real(ends="(]"), "after this many hours, save and exit with code 75"
     )
-    wandb_project: str | None = option(
+    wandb_project: str | None = _launch_option(
         None,
         Pattern(r"[^/\\#?%:]{1,128}", "NAME", "up to 128 characters, without / \\ # ? % or :"),
         "also log to this project on Weights & Biases (needs the wandb extra), or none",
-        none_allowed=True,
-        may_change=True,
+        can_be_off=True,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ValidationConfig(Options):
-    """Evaluation while training."""
+class MethodConfig(Options):
+    """The method."""
 
-    eval_interval: int = option(
-        0, Whole(0), "updates between evaluations; 0 is never", may_change=True
+    algorithm: str = option(
+        "ppo2",
+        ChoiceOrFunction(ALGORITHMS, "Class"),
+        "the learning algorithm; ppg and daac replace some of the defaults below",
     )
-    eval_episodes: int = option(100, EPISODES, "episodes on unseen and on training levels, each")
-    best_by: str = option(
-        "mean", Choice(("mean", "mean_minus_std")), "the score that chooses the best checkpoint"
+    addon: tuple[str, ...] | None = option(
+        None,
+        Listed(ADDON, repeatable=True),
+        "your own changes to the algorithm; --help then lists their options too",
     )
-    video_best: bool = option(False, Truth(), "record a video of each new best", may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateConfig(Options):
+    """The rollout and the update."""
+
+    nsteps: int = option(256, Whole(), "steps per environment in each rollout")
+    nminibatches: int = option(8, Whole(), "minibatches per epoch")
+    noptepochs: int = option(3, Whole(), "epochs per update")
+    lr: float = option(5e-4, Real(), "the learning rate")
+    cliprange: float = option(0.2, Real(), "PPO's clipping parameter, also used to clip the value")
+    gamma: float = option(0.999, Real(0, 1), "the discount factor")
+    lam: float = option(0.95, Real(0, 1), "the lambda of generalized advantage estimation")
+    reward_gamma: float = option(0.99, Real(0, 1), "the discount factor used to scale rewards")
+    lr_schedule: str = option(
+        "constant", _SCHEDULE, "the schedule of the learning rate; linear decays to 0"
+    )
+    cliprange_schedule: str = option(
+        "constant", _SCHEDULE, "the schedule of the clip range; linear decays to 0"
+    )
+    ent_coef_schedule: str = option(
+        "constant", _SCHEDULE, "the schedule of the entropy coefficient; linear decays to 0"
+    )
+    target_kl: float | None = option(
+        None, Real(ends="(]"), "end an update early once a minibatch's approxkl exceeds this"
+    )
+
+    @property
+    def has_linear_schedule(self) -> bool:
+        return "linear" in (getattr(self, f"{name}_schedule") for name in SCHEDULED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig(Options):
+    """The loss and the optimizer."""
+
+    clip_vf: bool = option(True, Truth(), "clip the value loss")
+    ent_coef: float = option(0.01, Real(), "the weight of the entropy bonus")
+    vf_coef: float = option(0.5, Real(), "the weight of the value loss")
+    max_grad_norm: float | None = option(
+        0.5, Real(ends="(]"), "clip the gradient's global norm to this, or none", can_be_off=True
+    )
+    dropout: float = option(
+        0.0,
+        DROP_RATE,
+        "the share of activations DROPPED in each residual block. TensorFlow 1's figure was the "
+        "share KEPT: 0.7 there is 0.3 here",
+    )
+    dropout_masks: str = option(
+        "rollout",
+        Choice(("rollout", "fresh")),
+        "rollout trains each sample with the mask that it was collected with; fresh draws new "
+        "masks in every pass",
+    )
+    optimizer: str = option(
+        "adam",
+        Choice(OPTIMIZERS),
+        "adam and rmsprop compute as in TensorFlow 1, and torch_adam as in PyTorch",
+    )
+    policy_loss: str = option(
+        "clipped",
+        Choice(("clipped", "plain")),
+        "PPO's clipped objective, or the plain policy gradient loss",
+    )
+    standardize_advantages: bool = option(
+        True, Truth(), "normalize the advantages in each minibatch"
+    )
+    training_mode: bool = option(
+        True,
+        Truth(),
+        "update your own Keras network in training mode, so that its dropout, batch normalization "
+        "and regularizers take effect",
+    )
+    regularizer: tuple[str, ...] | None = option(
+        None,
+        Listed(ChoiceOrFunction(tuple(_REGULARIZER_COEFS)), repeatable=True),
+        "terms to add to the loss",
+    )
+    regularizer_coef: tuple[float, ...] | None = option(
+        None,
+        Listed(Real(), repeatable=True),
+        "the weight of each regularizer (default: 1e-4 for l2, 0.1 for drac, 1 for your own)",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names, coefs = self.regularizer or (), self.regularizer_coef
+        if coefs and len(coefs) != len(names):
+            raise UsageError(
+                f"--regularizer_coef has {len(coefs)} weight(s) for the {len(names)} term(s) of "
+                "--regularizer: give one for each"
+            )
+        columns = [*STAT_NAMES, *(name.rpartition(":")[2] for name in names)]
+        if len(set(columns)) < len(columns):
+            raise UsageError(
+                f"--regularizer {' '.join(names)} would log two terms under one name: each "
+                "function needs a name of its own"
+            )
+
+    @property
+    def regularizers(self) -> dict[str, float]:
+        """The weight of each term, by its name."""
+        names = self.regularizer or ()
+        coefs = self.regularizer_coef or [_REGULARIZER_COEFS.get(name, 1.0) for name in names]
+        return dict(zip(names, coefs, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,10 +242,69 @@ class CurriculumConfig(Options):
     """The order of levels."""
 
     curriculum: str = option(
-        "uniform", Choice(("uniform", "plr")), "plr is Prioritized Level Replay"
+        "uniform",
+        Choice(("uniform", "plr")),
+        "how training levels are drawn; plr is Prioritized Level Replay",
     )
-    plr_temperature: float = option(0.1, Real(ends="(]"), "a level's weight is rank^(-1 / this)")
-    plr_staleness: float = option(0.1, Real(0, 1), "the share of choices that favour stale levels")
+    plr_temperature: float = option(
+        0.1, Real(ends="(]"), "level replay's temperature T: a level's weight is rank^(-1 / T)"
+    )
+    plr_staleness: float = option(
+        0.1, Real(0, 1), "the share of level replay's draws that favour long unplayed levels"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationConfig(Options):
+    """Evaluation while training."""
+
+    eval_interval: int = _launch_option(0, Whole(0), "updates between evaluations; 0 is never")
+    eval_episodes: int = option(
+        100,
+        EPISODES,
+        "episodes on held-out levels, and as many on the training levels",
+        scope=Scope.VALIDATION,
+    )
+    best_by: str = option(
+        "mean",
+        Choice(("mean", "mean_minus_std")),
+        "the score that chooses the best checkpoint",
+        scope=Scope.VALIDATION,
+    )
+    video_best: bool = _launch_option(False, Truth(), "record a video of each new best checkpoint")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig(Options):
+    """The hardware."""
+
+    precision: str = option(
+        "auto",
+        Choice(("auto", "float32", "tf32", "bfloat16")),
+        "auto is float32, or on a resume the run's own precision; tf32 uses a GPU's tensor cores",
+        scope=Scope.COURSE,
+    )
+    kernel: str = _launch_option(
+        "auto",
+        Choice(("auto", "native", "tensorflow")),
+        "what computes IMPALA's convolutions; auto is the native C kernel wherever that can run",
+    )
+    device: str = _launch_option(
+        "auto",
+        Pattern(r"auto|cpu|gpu(:\d{1,3})?", "auto|cpu|gpu|gpu:N", "auto, cpu, gpu or gpu:N"),
+        "where to compute; with auto or gpu, a host's GPUs are assigned to its ranks in turn",
+    )
+    microbatch_size: int | None = _launch_option(
+        None,
+        Whole(),
+        "frames per pass through the network (default: what fits in a CPU's cache, or on a GPU)",
+    )
+    xla: bool = _launch_option(False, Truth(), "compile with XLA on a CPU too, as on a GPU")
+
+    def precision_for(self, network: str) -> str:
+        """The precision that a network gets. Only convolutions use bfloat16, so no MLP does."""
+        is_idle = self.precision == "bfloat16" and network == MLP
+        return "float32" if self.precision == "auto" or is_idle else self.precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,14 +320,16 @@ class TrainConfig(
     ExperimentConfig,
     EnvConfig,
 ):
-    """All of a run's settings. Those below have no flags: they follow from the others."""
+    """All of a run's settings. The three below have no flags, as they follow from the others."""
 
-    part_options: Mapping[str, Any] | None = option(None, Table(), "the options of its parts")
-    evaluation_addons: tuple[str, ...] | None = option(
-        None, Listed(ADDON), "the add-ons whose wrappers the agent needs", may_change=True
+    part_options: Mapping[str, Any] | None = _launch_option(
+        None, Table(), "the options of the algorithm and the add-ons"
     )
-    origin: Mapping[str, Any] | None = option(
-        None, Table(), "what sets its experiment apart, and no flag says", may_change=True
+    evaluation_addons: tuple[str, ...] | None = _launch_option(
+        None, Listed(ADDON), "the add-ons whose wrappers also apply in evaluation"
+    )
+    origin: Mapping[str, Any] | None = _launch_option(
+        None, Table(), "a description of the weights of --load_path, and of learn's environment"
     )
 
     def __post_init__(self) -> None:
@@ -199,7 +345,7 @@ class TrainConfig(
                 f"in --env_name {self.env_name}"
             )
         if self.video_best and not self.eval_interval:
-            raise UsageError("--video_best needs --eval_interval, which finds the best")
+            raise UsageError("--video_best needs --eval_interval, which finds the best checkpoint")
         if self.lstm and self.num_envs % self.nminibatches:
             raise UsageError(
                 f"--nminibatches {self.nminibatches} must divide --num_envs {self.num_envs} with "
@@ -229,13 +375,10 @@ class TrainConfig(
             if getattr(self, name):
                 raise UsageError(f"--curriculum plr is not allowed with --{name}: {why}")
 
-    @classmethod
-    def experiment_names(cls) -> list[str]:
-        """The settings that runs of one experiment agree in, whatever their seeds and lengths."""
-        fixed = [field.name for field in fields(cls) if not field.metadata["may_change"]]
-        return [name for name in (*fixed, "num_envs", "precision") if name != "seed"]
-
     @property
     def batch(self) -> int:
-        """Steps per rank in one update."""
+        """The environment steps of one rank in one update."""
         return self.num_envs * self.nsteps
+
+
+FLAGS = {name: field for name, field in TrainConfig.fields().items() if name not in DERIVED}

@@ -1,9 +1,9 @@
-"""Options that name a user's code. A stored run records the names, but never imports them."""
+"""Options that name code. A stored run records the names, but loading it never imports them."""
 
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,17 +13,23 @@ from typing import Any
 from train_procgen.errors import UsageError
 from train_procgen.settings.games import GAMES
 from train_procgen.settings.kinds import Choice, nearest
+from train_procgen.silence import quietly
 
-_OBJECT_FLAGS = ("network", "regularizer", "algorithm", "addon")
-CODE_FLAGS = (*_OBJECT_FLAGS, "env_name")
+# The built-in algorithms. They are found as a user's are, so each needs only its line here.
+ALGORITHMS = {
+    "ppo2": "train_procgen.methods.ppo2:PPO2",
+    "ppg": "train_procgen.methods.ppg:PPG",
+    "daac": "train_procgen.methods.daac:DAAC",
+}
+CODE_FLAGS = ("network", "regularizer", "algorithm", "addon", "env_name")
 Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class ChoiceOrFunction:
-    """One of the built-in `names`, or a user's function or class as `module:name`."""
+    """One of the built-in `names`, or a user's function or class: itself, or as `module:name`."""
 
-    names: tuple[str, ...]
+    names: Collection[str]
     noun: str = "function"
 
     @property
@@ -31,10 +37,11 @@ class ChoiceOrFunction:
         return "|".join([*self.names, f"MODULE:{self.noun.upper()}"])
 
     def convert(self, value: Any) -> str:
-        if value in self.names or re.fullmatch(r"\w[\w.]*:[\w.]+", str(value)):
-            return str(value)
+        name = name_of(value) if callable(value) else str(value)
+        if name in self.names or re.fullmatch(r"\w[\w.]*:[\w.]+", name):
+            return name
         choices = ", ".join([*self.names, f"a {self.noun} as package.module:{self.noun}"])
-        raise ValueError(f"use {choices}{nearest(str(value), self.names)}")
+        raise ValueError(f"use {choices}{nearest(name, self.names)}")
 
 
 class GameName:
@@ -54,49 +61,59 @@ class GameName:
 class UserCode:
     """The code that the user has named in flags, or passed as objects in Python.
 
-    Nothing else is ever imported. `settings` is `given` with each object replaced by its name.
+    Nothing else is ever imported, besides the built-in algorithms.
     """
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._objects: dict[tuple[str, str], Function] = {}  # by flag and name
-        named = {flag: self._name(flag, given[flag]) for flag in _OBJECT_FLAGS if flag in given}
-        self.settings, self._passed = {**given, **named}, dict(self._objects)
-
-    def _name(self, flag: str, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return tuple(self._name(flag, item) for item in value) or None
-        if not callable(value):
-            return value
-        self._objects[flag, name_of(value)] = value
-        return name_of(value)
-
-    def objects(self, flag: str) -> list[Function | str]:
-        """What was given for `flag`, in a form that another `UserCode` can take."""
-        return [self._passed.get((flag, name), name) for name in self.names(flag)]
+    def __init__(self, given: Mapping[str, Any] | None = None) -> None:
+        self.given = {flag: value for flag, value in (given or {}).items() if flag in CODE_FLAGS}
+        self._objects: dict[tuple[str, str], Function] = {  # by flag and name
+            (flag, name_of(item)): item
+            for flag, value in self.given.items()
+            for item in _items(value)
+            if callable(item)
+        }
 
     def names(self, flag: str) -> list[str]:
-        return code_in(self.settings.get(flag))
-
-    def check(self) -> None:
-        """Refuse names whose modules cannot be found. No code is run."""
-        for flag in CODE_FLAGS:
-            for name in self.names(flag):
-                if (flag, name) not in self._objects:
-                    make_findable(flag, name)
-
-    def load_named(self, flag: str) -> list[Function]:
-        return [self.get(flag, name) for name in self.names(flag)]
+        return code_in(self.given.get(flag))
 
     def get(self, flag: str, name: str) -> Function:
+        """Return the function or class of this name. It is imported when it is first needed."""
+        if flag == "algorithm" and name in ALGORITHMS:
+            return _import(flag, ALGORITHMS[name])
         if name not in self.names(flag):
-            raise UsageError(f"training on needs {name} again: pass it as --{flag}")
+            raise UsageError(f"to continue training, pass --{flag} {name} again")
         if (flag, name) not in self._objects:
             self._objects[flag, name] = _import(flag, name)
         return self._objects[flag, name]
 
+    def part(self, flag: str, name: str) -> Any:
+        """Return the class that `--algorithm` or `--addon` names."""
+        kind = self.get(flag, name)
+        if not (isinstance(kind, type) and getattr(kind, "_flag", None) == flag):
+            raise UsageError(f"--{flag} {name} is not a subclass of train_procgen.{flag.title()}")
+        return kind
+
+    @property
+    def parts(self) -> list[Any]:
+        """The classes of the user's own algorithm and add-ons."""
+        return [self.part(f, name) for f in ("algorithm", "addon") for name in self.names(f)]
+
+    @property
+    def trunk(self) -> Function | None:
+        """The function that makes the user's own network, if there is one."""
+        return next((self.get("network", name) for name in self.names("network")), None)
+
+    def require_findable(self) -> None:
+        """Refuse names whose modules cannot be found. No code is run."""
+        for flag in self.given:
+            for name in self.names(flag):
+                if (flag, name) not in self._objects:
+                    make_findable(flag, name)
+
     def require_named_again(self, owner: object, stored: Mapping[str, Any], *flags: str) -> None:
+        """Refuse to go on without the code that `stored` settings name under any of `flags`."""
         for flag in flags:
-            if (names := code_in(stored.get(flag))) and flag not in self.settings:
+            if (names := code_in(stored.get(flag))) and flag not in self.given:
                 raise UsageError(
                     f"{owner} needs your own code, {' '.join(names)}, and loading a run never "
                     f"imports code: pass --{flag} again, as when training"
@@ -109,10 +126,9 @@ def is_gymnasium_id(name: str) -> bool:
 
 
 def code_in(value: Any) -> list[str]:
-    """Those of a setting's names that stand for a user's code."""
-    words = value if isinstance(value, list | tuple) else [value]
-    names = [name.strip() for word in words if isinstance(word, str) for name in word.split(",")]
-    return [name for name in names if ":" in name]
+    """The names of the user's code in a setting's value. Built-in names have no colon."""
+    words = [name_of(item) if callable(item) else str(item) for item in _items(value)]
+    return [name.strip() for word in words for name in word.split(",") if ":" in name]
 
 
 def name_of(function: Function) -> str:
@@ -123,7 +139,7 @@ def name_of(function: Function) -> str:
 
 
 def takes_arguments(function: Any, count: int) -> bool:
-    """Whether it can be called with that many positional arguments."""
+    """Whether `function` can be called with that many positional arguments."""
     try:
         inspect.signature(function).bind(*[None] * count)
     except TypeError:
@@ -136,18 +152,23 @@ def takes_arguments(function: Any, count: int) -> bool:
 def make_findable(flag: str, value: str) -> None:
     """Put the current folder on `sys.path`, and refuse a module that is not found there."""
     for name in code_in(value):
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
         package = re.split(r"[.:]", name)[0]
+        if package != "train_procgen" and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
         if package not in sys.modules and not find_spec(package):
             raise _not_found(flag, name, package)
+
+
+def _items(value: Any) -> Collection[Any]:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _import(flag: str, name: str) -> Function:
     make_findable(flag, name)
     module, _, attribute = name.partition(":")
     try:
-        found: Function | None = getattr(import_module(module), attribute, None)
+        with quietly():  # the module probably imports TensorFlow
+            found: Function | None = getattr(import_module(module), attribute, None)
     except ModuleNotFoundError as error:
         raise _not_found(flag, name, error.name) from None
     if not callable(found):

@@ -18,10 +18,10 @@ from train_procgen.arrays import Array, State
 from train_procgen.errors import DamagedCheckpointError, UsageError
 from train_procgen.networks.spec import CUSTOM, PARTS_PREFIX, NetworkSpec, check_arrays
 from train_procgen.settings.level_history import History
+from train_procgen.settings.spec import RunSpec
 from train_procgen.storage.files import write_whole
-from train_procgen.storage.migrations import migrate
+from train_procgen.storage.migrations import FORMAT_VERSION, migrate_checkpoint
 
-FORMAT_VERSION = 3  # of checkpoints and run folders alike; runs/migrations.py reads older ones
 SUFFIX = ".safetensors"
 
 
@@ -47,6 +47,15 @@ class Checkpoint:
             for slot in (value for name, value in optimizer.items() if name != "step"):
                 check_arrays(slot, {name: shapes[name] for name in shapes.keys() & slot.keys()})
 
+    @property
+    def best(self) -> State | None:
+        """The "update" and "score" of the run's best checkpoint so far, if it has evaluated."""
+        return (self.progress or {}).get("best")
+
+    def spec(self, **more: Any) -> RunSpec:
+        """Describe the run that trained these weights, as far as the settings are known."""
+        return RunSpec.stored(self.settings, (self.progress or {}).get("roles", ()), **more)
+
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     arrays: dict[str, Array] = {}
@@ -69,22 +78,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise DamagedCheckpointError("it is damaged (its checksum does not match)")
     try:
         tree = _attach(json.loads(header["train_procgen"]), arrays)
-        check_format_version(version := tree.pop("format_version"))
-        migrate(tree, version)
+        migrate_checkpoint(tree)
         spec: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in tree.pop("network").items()
         }
         return Checkpoint(NetworkSpec(**spec), **tree)
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise UsageError(f"its manifest is not one that this release writes ({error!r})") from None
-
-
-def check_format_version(version: Any) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise UsageError(
-            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}: "
-            "upgrade train-procgen"
-        )
 
 
 def _checksum(manifest: str, arrays: dict[str, Array]) -> str:

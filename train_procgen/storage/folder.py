@@ -1,5 +1,6 @@
 """The run folder: locking it, logging to it and saving in it. Only rank 0 uses it."""
 
+import logging
 import os
 import re
 import shutil
@@ -12,21 +13,21 @@ from pathlib import Path
 from typing import IO
 
 from train_procgen.errors import DamagedCheckpointError, UsageError
-from train_procgen.settings.plan import LEARNER, TEST_WORKER
+from train_procgen.settings.spec import LEARNER, TEST_WORKER
 from train_procgen.storage import files
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.storage.lock import take_lock
 from train_procgen.storage.logs import Log, Row, is_as_written, read_rows
 from train_procgen.storage.lookup import (
     Found,
-    Report,
     checkpoint_path,
     numbered_checkpoints,
     open_checkpoint,
     whole_checkpoints,
 )
-from train_procgen.storage.record import read_metadata
+from train_procgen.storage.record import RECORD_NAME, read_record
 
+log = logging.getLogger(__name__)
 _LOGS = {LEARNER: ("progress.csv", "train"), TEST_WORKER: ("progress-test.csv", "test")}
 _OWN_SCRATCH = re.compile(r"\.(config\.json|progress.*\.csv|.*\.safetensors|best-.*)\.\d+\.partial")
 
@@ -34,10 +35,9 @@ _OWN_SCRATCH = re.compile(r"\.(config\.json|progress.*\.csv|.*\.safetensors|best
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metadata_path = path / "config.json"
+        self.record_path = path / RECORD_NAME
         self.checkpoints = path / "checkpoints"
         self.mid_phase_path = self.checkpoints / "mid-phase.safetensors"
-        self.notes: list[str] = []  # for the user, on what was set aside
         self._lock: IO[bytes] | None = None
         self._made_here = False
         self._logs: dict[str, Log] = {}
@@ -61,16 +61,20 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return any(os.path.exists(self.path / name) for name in files.RUN_FILES)
 
-    def holds_only_settings(self) -> bool:
+    def _holds_only_settings(self) -> bool:
         """Whether its run never finished an update, so that replacing it loses no work."""
         has_logs = any(os.path.exists(self.path / name) for name, _ in _LOGS.values())
         with suppress(OSError, UsageError):
-            read_metadata(self.metadata_path)
+            read_record(self.path)
             return not (has_logs or (self.checkpoints.exists() and os.listdir(self.checkpoints)))  # noqa: PTH208
         return False
 
-    def refuse_to_overwrite(self, advice: str = ", or continue that run with --resume") -> None:
-        if self.holds_a_run() and not self.holds_only_settings():
+    def holds_work(self) -> bool:
+        return self.holds_a_run() and not self._holds_only_settings()
+
+    def refuse_to_overwrite(self, *, can_resume: bool) -> None:
+        if self.holds_work():
+            advice = ", or continue that run with --resume" if can_resume else ""
             raise UsageError(
                 f"--log_dir {self.path} already holds a run: choose another folder{advice}"
             )
@@ -103,8 +107,8 @@ class RunFolder:
     def rewind(self, update: int, *, is_resumed: bool = False, is_exact: bool = False) -> None:
         """Make the folder what it was after `update`, and open its logs.
 
-        Any later checkpoint is damaged, and is set aside. So is a copy of the logs, unless all
-        that they lose is rows that a resume that `is_exact` will compute again.
+        A checkpoint of a later update must be damaged, and is set aside. The logs are copied
+        aside too, unless they lose only rows that an exact resume will compute again.
         """
         rows = self.read_logs(update)
         with files.naming(self.path):
@@ -129,15 +133,15 @@ class RunFolder:
                 files.sync(Path(shutil.copy(path, aside)))
             for path in moved:
                 shutil.move(path, aside)  # checkpoints/ may be a link to another disk
-        self.notes.append(f"kept {', '.join(path.name for path in (*copied, *moved))} in {aside}")
+        log.info(f"kept {', '.join(path.name for path in (*copied, *moved))} in {aside}")
 
     def log(self, role: str, row: Row) -> None:
         self._logs[role].write(row)
 
     def save(self, checkpoint: Checkpoint, keep: int, best_update: int | None) -> None:
         """Write `checkpoint`; only then prune to the newest `keep` (0: all) and the best."""
-        for log in self._logs.values():
-            log.sync()
+        for each in self._logs.values():
+            each.sync()
         write_checkpoint(checkpoint_path(self.checkpoints, checkpoint.update or 0), checkpoint)
         with files.naming(self.mid_phase_path):
             self.mid_phase_path.unlink(missing_ok=True)
@@ -150,14 +154,14 @@ class RunFolder:
         """Write the state within an algorithm's extra phase, which only a resume reads."""
         write_checkpoint(self.mid_phase_path, checkpoint)
 
-    def newest_checkpoint(self, report: Report) -> Found | None:
+    def newest_checkpoint(self) -> Found | None:
         """The checkpoint to resume from."""
-        found = next(whole_checkpoints(self.checkpoints, report), None)
+        found = next(whole_checkpoints(self.checkpoints), None)
         if os.path.exists(self.mid_phase_path):
             try:
                 later = open_checkpoint(self.mid_phase_path)
             except DamagedCheckpointError as damage:
-                report(f"warning: {damage}; passing over it")
+                log.warning(f"{damage}; passing over it")
                 return found
             if not found or (later.update or 0) >= (found[1].update or 0):
                 return self.mid_phase_path, later

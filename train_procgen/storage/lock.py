@@ -2,11 +2,12 @@
 
 import errno
 import fcntl
+import logging
 import time
-import warnings
 from pathlib import Path
 from typing import IO
 
+log = logging.getLogger(__name__)
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -21,7 +22,7 @@ def take_lock(path: Path, patience: float = 0.5) -> IO[bytes]:
         except OSError as error:
             if error.errno in _UNSUPPORTED:
                 # A lock made of a file's existence would outlive a killed job and block its resume.
-                warnings.warn(f"{path} cannot be locked: start no second job on it", stacklevel=1)
+                log.warning(f"{path} cannot be locked, so take care to start no second job on it")
                 return file
             if time.monotonic() >= deadline:
                 file.close()

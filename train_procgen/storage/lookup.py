@@ -1,7 +1,8 @@
 """Finds and opens the checkpoints at a user's path, which is a run folder or a file."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from train_procgen.storage.baselines import read_baselines_checkpoint
 from train_procgen.storage.checkpoint import SUFFIX, Checkpoint, read_checkpoint
 from train_procgen.storage.files import read_at_most
 
+log = logging.getLogger(__name__)
 Found = tuple[Path, Checkpoint]
-Report = Callable[[str], None]
 
 _BASELINES_MEGABYTES = 2000
 _OTHER_FORMATS = {
@@ -59,7 +60,7 @@ def numbered_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(path.stem), path) for path in own))
 
 
-def whole_checkpoints(folder: Path, report: Report, *, any_name: bool = False) -> Iterator[Found]:
+def whole_checkpoints(folder: Path, *, any_name: bool = False) -> Iterator[Found]:
     """Yield a folder's checkpoints, newest first. A damaged one is reported and passed over.
 
     With `any_name`, a folder that has none of a run's may hold others that are named by a number,
@@ -76,7 +77,7 @@ def whole_checkpoints(folder: Path, report: Report, *, any_name: bool = False) -
                     continue  # a run that is going has pruned it, and may have saved a newer one
                 if path.suffix == SUFFIX and not isinstance(error, DamagedCheckpointError):
                     raise
-                report(f"warning: {error}; passing over it")
+                log.warning(f"{error}; passing over it")
         if any(map(os.path.lexists, paths)):
             return
 
@@ -88,20 +89,19 @@ def _candidates(folder: Path, any_name: bool) -> list[Path]:
     return sorted(others, key=lambda path: int(path.stem))
 
 
-def find_checkpoints(path: Path, which: str, report: Report) -> Iterator[Found]:
+def find_checkpoints(path: Path, which: str) -> Iterator[Found]:
     """The checkpoint at `path`, or the `latest`, the `best` or `all` of a run folder's."""
     path = Path(os.path.expanduser(path))
     if not os.path.isdir(path):
         yield path, open_checkpoint(path)
         return
     folder = path / "checkpoints" if os.path.isdir(path / "checkpoints") else path
-    newest_first = whole_checkpoints(folder, report, any_name=True)
+    newest_first = whole_checkpoints(folder, any_name=True)
     newest = next(newest_first, None)
     if newest is None:
         raise UsageError(f"{path} holds no whole checkpoint: give a run folder or a checkpoint")
     if which == "best":
-        best = (newest[1].progress or {}).get("best")
-        if not best:
+        if not (best := newest[1].best):
             raise UsageError(
                 f"--checkpoint best is not allowed for {path}, which was not evaluated while it "
                 "trained (--eval_interval): use latest or all"
@@ -127,7 +127,7 @@ def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
             yield Path(folder), sorted(name for name in names if not name.startswith("."))
 
 
-def runs_at(path: str | os.PathLike[str], report: Report) -> list[str]:
+def runs_at(path: str | os.PathLike[str]) -> list[str]:
     """`path` itself, or if it is a folder of runs, those that have a checkpoint."""
     top = Path(os.path.expanduser(path))
     if not os.path.isdir(top) or os.path.isdir(top / "checkpoints") or numbered_checkpoints(top):
@@ -135,7 +135,7 @@ def runs_at(path: str | os.PathLike[str], report: Report) -> list[str]:
     found = [folder for folder, names in walk(top) if "config.json" in names]
     saved = [folder for folder in found if numbered_checkpoints(folder / "checkpoints")]
     for folder in (folder for folder in found if saved and folder not in saved):
-        report(f"warning: passing over {folder}: it has no checkpoint")
+        log.warning(f"passing over {folder}: it has no checkpoint")
     return list(map(str, saved)) or [str(path)]
 
 

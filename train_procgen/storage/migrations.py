@@ -1,8 +1,10 @@
-"""Brings the manifest of an older checkpoint up to the present format, in memory.
+"""Brings older checkpoints and config.json files up to the present format, in memory.
 
-Format 1 lacks some settings and some fields of the network, whose defaults are what it meant.
-Format 2 stored each rank's state under other names. Neither has a history of the levels that the
-weights were trained on.
+No other module knows of the older formats.
+
+1  lacks some settings and some fields of the network, whose defaults are what it meant
+2  stored each rank's state under other names. Like 1, it has no history of the training levels
+3  described a launch in English notes, and called a Keras trunk with training=False by default
 """
 
 from typing import Any
@@ -10,12 +12,82 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import State
+from train_procgen.errors import UsageError
 from train_procgen.settings.level_history import extended
 
+FORMAT_VERSION = 4  # of checkpoints and run folders alike
 
-def migrate(tree: State, version: int) -> None:
-    if version >= 3:
-        return
+# What PPG and DAAC had in format 3, where that differed from the flags' defaults.
+_DEFAULTS_IN_3 = {
+    "ppg": {
+        **{"noptepochs": 1, "vf_coef": 1.0, "clip_vf": False, "max_grad_norm": None},
+        **{"ppg_architecture": "dual", "ppg_policy_iterations": 32, "ppg_aux_epochs": 6},
+        **{"ppg_aux_envs": 4, "ppg_aux_lr": 5e-4, "ppg_beta_clone": 1.0},
+    },
+    "daac": {
+        "noptepochs": 1,
+        **{"daac_value_epochs": 9, "daac_value_interval": 1, "daac_advantage_coef": 0.25},
+    },
+}
+
+
+def migrate_checkpoint(tree: State) -> None:
+    """Migrate a checkpoint's manifest in place, and take its format version out."""
+    version = _take_version(tree)
+    if version < 3:
+        _checkpoint_to_3(tree)
+    if version < 4:
+        _settings_to_4(tree["settings"], is_custom=tree["network"]["trunk"] == "custom")
+
+
+def migrate_record(content: State) -> None:
+    """Migrate the content of config.json in place, and take its format version out."""
+    if _take_version(content) < 4:
+        settings = content["settings"]
+        _settings_to_4(settings, is_custom=":" in settings.get("network", ""))
+        content["defaults"] = _DEFAULTS_IN_3.get(settings.get("algorithm"), {})
+        for launch in content["launches"]:
+            _launch_to_4(launch, settings)
+
+
+def _take_version(content: State) -> int:
+    version: int = content.pop("format_version")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UsageError(
+            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}: "
+            "upgrade train-procgen"
+        )
+    return version
+
+
+def _settings_to_4(settings: State, *, is_custom: bool) -> None:
+    if is_custom:
+        settings.setdefault("training_mode", False)
+    else:
+        settings.pop("training_mode", None)
+    # The description of a first run, and of any run before it, has a prefix for each generation.
+    parent, prefix = (settings.get("origin") or {}).get("started_from") or {}, ""
+    while f"{prefix}learners" in parent:
+        envs = parent.pop(f"{prefix}num_envs") * parent.pop(f"{prefix}learners")
+        parent[f"{prefix}num_envs over all learners"] = envs
+        parent[f"{prefix}training_mode"] |= ":" not in parent[f"{prefix}network"]
+        prefix += "first run's "
+
+
+def _launch_to_4(launch: State, settings: State) -> None:
+    def has_note(words: str) -> bool:
+        return any(words in note for note in launch.get("notes", ()))
+
+    used_winograd = launch.pop("winograd", False)
+    launch.setdefault("kernel", "tensorflow with winograd" if used_winograd else "tensorflow")
+    launch["threaded_operations"] = has_note("was started with several threads per operation")
+    launch["inexact"] = [{"cause": "see notes"}] if has_note("this resume is not exact") else []
+    for name in ("lr", "cliprange", "ent_coef"):
+        if has_note(f"{name} follows a"):
+            settings["origin"] = {name: "a function", **(settings.get("origin") or {})}
+
+
+def _checkpoint_to_3(tree: State) -> None:
     tree["network"]["obs_shape"] = tree["network"].pop("frame_shape")
     # What came before `load_path`, or before a `Model.save`, was never recorded.
     settings = tree["settings"]
@@ -25,6 +97,8 @@ def migrate(tree: State, version: int) -> None:
         first_learner = progress["ranks"][progress["roles"].index("learner")]
         tables = (first_learner.get("levels") or {}).get("tables")
         progress["ranks"] = [_rank_state(rank, tables) for rank in progress["ranks"]]
+        # Regularizers drew from the stream of the actions, and now have a stream of their own.
+        progress["lacks_streams"] = bool(settings.get("regularizer"))
 
 
 def _rank_state(old: State, level_tables: list[State] | None) -> State:

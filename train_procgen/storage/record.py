@@ -1,98 +1,136 @@
-"""Reads and writes config.json, which has a run's settings and a record of each launch."""
+"""config.json: a run's description, and a record of each time that it was launched."""
 
 import json
 import platform
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from train_procgen.errors import UsageError
 from train_procgen.runtime.ranks import library_version
+from train_procgen.settings.identity import diff
 from train_procgen.settings.kinds import nearest
-from train_procgen.settings.plan import BUDGETS, LEARNER, Plan
-from train_procgen.settings.training import TrainConfig, ValidationConfig
-from train_procgen.storage.checkpoint import FORMAT_VERSION, Checkpoint, check_format_version
+from train_procgen.settings.options import Scope
+from train_procgen.settings.resolve import PER_LAUNCH, StoredRun
+from train_procgen.settings.spec import RunSpec, Stage
+from train_procgen.settings.training import TrainConfig
+from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.files import read_at_most
+from train_procgen.storage.migrations import FORMAT_VERSION, migrate_record
 from train_procgen.storage.outputs import write_json
 
-PER_LAUNCH = ("num_envs", *BUDGETS)  # settings that each launch records as they then were
+RECORD_NAME = "config.json"
 _MEGABYTES = 100
 _PACKAGES = (
-    "train-procgen",
-    "tensorflow",
-    "keras",
-    "numpy",
-    "mpi4py",
-    "procgen",
-    "procgen-mirror",
-    "gymnasium",
+    *("train-procgen", "tensorflow", "keras", "numpy", "mpi4py"),
+    *("procgen", "procgen-mirror", "gymnasium"),
 )
 
 
 @dataclass(frozen=True)
-class RunMetadata:
+class Inexact:
+    """One reason why a resumed run may differ from an uninterrupted one."""
+
+    cause: str  # a field of `Launch` or a package that changed, or a key of training/notes.py
+    before: Any = None
+    after: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """The start of a run, or one of its resumes. The hardware is that of the first learner."""
+
+    time: str = ""
+    from_update: int
+    roles: tuple[str, ...]
+    num_envs: int
+    timesteps_per_proc: int
+    global_timesteps: int
+    device: str = ""
+    precision: str = "float32"
+    threads: int = 1
+    microbatch_size: int | None = None
+    xla: bool = False
+    kernel: str = "tensorflow"
+    instructions: str | None = None
+    threaded_operations: bool = False  # whether TensorFlow gave an operation several threads
+    versions: dict[str, str] = field(default_factory=dict)
+    inexact: tuple[Inexact, ...] = ()
+    test_levels_not_unseen: str | None = None  # why the weights may have seen the test levels
+    notes: tuple[str, ...] = ()  # the messages that were shown. They are for people only
+
+
+@dataclass(frozen=True)
+class RunRecord:
     made_by: str  # "train", or "learn", whose environment and functions cannot be stored
-    settings: dict[str, Any]
-    roles: list[str]
-    launches: list[dict[str, Any]] = field(default_factory=list)
-    run_id: str | None = None  # its checkpoints have the same one; older formats have none
+    spec: RunSpec  # as of the latest launch
+    launches: tuple[Launch, ...] = ()
+    run_id: str | None = None  # its checkpoints have the same one, if it has any
 
-    def plan(self) -> Plan:
-        return Plan(TrainConfig(**self.settings), tuple(self.roles))
+    def stages(self, update: int) -> tuple[Stage, ...]:
+        """The budget and precision of each launch that trained the weights of this update."""
+        ends = [*(launch.from_update for launch in self.launches[1:]), update]
+        return tuple(
+            Stage(launch.global_timesteps, launch.precision)
+            for launch, end in zip(self.launches, ends, strict=False)
+            if launch.from_update < min(end, update)
+        )
 
-    def first_plan(self) -> Plan:
+    def to_resume(self, update: int, *, has_evaluated: bool = False) -> StoredRun:
+        """What `resolve` needs in order to continue the run after `update`."""
         first = self.launches[0]
-        settings = self.settings | {name: first[name] for name in PER_LAUNCH}
-        return Plan(TrainConfig(**settings), tuple(first["roles"]))
+        settings = self.spec.settings | {name: getattr(first, name) for name in PER_LAUNCH}
+        spec = replace(self.spec, earlier_stages=self.stages(update))
+        return StoredRun(spec, RunSpec.stored(settings, first.roles), has_evaluated)
 
     def disagreements(self, checkpoint: Checkpoint) -> list[str]:
-        """The ways in which a checkpoint does not belong to the run that this describes."""
-        plan, progress = self.plan(), checkpoint.progress or {}
-        ours, theirs = plan.config, TrainConfig.pick(checkpoint.settings)
-        # These may change from launch to launch, and config.json is then ahead of the checkpoint.
-        free = [
-            "num_envs",
-            "precision",
-            *([] if progress.get("best") else ValidationConfig.names()),
-        ]
-        pairs = {
-            name: (getattr(ours, name), getattr(theirs, name))
-            for name in [*TrainConfig.experiment_names(), "seed"]
-            if name not in free
-        }
-        if progress:
-            environments = theirs.num_envs * progress["roles"].count(LEARNER)
-            pairs["num_envs over all learners"] = ours.num_envs * plan.learners, environments
-            pairs["run_id"] = self.run_id, progress.get("run_id")
-        budget, saved_budget = ours.global_timesteps or 0, theirs.global_timesteps or 0
-        if budget < saved_budget:
-            pairs["global_timesteps"] = budget, saved_budget
-        elif ours.timesteps_per_proc != budget // plan.learners:
-            pairs["timesteps_per_proc"] = ours.timesteps_per_proc, theirs.timesteps_per_proc
-        return [f"{name} {a} (the checkpoint has {b})" for name, (a, b) in pairs.items() if a != b]
+        """The ways in which a checkpoint does not belong to this run, in words."""
+        ours, theirs = self.spec, checkpoint.spec()
+        scopes = [Scope.EXPERIMENT, Scope.RUN, *([Scope.VALIDATION] if checkpoint.best else [])]
+        found: list[tuple[str, Any, Any]] = [*diff(ours, theirs, *scopes)]
+        if checkpoint.progress and (run_id := checkpoint.progress.get("run_id")) != self.run_id:
+            found.append(("run_id", self.run_id, run_id))
+        if ours.global_timesteps < theirs.global_timesteps:  # a budget can only grow
+            found.append(("global_timesteps", ours.global_timesteps, theirs.global_timesteps))
+        elif (each := ours.config.timesteps_per_proc) != ours.global_timesteps // ours.learners:
+            found.append(("timesteps_per_proc", each, theirs.config.timesteps_per_proc))
+        return [f"{name} {here} (the checkpoint has {there})" for name, here, there in found]
 
 
-def write_metadata(path: Path, metadata: RunMetadata) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, **asdict(metadata)})
+def write_record(folder: Path, record: RunRecord) -> None:
+    content = {
+        "format_version": FORMAT_VERSION,
+        "made_by": record.made_by,
+        "run_id": record.run_id,
+        "settings": record.spec.settings,
+        "defaults": record.spec.defaults,
+        "roles": record.spec.roles,
+        "launches": [asdict(launch) for launch in record.launches],
+    }
+    write_json(folder / RECORD_NAME, content)
 
 
-def read_metadata(path: Path) -> RunMetadata:
+def read_record(path: Path) -> RunRecord:
+    """Read a run folder's config.json. `path` is the folder, or the file."""
+    path = path / RECORD_NAME if path.is_dir() else path
     try:
         content = json.loads(read_at_most(path, _MEGABYTES))
-        check_format_version(content.pop("format_version"))
-        metadata = RunMetadata(**content)
-        for name in metadata.settings.keys() - set(TrainConfig.names()):
+        migrate_record(content)
+        for name in content["settings"].keys() - set(TrainConfig.names()):
             raise UsageError(f"{name} is not a setting{nearest(name, TrainConfig.names())}")
-        if not (metadata.plan().learners and metadata.first_plan().learners):
+        spec = RunSpec.stored(content["settings"], content["roles"], defaults=content["defaults"])
+        launches = tuple(_launch(**each) for each in content["launches"])
+        record = RunRecord(content["made_by"], spec, launches, content.get("run_id"))
+        latest, first, _ = record.to_resume(launches[-1].from_update)
+        if not (latest.learners and first.learners):
             raise UsageError("it names no learner")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        cause = (
-            error if isinstance(error, ValueError | OSError) else f"it is not a run's ({error!r})"
-        )
-        raise UsageError(f"cannot read {path}: {cause}") from None
-    return metadata
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"cannot read {path}: it is not a run's ({error!r})") from None
+    return replace(record, spec=latest)
 
 
 def package_versions() -> dict[str, str]:
@@ -101,3 +139,8 @@ def package_versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions
+
+
+def _launch(roles: list[str], inexact: list[Any], notes: Any = (), **others: Any) -> Launch:
+    reasons = tuple(Inexact(**reason) for reason in inexact)
+    return Launch(roles=tuple(roles), inexact=reasons, notes=tuple(notes), **others)

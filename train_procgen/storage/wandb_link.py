@@ -5,6 +5,7 @@ Whatever happens to the connection, or to wandb, happens to that process and not
 
 import hashlib
 import json
+import logging
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -14,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from train_procgen.errors import UsageError
-from train_procgen.settings.plan import LEARNER
+from train_procgen.settings.spec import LEARNER
 from train_procgen.storage.logs import STEPS
-from train_procgen.storage.lookup import Report
-from train_procgen.storage.record import RunMetadata
+from train_procgen.storage.record import RunRecord
 
+log = logging.getLogger(__name__)
 _RELAY = "from train_procgen.storage.wandb_relay import main; main()"
 _PACKAGE_HOME = Path(__file__).parents[2]  # in a fork's folder, Python would import the fork
 _PATIENCE_SECONDS = 30
@@ -38,16 +39,16 @@ def _digest(text: object) -> str:
 
 
 class WandbLink:
-    def __init__(self, folder: Path, metadata: RunMetadata, report: Report) -> None:
-        self._output, self._report = folder / "wandb.log", report
+    def __init__(self, folder: Path, record: RunRecord) -> None:
+        self._output, config = folder / "wandb.log", record.spec.config
         self._relay: subprocess.Popen[bytes] | None = None
-        first = f"{metadata.launches[0]['time']} {metadata.settings['seed']} {folder.resolve()}"
+        first = f"{record.launches[0].time} {config.seed} {folder.resolve()}"
         start = {
-            "project": metadata.settings["wandb_project"],
+            "project": config.wandb_project,
             "id": _digest(first),  # a resume keeps it
             "name": folder.resolve().name,
             "dir": str(folder.resolve()),
-            "config": metadata.settings,
+            "config": record.spec.settings,
         }
         try:
             with self._output.open("ab") as output:
@@ -65,7 +66,7 @@ class WandbLink:
                     start_new_session=True,  # a Ctrl-C that stops the run lets it finish
                 )
         except OSError as error:
-            report(f"warning: wandb did not start, and the run goes on without it: {error}")
+            log.warning(f"wandb did not start, and the run goes on without it: {error}")
         marker = folder.resolve() / "wandb" / f"logged-{start['id']}-{_digest(start['project'])}"
         self._send({"start": start, "clock": STEPS, "marker": str(marker)})
 
@@ -85,7 +86,7 @@ class WandbLink:
                 if not self._relay.wait(_PATIENCE_SECONDS if wait else 0):
                     return
             if wait:
-                self._report(f"warning: wandb may not have all of this run: see {self._output}")
+                log.warning(f"wandb may not have all of this run: see {self._output}")
 
     def _send(self, message: Mapping[str, Any]) -> None:
         if self._relay and self._relay.stdin:
@@ -93,4 +94,4 @@ class WandbLink:
                 self._relay.stdin.write(json.dumps(message).encode() + b"\n")
             except OSError:
                 self._relay = None
-                self._report(f"warning: wandb has stopped, and the run goes on: see {self._output}")
+                log.warning(f"wandb has stopped, and the run goes on: see {self._output}")

@@ -1,6 +1,5 @@
 """Reads a sweep file, and lists the runs that it describes."""
 
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,9 @@ from train_procgen.settings.evaluation import AgentConfig, EvaluateConfig
 from train_procgen.settings.games import GAMES
 from train_procgen.settings.kinds import Several, Whole, nearest, require_utf8
 from train_procgen.settings.options import option
-from train_procgen.storage.settings_file import FIELDS, as_typed, overridden, read_toml
+from train_procgen.settings.resolve import combine
+from train_procgen.settings.training import FLAGS
+from train_procgen.storage.settings_file import as_typed, read_toml
 
 _KEYS = ("log_dir", "games", "seeds", "ranks", "settings", "methods", "evaluate", "slurm")
 _SET_BY_THE_SWEEP = {
@@ -31,10 +32,9 @@ _SET_BY_THE_SWEEP = {
 _RANKS = option(1, Whole(1, 100_000), "the ranks of each run")
 _RANKS.name = "ranks"
 EVALUATION = {
-    field.name: field
-    for group in (EvaluateConfig, AgentConfig)
-    for field in dataclasses.fields(group)
-    if field.name in ("episodes", "checkpoint", "seed", "deterministic", "max_steps")
+    name: field
+    for name, field in (EvaluateConfig.fields() | AgentConfig.fields()).items()
+    if name in ("episodes", "checkpoint", "seed", "deterministic", "max_steps")
 }
 _MOST_RUNS = 10_000
 
@@ -74,7 +74,7 @@ def read_sweep(path: Path) -> Sweep:
     content = read_toml(path)
     with within(path):
         for key in content.keys() - set(_KEYS):
-            hint = ": it goes under [settings]" if key in FIELDS else nearest(key, _KEYS)
+            hint = ": it goes under [settings]" if key in FLAGS else nearest(key, _KEYS)
             raise UsageError(f"{key} is not one of {', '.join(_KEYS)}{hint}")
         for key in (key for key in ("log_dir", "games", "seeds") if key not in content):
             raise UsageError(f"{key} is missing. It goes above the first table")
@@ -137,13 +137,18 @@ def _methods(content: Mapping[str, Any], most: int) -> list[tuple[str, dict[str,
     methods: list[tuple[str, dict[str, Any]]] = []
     for name in tables:
         with within(f"the method {name}"):
-            settings = overridden(_choices(shared), _choices(_table(tables, name)))
-            if len(methods) + prod(map(len, settings.values())) > most:
+            grids = _choices(shared), _choices(_table(tables, name))
+            if len(methods) + prod(len(v) for grid in grids for v in grid.values()) > most:
                 raise UsageError(f"the sweep has more than the limit of {_MOST_RUNS:,} runs")
-            for values in product(*settings.values()):
-                point = dict(zip(settings, values, strict=True))
-                varied = [f"{k} {_spell(v)}" for k, v in point.items() if len(settings[k]) > 1]
-                methods.append((as_typed({"label": ", ".join([name, *varied])})["label"], point))
+            # Points of a shared grid that the method overrides all come out alike, and count once.
+            merged = (combine(layers) for layers in product(*map(_points, grids)))
+            points = list({repr(point): point for point in merged}.values())
+            varied = [k for k in grids[0] | grids[1] if len({str(p.get(k)) for p in points}) > 1]
+            for point in points:
+                label = ", ".join(
+                    [name, *(f"{k} {_spell(point[k])}" for k in varied if k in point)]
+                )
+                methods.append((as_typed({"label": label})["label"], point))
     return methods
 
 
@@ -155,18 +160,23 @@ def _choices(table: Mapping[str, Any]) -> dict[str, list[Any]]:
             raise UsageError(f"{key} cannot be set here: {_SET_BY_THE_SWEEP[key]}")
         if isinstance(value, dict):
             raise UsageError(f'{key} is a table. A name with a dot needs quotes: [methods."a.b"]')
-        takes_a_list = key in FIELDS and isinstance(FIELDS[key].metadata["kind"], Several)
+        takes_a_list = key in FLAGS and isinstance(FLAGS[key].metadata["kind"], Several)
         is_grid = isinstance(value, list) and (
             key == "preset" or not takes_a_list or all(isinstance(item, list) for item in value)
         )
         if value == []:
             raise UsageError(f"{key} has an empty list")
         typed = [
-            as_typed({key: v}, FIELDS | {"ranks": _RANKS}) for v in (value if is_grid else [value])
+            as_typed({key: v}, FLAGS | {"ranks": _RANKS}) for v in (value if is_grid else [value])
         ]
         [name] = typed[0]
         choices[name] = [each[name] for each in typed]
     return choices
+
+
+def _points(choices: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    """Every combination of the settings' values."""
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
 
 
 def _spell(value: Any) -> str:

@@ -1,6 +1,6 @@
 """Runs a sweep's runs on this host, several at once, by the commands that a user would type."""
 
-import dataclasses
+import logging
 import os
 import shlex
 import shutil
@@ -16,20 +16,20 @@ from typing import IO, Any
 
 import joblib
 
-from train_procgen.cli.screen import say
 from train_procgen.errors import EXIT_RESUME_ME
 from train_procgen.runtime import cuda
 from train_procgen.runtime.launcher import on_death_of_parent
 from train_procgen.runtime.stopping import handle_signals
 from train_procgen.settings.kinds import Switch
-from train_procgen.settings.training import ComputeConfig
+from train_procgen.settings.options import Fields
+from train_procgen.settings.training import FLAGS, ComputeConfig
 from train_procgen.settings.user_code import code_in
 from train_procgen.storage.files import append, naming, write_whole
 from train_procgen.storage.lock import is_locked, take_lock
-from train_procgen.storage.settings_file import FIELDS
 from train_procgen.sweeps.file import EVALUATION
 from train_procgen.sweeps.state import DONE, FAILED, FAILURE, LOCK, OUTPUT, STOPPED, CheckedRun
 
+log = logging.getLogger(__name__)
 # `python -m` would import a fork's train_procgen from the current folder.
 _MAIN = (
     "import sys; sys.path = list(filter(None, sys.path)); sys.argv[0] = 'train-procgen'; "
@@ -68,7 +68,7 @@ def deal_out(jobs: int) -> list[Slot]:
 
 def commands_of(checked: CheckedRun) -> list[list[str]]:
     """The arguments of the run's train command, and of its evaluate command."""
-    run, config = checked.run, checked.plan.config
+    run, config = checked.run, checked.spec.config
     again = {n: run.settings[n] for n in ("network", "env_name") if code_in(run.settings.get(n))}
     again |= {name: run.settings[name] for name in ComputeConfig.names() if name in run.settings}
     again["addon"] = config.evaluation_addons
@@ -76,12 +76,12 @@ def commands_of(checked: CheckedRun) -> list[list[str]]:
     paths = (checked.is_trained and checked.unevaluated()) or [run.folder]  # keep what is scored
     spelt = [os.path.join(".", path) for path in paths]  # noqa: PTH118
     return [
-        ["train", *_flags(run.settings, FIELDS), "--resume"],
+        ["train", *_flags(run.settings, FLAGS), "--resume"],
         ["evaluate", *spelt, *_flags(evaluation, EVALUATION), "--store"],
     ]
 
 
-def _flags(settings: Mapping[str, Any], fields: Mapping[str, dataclasses.Field[Any]]) -> list[str]:
+def _flags(settings: Mapping[str, Any], fields: Fields) -> list[str]:
     words = []
     for name, value in settings.items():
         if name in fields and isinstance(fields[name].metadata["kind"], Switch):
@@ -175,7 +175,7 @@ def run_here(runs: Sequence[CheckedRun], jobs: int) -> dict[str, str]:
                 break
             if not (lock := _claim(checked)):
                 if checked.run.name not in awaited:
-                    say(f"{checked.run.name}: another job has it")
+                    log.info(f"{checked.run.name}: another job has it")
                 awaited.add(checked.run.name)
                 continue
             waiting.remove(checked)
@@ -186,14 +186,14 @@ def run_here(runs: Sequence[CheckedRun], jobs: int) -> dict[str, str]:
             running.append(job := _Job(checked, free.pop(0), lock))
             if stops:  # the signal came as it started
                 job.stop()
-            say(f"{checked.run.name}: started")
+            log.info(f"{checked.run.name}: started")
         time.sleep(0.1)
         for job in list(running):
             if state := job.poll(bool(stops)):
                 running.remove(job)
                 free.append(job.slot)
                 ended[job.checked.run.name] = state
-                say(f"{job.checked.run.name}: {state} ({len(ended)} of {len(runs)})")
+                log.info(f"{job.checked.run.name}: {state} ({len(ended)} of {len(runs)})")
     return ended
 
 

@@ -3,6 +3,7 @@
 Each task is the sweep command with `--only`, on a copy of the file that later edits do not touch.
 """
 
+import logging
 import re
 import shlex
 import shutil
@@ -13,12 +14,12 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
-from train_procgen.cli.screen import say
 from train_procgen.errors import RunError, UsageError
 from train_procgen.storage.files import naming, write_whole
 from train_procgen.sweeps.file import Sweep, SweepRun
 from train_procgen.sweeps.local import PROGRAM
 
+log = logging.getLogger(__name__)
 FOLDER = ".slurm"
 _LARGEST_ARRAY = 1000  # Slurm's default limit is 1,001
 _OURS = ("array", "ntasks", "requeue", "no-requeue", "open-mode", "chdir", "parsable", "wrap")
@@ -66,7 +67,9 @@ def submit(sweep: Sweep, runs: Sequence[SweepRun], at_once: int | None) -> None:
                 script=script,
             ).partition(";")[0]
             write_whole(folder / f"{job}.runs", "\n".join(tasks).encode())
-            say(f"submitted job {job}, an array of {len(tasks)} run(s) on {ranks} rank(s) each")
+            log.info(
+                f"submitted job {job}, an array of {len(tasks)} run(s) on {ranks} rank(s) each"
+            )
 
 
 def queued(sweep: Sweep) -> dict[str, str]:

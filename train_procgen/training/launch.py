@@ -1,172 +1,206 @@
-"""Takes a run from the user's settings to its last update. Starting and resuming are one path."""
+"""The one path from a user's settings to a run's last update.
 
+The train command, `run_experiment`, `learn` and `train_fn` all take it, to start and to resume.
+"""
+
+import logging
 import re
 import uuid
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from train_procgen.arrays import State
-from train_procgen.cli.screen import say
+from train_procgen.core.schedules import Schedule
+from train_procgen.core.worker import make_worker
 from train_procgen.envs.vec_env import VecEnv
-from train_procgen.methods.base import MAIN_LEARNER
-from train_procgen.networks.compute import CPU, Compute, has_threaded_operations, why_not_native
+from train_procgen.errors import UsageError
+from train_procgen.methods.agent import Agent
+from train_procgen.networks.compute import CPU
 from train_procgen.runtime import host
 from train_procgen.runtime.ranks import Ranks
-from train_procgen.runtime.stopping import StopRequest
+from train_procgen.runtime.stopping import Poll, StopRequest, never
 from train_procgen.runtime.workers import WorkerGroup
-from train_procgen.settings.level_history import extended
-from train_procgen.settings.network import CONVOLUTIONAL
-from train_procgen.settings.plan import LEARNER, Plan
-from train_procgen.settings.user_code import UserCode
-from train_procgen.storage.build import build, restore
+from train_procgen.settings.level_history import History, extended
+from train_procgen.settings.resolve import Layer, combine
+from train_procgen.settings.spec import LEARNER, RunSpec
+from train_procgen.settings.training import FolderConfig
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.record import RunMetadata, package_versions, write_metadata
-from train_procgen.training.loop import TrainingLoop
+from train_procgen.storage.record import RunRecord, write_record
+from train_procgen.storage.weights import restore
+from train_procgen.training.loop import Display, Hooks, TrainingLoop
 from train_procgen.training.memory_check import check_hosts
-from train_procgen.training.start import StartState
-from train_procgen.training.trainer import Schedule, Trainer
+from train_procgen.training.notes import describe_launch, show_summary
+from train_procgen.training.start import Start, find_start
+from train_procgen.training.trainer import Trainer
 
-# A resume looks for these words among the notes of the launch before it.
-_THREADED = "TensorFlow was started with several threads per operation, which round differently"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Script:
+    """What a program that calls `learn` supplies, and settings cannot describe."""
+
+    env: VecEnv
+    games: Sequence[Mapping[str, Any]]  # each learner's game options, empty if they are unknown
+    defaults: Layer
+    schedules: Mapping[str, Schedule]
+    hooks: Hooks
+    trains: bool = True  # or it only wants the model
+
+
+@dataclass
+class Run:
+    """A run on one rank. Its agent is built, and TensorFlow loaded, when it is first needed."""
+
+    start: Start
+    group: WorkerGroup
+    trained_on: History
+    poll: Poll = never
+    schedules: Mapping[str, Schedule] = field(default_factory=dict)
+
+    @cached_property
+    def agent(self) -> Agent:
+        """All ranks ask for it together."""
+        start, spec = self.start, self.start.spec
+        worker = make_worker(
+            spec.config, start.network, self.group, spec.code.trunk, poll=self.poll
+        )
+        agent = Agent(worker, start.method, self.schedules)
+        if checkpoint := start.checkpoint:
+            is_whole = bool(checkpoint.progress)
+            restore(worker.network, agent.learners, checkpoint, start.path, whole=is_whole)
+        return agent
 
 
 def launch(
-    code: UserCode,
-    world: Ranks,
-    settle: Callable[[RunFolder | None], StartState],
+    layers: Sequence[Layer],
+    ranks: Ranks | WorkerGroup,
+    display: Display,
+    *,
     stop: StopRequest | None = None,
-) -> Trainer | None:
-    """Train on all ranks together. Return the trainer, or None if the run was already complete.
+    script: Script | None = None,
+) -> Run:
+    """Train on all ranks together, as the `layers` of settings say, unless the run is complete.
 
-    Rank 0 calls `settle` with the folder of `log_dir`, and sends the result to the others.
+    `ranks` is a `WorkerGroup` if the program has chosen their roles. With `stop`, a signal or the
+    time limit saves the run and raises Interrupted.
     """
-    log_dir = code.settings.get("log_dir")
+    world, roles = (ranks, ranks.size) if isinstance(ranks, Ranks) else (ranks.world, ranks.roles)
+    log_dir = FolderConfig.pick(combine(layers)).log_dir
     folder = RunFolder(Path(log_dir)) if log_dir and world.is_root else None
 
-    def claim_folder() -> None:
+    def refuse_to_overwrite() -> None:
+        if folder and not start.record:
+            folder.refuse_to_overwrite(can_resume=stop is not None)
+
+    def claim_folder() -> str | None:
         nonlocal folder
-        name = re.sub(r"[/:]", "-", "-".join(start.plan.config.games[:3]))
-        folder = folder or RunFolder.unused(name)
-        folder.lock()
-        if not start.stored:
-            folder.refuse_to_overwrite()  # another job may have written it since `settle` looked
+        if not (folder or script):
+            folder = RunFolder.unused(re.sub(r"[/:]", "-", "-".join(start.spec.config.games[:3])))
+        if folder:
+            folder.lock()
+        refuse_to_overwrite()  # again, as another job may have written the folder meanwhile
+        return str(folder.path) if folder else None
 
     try:
-        start = world.from_root(lambda: settle(folder))
-        if start.done >= start.plan.updates:
-            if folder:
-                _relabel(folder, start)
-                say(f"{folder.path} is complete: {start.done} updates are done")
-            return None
-        workers = WorkerGroup(world, float(start.plan.roles[world.rank] == LEARNER))
-        if start.stored and "precision" not in code.settings:
-            start = replace(start, plan=_in_a_precision_that_can_run(start, workers))
-        check_hosts(start.plan.config, workers, start.network, code)
-        world.from_root(claim_folder)
-        loop = make_loop(start, workers, code, folder)
-        loop.run(stop)
-        return loop.trainer
+        defaults, env = (script.defaults, script.env) if script else (None, None)
+        start = find_start(layers, world, roles, folder, defaults=defaults, env=env)
+        is_learner = start.spec.roles[world.rank] == LEARNER
+        group = WorkerGroup(ranks, float(is_learner)) if isinstance(ranks, Ranks) else ranks
+        start = replace(start, spec=_on_these_ranks(start, group, script))
+        history = start.checkpoint.trained_on if start.checkpoint else []
+        if start.is_complete or (script and not script.trains):
+            if folder and start.record:
+                _leave_complete(folder, start.record, start)
+            return Run(start, group, history)
+        world.from_root(refuse_to_overwrite)
+        check_hosts(start, group)
+        config = replace(start.spec.config, log_dir=world.from_root(claim_folder))
+        run = Run(
+            replace(start, spec=replace(start.spec, config=config)),
+            group,
+            extended(history, script.games if script else [start.spec.settings]),
+            stop.poll if stop else never,
+            script.schedules if script else {},
+        )
+        _train(run, folder, display, stop, script)
+        return run
     finally:
         if folder:
             folder.release()
 
 
-def _relabel(folder: RunFolder, start: StartState) -> None:
-    """The label is the one setting whose change still matters to a complete run."""
-    stored, label = start.stored, start.plan.config.label
-    if stored and label != stored.settings.get("label"):
-        settings = stored.settings | {"label": label}
-        write_metadata(folder.metadata_path, replace(stored, settings=settings))
-        say(f"its label is now {label}")
-
-
-def make_loop(
-    start: StartState,
-    workers: WorkerGroup,
-    code: UserCode,
+def _train(
+    run: Run,
     folder: RunFolder | None,
-    env: VecEnv | None = None,
-    schedules: Mapping[str, Schedule] | None = None,
-) -> TrainingLoop:
-    """Build the agent, restore it if there is a checkpoint, and set up its training loop."""
-    config, launches = start.plan.config, start.stored.launches if start.stored else []
-    agent = build(config, start.network, workers, code)
-    progress = (start.checkpoint.progress or {}) if start.checkpoint else {}
-    notes = _inexactness(start.plan, agent.compute, launches[-1], progress) if progress else []
-    if start.checkpoint and progress:
-        restore(agent, start.checkpoint, "the checkpoint", whole=True)
-    elif start.checkpoint:
-        restore(agent, start.checkpoint, config.load_path)
-        fits = agent.learners[MAIN_LEARNER].optimizer.export_state()["step"]
-        notes.append(
-            f"the optimizer {'goes on from its stored state' if fits else 'starts afresh'}"
-        )
-    is_chosen = agent.compute.xla or config.kernel != "auto" or config.precision == "bfloat16"
-    if start.network.trunk in CONVOLUTIONAL and not is_chosen:  # noqa: SIM102
-        if why := why_not_native(config, start.network):
-            notes.append(f"this run is on the slower path, without the native kernel: {why}")
-    if has_threaded_operations(agent.compute):
-        notes.append(_THREADED)
-    plan = start.plan.changed(
-        *notes,
-        precision=agent.compute.precision,
-        log_dir=str(folder.path) if folder else None,
-    )
-    trainer = Trainer(agent, plan, env, schedules, start.done, progress)
+    display: Display,
+    stop: StopRequest | None,
+    script: Script | None,
+) -> None:
+    start, before = run.start, run.start.record
+    progress = (start.checkpoint and start.checkpoint.progress) or {}
+    trainer = Trainer(run.agent, start.spec, script.env if script else None, start.done, progress)
     progress.pop("ranks", None)  # frees the stored environments of all ranks
-    made_by, settings = "train" if env is None else "learn", plan.config.as_dict()
-    if env is None:
-        agent.trained_on = extended(agent.trained_on, [settings])
-    run_id = start.stored.run_id if start.stored else uuid.uuid4().hex
-    metadata = RunMetadata(made_by, settings, list(plan.roles), launches, run_id)
-    return TrainingLoop(trainer, metadata, folder, progress)
+    this_launch, remarks, warnings = describe_launch(start, trainer, run.trained_on, folder)
+    record = RunRecord(
+        "learn" if script else "train",
+        start.spec,
+        (*(before.launches if before else ()), this_launch),
+        before.run_id if before else uuid.uuid4().hex,
+    )
+    if stop:
+        stop.start_training(start.spec.config.max_hours)
+    if run.group.world.is_root:
+        show_summary(start.spec, trainer.agent.worker.policy.compute, remarks, warnings)
+    if folder:
+        if not before and folder.holds_a_run():  # that run never finished an update
+            folder.set_aside(copied=[folder.record_path])
+        write_record(folder.path, record)
+        is_exact = bool(progress) and not this_launch.inexact
+        folder.rewind(start.done, is_resumed=bool(before), is_exact=is_exact)
+    hooks = script.hooks if script else Hooks()
+    TrainingLoop(trainer, record, run.trained_on, folder, progress, stop, hooks).run(display)
 
 
-def _in_a_precision_that_can_run(start: StartState, workers: WorkerGroup) -> Plan:
-    """A resumed run keeps its precision, unless that was for hardware that it has left."""
-    config = start.plan.config
+def _on_these_ranks(start: Start, group: WorkerGroup, script: Script | None) -> RunSpec:
+    """Settle what no rank can decide alone. All ranks call this together."""
+    spec, config = start.spec, start.spec.config
+    if script:
+        _require_agreement(spec, group, script.hooks.log_interval)
+        knows_game = bool(script.games[0]) and all(g == script.games[0] for g in script.games)
+        return replace(spec, knows_game=knows_game)
+    if not start.record or "precision" in spec.chosen:
+        return spec
+    # A resumed run keeps its precision, unless that was for hardware that it has left.
     is_on_a_cpu = config.device == "cpu" or config.kernel == "native" or not host.has_gpu_driver()
     can_keep = not (config.precision == "tf32" and is_on_a_cpu)
-    if config.precision == "bfloat16" and start.stored.launches[-1]["device"] == CPU:  # type: ignore[union-attr]
+    if config.precision == "bfloat16" and start.record.launches[-1].device == CPU:
         can_keep = is_on_a_cpu and host.has_bfloat16() and config.kernel != "native"
-    is_kept = all(workers.world.exchange(can_keep))
-    return start.plan if is_kept else start.plan.changed(precision="float32")
+    if all(group.world.exchange(can_keep)):
+        return spec
+    return replace(spec, config=replace(config, precision="float32"))
 
 
-def _inexactness(plan: Plan, compute: Compute, before: State, progress: State) -> list[str]:
-    """A warning if the resumed run may not equal an uninterrupted one, with the reasons."""
-    # Launches from before the native kernel record only whether TensorFlow's used Winograd.
-    former = "tensorflow with winograd" if before.get("winograd") else "tensorflow"
-    before = {"kernel": former, "instructions": compute.instructions} | before
-    is_threaded = has_threaded_operations(compute)
-    suits_any_threads = compute.kernel == "native" and not is_threaded
-    reasons = [
-        f"{name} changes from {before[name]} to {value}"
-        for name, value in vars(compute).items()
-        if before[name] != value and not (name == "threads" and suits_any_threads)
-    ]
-    if is_threaded != (_THREADED in before.get("notes", ())):
-        change = "one to several" if is_threaded else "several to one"
-        reasons.append(f"TensorFlow's threads per operation change from {change}")
-    reasons += [
-        f"{package} changes from {before['versions'].get(package)} to {version}"
-        for package, version in package_versions().items()
-        if before["versions"].get(package) != version
-        and not (package == "gymnasium" and plan.config.is_procgen)
-    ]
-    if compute.device != CPU:
-        reasons.append("a GPU's kernels need not repeat bit for bit")
-    if plan.config.regularizer and "seeds" not in progress["ranks"][0]["streams"]:
-        reasons.append("regularizers now draw from a random stream of their own")
-    if tuple(progress["roles"]) != plan.roles:
-        reasons.append(
-            f"the run had {len(progress['roles'])} rank(s) with {progress['roles'].count(LEARNER)} "
-            "learner(s); its global batch and budget are kept, and its episodes restart"
-        )
-    elif plan.config.use_generated_assets:
-        reasons.append("Procgen cannot save games with use_generated_assets, so episodes restart")
-    restarts = tuple(progress["roles"]) != plan.roles or plan.config.use_generated_assets
-    if restarts and any(rank.get("buffer") for rank in progress["ranks"]):
-        reasons.append("the algorithm's buffer of rollouts starts empty")
-    return [f"warning: this resume is not exact: {'; '.join(reasons)}"] if reasons else []
+def _require_agreement(spec: RunSpec, group: WorkerGroup, log_interval: int) -> None:
+    """Each rank of a script has its own settings. Refuse those on which ranks would deadlock."""
+    values = spec.settings | {"updates": spec.updates, "log_interval": log_interval}
+    names = ["updates", "nminibatches", "noptepochs", "log_interval"]
+    names += ["algorithm", "addon", "part_options"]
+    if group.is_learner:
+        names += ["target_kl", "curriculum", "regularizer", "normalize_obs"]
+    everyone = group.world.exchange({name: values[name] for name in names})
+    for name in everyone[group.world.root]:
+        found = [each[name] for each in everyone if name in each]
+        if any(value != found[0] for value in found):
+            raise UsageError(f"the ranks must agree in {name}, and they have {found}")
+
+
+def _leave_complete(folder: RunFolder, record: RunRecord, start: Start) -> None:
+    """The label is the one setting whose change still matters to a complete run."""
+    if (label := start.spec.config.label) != record.spec.config.label:
+        spec = replace(record.spec, config=replace(record.spec.config, label=label))
+        write_record(folder.path, replace(record, spec=spec))
+        log.info(f"the run's label is now {label}")
+    log.info(f"{folder.path} is complete: {start.done} updates are done")

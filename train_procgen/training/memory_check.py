@@ -5,14 +5,13 @@ import math
 import numpy as np
 
 from train_procgen.errors import UsageError
-from train_procgen.methods.assembly import make_parts
 from train_procgen.networks.compute import relative_activations, why_not_native
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.runtime import host
 from train_procgen.runtime.workers import WorkerGroup
 from train_procgen.settings.network import CONVOLUTIONAL
 from train_procgen.settings.training import TrainConfig
-from train_procgen.settings.user_code import UserCode
+from train_procgen.training.start import Start
 
 # Lower bounds in bytes, so that no run is refused that would have fitted.
 _LIBRARIES = 600e6
@@ -23,28 +22,24 @@ _ACTIVATIONS_PER_FRAME = 500e3  # at the default depths
 _LEAST_MICROBATCH = 32
 
 
-def check_hosts(
-    config: TrainConfig, workers: WorkerGroup, network: NetworkSpec, code: UserCode
-) -> None:
+def check_hosts(start: Start, group: WorkerGroup) -> None:
     """All ranks call this together. If any host lacks the memory or the GPU, all refuse."""
-    share, problem = host.share_host(workers), None
+    share, problem = host.share_host(group), None
     try:
-        check_host(config, share, network, code)
+        check_host(start, share)
     except UsageError as refusal:
         problem = refusal
-    for found in workers.world.exchange(problem):
+    for found in group.world.exchange(problem):
         if found:
             raise found
 
 
-def check_host(
-    config: TrainConfig, share: host.Share, network: NetworkSpec, code: UserCode
-) -> None:
-    algorithm, addons = make_parts(config, code)
-    has_next_obs = any("next_obs" in part.needs for part in (algorithm, *addons))
+def check_host(start: Start, share: host.Share) -> None:
+    config, method = start.spec.config, start.method
     host.refuse_absent_gpu(config.device, config.precision)
-    why_not_native(config, network)  # it refuses a --kernel native that cannot be had
-    _check_memory(config, share, network, max(1, algorithm.buffer_size) + has_next_obs)
+    why_not_native(config, start.network)  # it refuses a --kernel native that cannot be had
+    rollouts = max(1, method.algorithm.buffer_size) + ("next_obs" in method.needs())
+    _check_memory(config, share, start.network, rollouts)
 
 
 def _check_memory(

@@ -4,10 +4,11 @@ import time
 from dataclasses import replace
 
 from train_procgen.arrays import State
-from train_procgen.storage.build import checkpoint_of
+from train_procgen.settings.level_history import History
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.record import RunMetadata
+from train_procgen.storage.record import RunRecord
+from train_procgen.storage.weights import checkpoint_of
 from train_procgen.training.trainer import Trainer
 
 _SAVE_EVERY_SECONDS = 300
@@ -22,9 +23,12 @@ class Saver:
     they are needed, as they change only with the next optimizer step.
     """
 
-    def __init__(self, trainer: Trainer, folder: RunFolder | None, metadata: RunMetadata) -> None:
-        self._trainer, self._folder, self._metadata = trainer, folder, metadata
-        self._agent, self._config = trainer.agent, trainer.plan.config
+    def __init__(
+        self, trainer: Trainer, folder: RunFolder | None, record: RunRecord, trained_on: History
+    ) -> None:
+        self._trainer, self._folder, self._record = trainer, folder, record
+        self._agent, self._config, self._trained_on = trainer.agent, record.spec.config, trained_on
+        self._world = trainer.agent.worker.group.world
         self._own: State = {}  # this rank's state
         self._model: Checkpoint | None = None  # on rank 0, the weights and optimizers
         self._progress: State = {}
@@ -39,7 +43,7 @@ class Saver:
         interval = self._config.save_interval
         is_due = self._is_time() if interval is None else interval and self.update % interval == 0
         is_best = best is not None and best["update"] == self.update
-        self._save_if(bool(is_due or is_best or self.update == self._trainer.plan.updates))
+        self._save_if(bool(is_due or is_best or self.update == self._record.spec.updates))
 
     def in_extra_phase(self, elapsed: float, best: State | None, *, is_over: bool) -> None:
         if is_over or self._steps_at_copy is None:
@@ -51,21 +55,21 @@ class Saver:
         if not is_over:
             self._own = self._own | self._agent.export_state()
             self._progress, self._is_unsaved = self._progress | {"elapsed": elapsed}, True
-            self._steps_at_copy = self._agent.optimizer_steps
+            self._steps_at_copy = self._agent.learners.steps
         self._save_if(self._config.save_interval != 0 and self._is_time())
 
     def save(self) -> None:
         """Write the copy, unless it has been written."""
         if not self._is_unsaved:
             return
-        ranks, self._is_unsaved = self._agent.workers.world.gather(self._own), False
+        ranks, self._is_unsaved = self._world.gather(self._own), False
         self._saved_at = time.monotonic()
         if not (self._folder and self._model):
             return
         if self._steps_at_copy is not None:
-            if self._steps_at_copy != self._agent.optimizer_steps:
+            if self._steps_at_copy != self._agent.learners.steps:
                 return  # the phase took a step and did not yield, so the last file must serve
-            self._model = checkpoint_of(self._agent, self._metadata.settings)
+            self._model = self._copy_model()
         progress = self._progress | {"ranks": ranks}
         checkpoint = replace(self._model, update=self.update, progress=progress)
         if self._is_mid_phase:
@@ -78,15 +82,19 @@ class Saver:
 
     def _copy(self, elapsed: float, best: State | None) -> None:
         self._own, self._is_unsaved, self._steps_at_copy = self._trainer.export_state(), True, None
-        self._progress = {"roles": self._trainer.plan.roles, "elapsed": elapsed, "best": best}
-        self._progress["run_id"] = self._metadata.run_id
+        self._progress = {"roles": self._record.spec.roles, "elapsed": elapsed, "best": best}
+        self._progress["run_id"] = self._record.run_id
         if self._folder:
-            self._model = checkpoint_of(self._agent, self._metadata.settings)
+            self._model = self._copy_model()
+
+    def _copy_model(self) -> Checkpoint:
+        network, settings = self._agent.worker.network, self._record.spec.settings
+        return checkpoint_of(network, self._agent.learners, settings, self._trained_on)
 
     def _is_time(self) -> bool:
         return time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS
 
     def _save_if(self, is_due: bool) -> None:
-        """Rank 0's answer counts."""
-        if self._agent.workers.world.broadcast(self._folder is not None and is_due):
+        """Save on all ranks if it is due on the one that writes."""
+        if self._world.broadcast(self._folder is not None and is_due):
             self.save()

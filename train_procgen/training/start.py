@@ -1,201 +1,189 @@
-"""Settles what a run starts from: its plan, its network, and a checkpoint if there is one.
+"""Finds what a launch starts from: its description, its network, and a checkpoint if there is one.
 
-Rank 0 does this before TensorFlow loads, so that bad input is refused at once.
+This comes before TensorFlow loads, so that bad input is refused at once. The first learner reads
+the files, and every rank then resolves the settings for itself.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from train_procgen.cli.screen import say
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
-from train_procgen.methods.assembly import (
-    make_parts,
-    require_same_options,
-    split_options,
-    with_method,
-    wrapped_spaces,
-)
-from train_procgen.methods.regularizers import require_croppable
+from train_procgen.methods.parts import Method, make_evaluation_addons, make_method, wrapped_spaces
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
-from train_procgen.settings.identity import describe_start
-from train_procgen.settings.network import MLP, NetworkConfig, Spaces
-from train_procgen.settings.plan import LEARNER, Plan, plan_new_run
-from train_procgen.settings.resume import plan_resumed_run
-from train_procgen.settings.training import TrainConfig
-from train_procgen.settings.user_code import CODE_FLAGS, UserCode
-from train_procgen.storage.build import ASSUMED_NETWORK, with_trunk
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.settings.identity import describe_weights
+from train_procgen.settings.network import Spaces
+from train_procgen.settings.options import Scope, convert
+from train_procgen.settings.resolve import Layer, combine, draw_seed, resolve
+from train_procgen.settings.spec import RunSpec
+from train_procgen.settings.training import FLAGS, FolderConfig
+from train_procgen.settings.user_code import code_in
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.lookup import find_checkpoints
-from train_procgen.storage.record import RunMetadata, read_metadata
+from train_procgen.storage.lookup import Found, find_checkpoints
+from train_procgen.storage.record import RunRecord, read_record
 from train_procgen.storage.wandb_link import require_wandb
+from train_procgen.storage.weights import with_trunk
 
 
 @dataclass(frozen=True)
-class StartState:
-    plan: Plan
+class Start:
+    spec: RunSpec
+    method: Method
+    spaces: Spaces  # of the environment, inside any wrappers
     network: NetworkSpec
-    stored: RunMetadata | None = None  # of the run that is resumed
-    checkpoint: Checkpoint | None = None  # to resume from, or from --load_path
+    record: RunRecord | None = None  # of the run that is resumed
+    path: Path | None = None  # of the checkpoint
+    checkpoint: Checkpoint | None = field(default=None, repr=False)  # the run's, or --load_path's
     done: int = 0  # updates
 
-
-def start_or_resume(code: UserCode, ranks: int, folder: RunFolder | None) -> StartState:
-    """Follow the train command's settings, which are `code.settings`."""
-    given = code.settings
-    if given.get("resume"):
-        if folder is None:
-            raise UsageError("--resume needs --log_dir, the folder of the run")
-        if folder.holds_a_run() and not (_describes_a_run(code) and folder.holds_only_settings()):
-            return _resume(code, ranks, folder)
-    plan = plan_new_run(with_method(given, code), ranks)
-    if folder:
-        folder.refuse_to_overwrite()
-    return start_new(plan, code, given)
+    @property
+    def is_complete(self) -> bool:
+        return self.done >= self.spec.updates
 
 
-def _describes_a_run(code: UserCode) -> bool:
-    """Whether the user gave an experiment's settings, and not only what any resume may need."""
-    names = {*TrainConfig.experiment_names(), "preset"} - {"precision"}
-    given, options = split_options(code.settings)
-    return bool(options) or any(name in names and not code.names(name) for name in given)
+def find_start(
+    layers: Sequence[Layer],
+    world: Ranks,
+    ranks: int | Sequence[str],
+    folder: RunFolder | None = None,
+    *,
+    defaults: Layer | None = None,
+    env: VecEnv | None = None,
+) -> Start:
+    """All ranks of `world` call this together. `ranks` and `defaults` are as in `resolve`.
 
+    `folder` is the root's --log_dir, and `env` is the user's own environment, if there is one.
+    """
+    given = combine(layers)
+    record, found = world.from_root(lambda: _read_run(given, folder))
+    done = (found[1].update or 0) if found else 0
+    has_evaluated = bool(found and found[1].best)
+    stored = record.to_resume(done, has_evaluated=has_evaluated) if record else None
+    load_path = record.spec.config.load_path if record else given.get("load_path")
+    parent = None if found else world.from_root(lambda: _read_weights(load_path))
 
-def start_new(
-    plan: Plan, code: UserCode, named: Collection[str], env: VecEnv | None = None
-) -> StartState:
-    """`named` are the settings that the user chose. `env` is the user's own environment."""
-    spaces, value_network = _check_needs(plan, code, env)
-    if plan.config.load_path is not None:
-        try:
-            start = _from_stored_weights(plan, code, named, spaces, value_network)
-        except UsageError as error:
-            raise UsageError(f"--load_path: {error}") from None
-    else:
-        if "network" not in named and not spaces.has_images:
-            plan = plan.changed(network=MLP)
-        start = StartState(plan, NetworkSpec.of(plan.config, spaces, value_network))
-    if start.network.spaces != spaces:
-        note = f"observations of {spaces.obs_shape} are read as [channel, height, width]"
-        start = replace(start, plan=start.plan.changed(note))
-    if plan.config.training_mode and start.network.trunk != CUSTOM:
-        raise UsageError("--training_mode is for your own Keras network, named with --network")
-    require_croppable(plan.config, start.network)
-    make_parts(start.plan.config, code)  # they check the settings that came from --load_path
-    return start
+    def spaces_of(spec: RunSpec) -> Spaces:
+        spec.code.require_findable()
+        addons = make_evaluation_addons(spec.settings, spec.code, {})
+        return wrapped_spaces(env or spec.config, addons)
 
-
-def _resume(code: UserCode, ranks: int, folder: RunFolder) -> StartState:
-    stored = read_metadata(folder.metadata_path)
-    if stored.made_by != "train":
-        raise UsageError(
-            f"--resume is not allowed for {folder.path}, which {stored.made_by}() wrote: its "
-            "environment is not stored. Start from its weights with load_path"
-        )
-    folder.lock()
-    path, checkpoint = folder.newest_checkpoint(say) or (None, None)
-    if path and checkpoint:
-        _require_own_checkpoint(path, checkpoint, stored, folder)
-    has_best = bool(checkpoint and (checkpoint.progress or {}).get("best"))
-    given, first = split_options(code.settings)[0], stored.first_plan()
-    plan = plan_resumed_run(given, stored.plan(), first, ranks, has_best=has_best)
-    code.require_named_again("the run", stored.settings, *CODE_FLAGS)
-    require_same_options(plan.config, code)
-    if checkpoint is None:
-        afresh = plan.changed("the run has no whole checkpoint, so it starts afresh")
-        return replace(start_new(afresh, code, code.settings), stored=stored)
-    done = checkpoint.update or 0
-    if done < plan.updates:
-        if not checkpoint.progress:
-            raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
-        checkpoint.network.require_spaces(_check_needs(plan, code)[0], path)
-        plan = plan.changed(f"resuming after update {done}")
-        is_extended = plan.config.global_timesteps != checkpoint.settings["global_timesteps"]
-        if is_extended and plan.config.has_linear_schedule:
-            plan = plan.changed(
-                "warning: this resume is not exact: the linear schedule now ends at the new "
-                "budget, and so jumps back up"
-            )
-        if len(folder.read_logs(done)[LEARNER]) < done:
-            plan = plan.changed("warning: rows are missing from the log, and stay missing")
-    return StartState(plan, checkpoint.network, stored, checkpoint, done)
-
-
-def _require_own_checkpoint(
-    path: Path, checkpoint: Checkpoint, stored: RunMetadata, folder: RunFolder
-) -> None:
-    found = stored.disagreements(checkpoint)
-    if path.stem.isdecimal() and checkpoint.update != int(path.stem):
-        found.append(f"the file's name (it holds update {checkpoint.update})")
+    spec = resolve(
+        layers,
+        ranks,
+        stored,
+        defaults={**(defaults or {}), "seed": world.broadcast(draw_seed())},
+        weights=settings_of_weights(parent[1]) if parent else None,
+        has_images=lambda spec: spaces_of(spec).has_images,
+    )
+    if spec.config.wandb_project and done < spec.updates:
+        world.from_root(require_wandb)
+    spaces = spaces_of(spec)
+    method = make_method(spec, spaces)
     if found:
-        raise UsageError(
-            f"--resume cannot go on from {path}, which disagrees with {folder.metadata_path} on "
-            f"{', '.join(found)}. Undo the edit, or move away a checkpoint from another run. To "
-            "change the experiment, start a new run with --load_path"
-        )
+        path, checkpoint = found
+        if done < spec.updates and not checkpoint.progress:
+            raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
+        checkpoint.network.require_spaces(spaces, path)
+        return Start(spec, method, spaces, checkpoint.network, record, path, checkpoint, done)
+    if parent:
+        checkpoint = _fitted(*parent, spec, spaces, method.algorithm.value_network)
+        return Start(spec, method, spaces, checkpoint.network, record, parent[0], checkpoint)
+    network = NetworkSpec.of(spec.config, spaces, method.algorithm.value_network)
+    return Start(spec, method, spaces, network, record)
 
 
-def _from_stored_weights(
-    plan: Plan, code: UserCode, named: Collection[str], spaces: Spaces, value_network: str
-) -> StartState:
-    path, checkpoint = next(find_checkpoints(Path(plan.config.load_path or ""), "latest", say))
-    checkpoint.network.require_spaces(spaces, path)
-    checkpoint = with_trunk(path, checkpoint, code)
-    settings = _inherited_settings(path, checkpoint.network, plan.config, named)
-    if checkpoint.network.value_network != "separate":  # the other two have the same weights
-        if value_network == "separate":
-            raise UsageError(
-                f"--algorithm {plan.config.algorithm} needs a separate value network, and {path} "
-                "has none"
-            )
-        spec = replace(checkpoint.network, value_network=value_network)
-        checkpoint = replace(checkpoint, network=spec)
-    elif value_network == "detached":
-        raise UsageError(f"{path} has a separate value network, where this algorithm has none")
-    weights, notes = replace(checkpoint, progress=None), [f"starting from {path}"]
-    if checkpoint.from_baselines and checkpoint.network.trunk != CUSTOM:
-        notes.append(ASSUMED_NETWORK)
-    former_game = checkpoint.settings.get("env_name")
-    if "env_name" not in named and former_game != plan.config.env_name:
-        known = f"was trained on {former_game}" if former_game else "does not record its game"
-        notes.append(
-            f"warning: {path} {known}, and without --env_name this run plays {plan.config.env_name}"
-        )
-    if parent := describe_start(checkpoint.settings, checkpoint.update, plan.config.env_name):
-        settings["origin"] = {**(plan.config.origin or {}), "started_from": parent}
-    return StartState(plan.changed(*notes, **settings), checkpoint.network, checkpoint=weights)
-
-
-def _inherited_settings(
-    path: Path, stored: NetworkSpec, config: NetworkConfig, named: Collection[str]
-) -> dict[str, Any]:
-    """The settings that describe a stored network. Those that the user `named` must agree."""
-    pairs = {
-        ("network",): (CUSTOM if ":" in config.network else config.network, stored.trunk),
-        ("depths", "width"): (config.channels, stored.depths),
-        ("lstm",): (config.lstm, stored.lstm),
-        ("frame_stack",): (config.frame_stack, stored.frame_stack),
-        ("normalize_obs",): (config.normalize_obs, stored.normalize_obs),
-    }
-    settings = {}
-    for flags, (asked, found) in pairs.items():
-        if asked != found:
-            for flag in set(flags) & set(named):
-                raise UsageError(
-                    f"--{flag} {getattr(config, flag)} does not fit {path}, whose network has "
-                    f"{flags[0]} {found}"
-                )
-            settings[flags[0]] = found
+def settings_of_weights(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The settings that a new run takes from the weights that it starts from."""
+    network, settings = checkpoint.network, dict[str, Any]()
+    if network.trunk != CUSTOM:
+        settings["network"] = network.trunk
+    for name in ("depths", "lstm", "frame_stack", "normalize_obs"):
+        settings[name] = getattr(network, name)
+    if checkpoint.settings.get("seed") is not None:  # a run trained them
+        parent = describe_weights(checkpoint.spec(), checkpoint.update)
+        settings["origin"] = {"started_from": parent}
     return settings
 
 
-def _check_needs(plan: Plan, code: UserCode, env: VecEnv | None = None) -> tuple[Spaces, str]:
-    """Refuse a run that cannot work. Return its spaces, and its algorithm's value network."""
-    if plan.config.wandb_project:
-        require_wandb()
-    code.check()
-    algorithm, addons = make_parts(plan.config, code)
-    return wrapped_spaces(env or plan.config, addons), algorithm.value_network
+def _read_run(
+    given: Mapping[str, Any], folder: RunFolder | None
+) -> tuple[RunRecord | None, Found | None]:
+    """Read the run to resume, and its newest checkpoint. A new run has neither."""
+    if not FolderConfig.pick(given).resume:
+        return None, None
+    if folder is None:
+        raise UsageError("--resume needs --log_dir, the folder of the run")
+    if not folder.holds_a_run() or (_describes_a_run(given) and not folder.holds_work()):
+        return None, None
+    record = read_record(folder.path)
+    if record.made_by != "train":
+        raise UsageError(
+            f"--resume is not allowed for {folder.path}, which {record.made_by}() wrote: its "
+            "environment is not stored. Start from its weights with load_path"
+        )
+    folder.lock()
+    if found := folder.newest_checkpoint():
+        path, checkpoint = found
+        problems = record.disagreements(checkpoint)
+        if path.stem.isdecimal() and checkpoint.update != int(path.stem):
+            problems.append(f"the file's name (it holds update {checkpoint.update})")
+        if problems:
+            raise UsageError(
+                f"--resume cannot continue from {path}, which disagrees with {folder.record_path} "
+                f"on {', '.join(problems)}. Undo the edit, or move away a checkpoint from another "
+                "run. To change the experiment, start a new run with --load_path"
+            )
+    return record, found
+
+
+def _describes_a_run(given: Mapping[str, Any]) -> bool:
+    """Whether the user gave an experiment's settings, and not only what any resume may need."""
+    needed = (Scope.LAUNCH, Scope.COURSE)
+    return any(
+        name in ("preset", "num_envs")
+        or name not in FLAGS
+        or not (FLAGS[name].metadata["scope"] in needed or code_in(value))
+        for name, value in given.items()
+    )
+
+
+def _read_weights(load_path: Any) -> Found | None:
+    if (load_path := convert(FLAGS["load_path"], load_path)) is None:
+        return None
+    try:
+        path, checkpoint = next(find_checkpoints(Path(load_path), "latest"))
+    except UsageError as error:
+        raise UsageError(f"--load_path: {error}") from None
+    roles = {"roles": checkpoint.progress["roles"]} if checkpoint.progress else None
+    return path, replace(checkpoint, progress=roles)
+
+
+def _fitted(
+    path: Path, checkpoint: Checkpoint, spec: RunSpec, spaces: Spaces, value_network: str
+) -> Checkpoint:
+    """Refuse weights that do not fit the run, and say where the run's value head gets its input."""
+    checkpoint.network.require_spaces(spaces, path)
+    checkpoint, config = with_trunk(path, checkpoint, spec.code), spec.config
+    network = checkpoint.network
+    for flag, asked, found in (
+        ("network", CUSTOM if code_in(config.network) else config.network, network.trunk),
+        ("depths", config.channels, network.depths),
+        *((n, getattr(config, n), getattr(network, n)) for n in ("lstm", "frame_stack")),
+        ("normalize_obs", config.normalize_obs, network.normalize_obs),
+    ):
+        if asked != found:
+            raise UsageError(f"--{flag} {asked} does not fit {path}, whose network has {found}")
+    if network.value_network == "separate":
+        if value_network == "detached":
+            raise UsageError(f"{path} has a separate value network, where this algorithm has none")
+    elif value_network == "separate":
+        raise UsageError(
+            f"--algorithm {config.algorithm} needs a separate value network, and {path} has none"
+        )
+    else:  # a shared and a detached value head have the same weights
+        network = replace(network, value_network=value_network)
+    return replace(checkpoint, network=network, progress=None)

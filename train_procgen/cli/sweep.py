@@ -1,5 +1,6 @@
 """What the sweep command does: check all runs, and then list them, show them or run them."""
 
+import logging
 import os
 import shlex
 import shutil
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
-from train_procgen.cli.screen import say, show_table
-from train_procgen.cli.training import duration
+from train_procgen.cli.screen import duration, say, show_table
 from train_procgen.errors import Interrupted, RunError, UsageError
+from train_procgen.runtime.ranks import Ranks
 from train_procgen.settings.kinds import Pattern, Switch, Whole
 from train_procgen.settings.options import Options, option
 from train_procgen.storage.files import naming
@@ -31,6 +33,9 @@ from train_procgen.sweeps.state import (
     CheckedRun,
     check_run,
 )
+from train_procgen.training.notes import idle_flag_warnings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,17 +43,26 @@ class SweepConfig(Options):
     """What to do."""
 
     jobs: int | None = option(
-        None, Whole(1, 10_000), "runs at once (default: 1, or with --slurm all that fit)"
+        None,
+        Whole(1, 10_000),
+        "the number of runs at once (default: 1, or with --slurm all that fit)",
     )
     only: str | None = option(
-        None, Pattern(".+", "PATTERN", "a run's name"), "just these runs, such as 'PPO/*/seed-0'"
+        None,
+        Pattern(".+", "PATTERN", "a run's name"),
+        "take only the runs whose names match, as in 'PPO/*/seed-0'",
     )
     dry_run: bool = option(False, Switch(), "check the runs, and list them with their commands")
     status: bool = option(False, Switch(), "show each run's state, progress and time left")
     slurm: bool = option(False, Switch(), "submit the runs as a Slurm job array")
 
 
-def sweep(path: str, config: SweepConfig) -> None:
+def run_sweep(given: dict[str, Any], world: Ranks) -> None:
+    if len(given["paths"]) != 1:
+        raise UsageError("give one sweep file (see docs/sweeps.md)")
+    if world.size > 1:
+        raise UsageError("a sweep starts mpiexec itself: run it alone, with ranks = N in its file")
+    [path], config = given["paths"], SweepConfig.pick(given)
     study = read_sweep(Path(path).expanduser())
     chosen = [run for run in study.runs if fnmatchcase(run.name, config.only or "*")]
     if not chosen:
@@ -61,9 +75,9 @@ def sweep(path: str, config: SweepConfig) -> None:
     for run in chosen:
         with within(f"{path}: {run.name}"):
             runs.append(check_run(run, min(config.jobs or 1, len(chosen)) if runs_here else None))
-    for note in dict.fromkeys(note for checked in runs for note in checked.plan.notes):
-        if note.startswith("warning") and not config.status:
-            say(note)
+    for warning in dict.fromkeys(w for checked in runs for w in idle_flag_warnings(checked.spec)):
+        if not config.status:
+            log.warning(warning)
     if config.status:
         _show_status(runs, slurm.queued(study))
     elif config.dry_run:
@@ -90,7 +104,7 @@ def _run(study: Sweep, runs: Sequence[CheckedRun], config: SweepConfig) -> None:
     failed = [checked for checked in todo if ended.get(checked.run.name) == FAILED]
     unfinished = sum(ended.get(checked.run.name) not in (DONE, FAILED) for checked in todo)
     if unfinished:
-        say(f"stopped with {unfinished} run(s) unfinished. Run the same command to go on")
+        say(f"stopped with {unfinished} run(s) unfinished. Run the same command to continue")
     if failed:
         reasons = [f"\n  {c.run.folder / OUTPUT}: {_failure(c)}" for c in failed]
         raise RunError(f"{len(failed)} of {len(runs)} run(s) failed:{''.join(reasons)}")
@@ -102,12 +116,12 @@ def _run(study: Sweep, runs: Sequence[CheckedRun], config: SweepConfig) -> None:
 
 def _list(runs: Sequence[CheckedRun]) -> None:
     for checked in runs:
-        run, plan = checked.run, checked.plan
-        say(f"{run.name}: {checked.state()}, {plan.updates * plan.global_batch:,} steps")
+        run, spec = checked.run, checked.spec
+        say(f"{run.name}: {checked.state()}, {spec.updates * spec.global_batch:,} steps")
         launcher = ["mpiexec", "-np", str(run.ranks)] if run.ranks > 1 else []
         for command in commands_of(checked):
             say(f"  {shlex.join([*launcher, 'train-procgen', *command])}")
-    steps = sum(checked.plan.updates * checked.plan.global_batch for checked in runs)
+    steps = sum(checked.spec.updates * checked.spec.global_batch for checked in runs)
     say(f"{len(runs)} run(s) of {steps:,} steps in all")
 
 

@@ -1,34 +1,69 @@
-"""The tables of evaluate, dropout and graph."""
+"""The commands that play stored agents, evaluate, dropout and render: their flags and tables."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from train_procgen.cli.screen import say, show_table, wrap
-from train_procgen.runtime.launcher import terminal_width
+from train_procgen.cli.flags import Flags
+from train_procgen.cli.screen import progress_bar, say, show_table
+from train_procgen.errors import UsageError
+from train_procgen.evaluation.evaluator import Evaluator
+from train_procgen.evaluation.mc_dropout import compare_dropout
+from train_procgen.evaluation.report import evaluate
+from train_procgen.runtime.ranks import Ranks
 from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.evaluation import AgentConfig
+from train_procgen.settings.options import Options
+from train_procgen.settings.training import ComputeConfig
 
+log = logging.getLogger(__name__)
 Entry = Mapping[str, Any]
-_METHOD_WIDTH = 18
 
 
-def describe_levels(env: EnvConfig) -> str:
-    levels = env.levels
-    if not env.num_levels and env.distribution_mode != "exploration":
-        return "unlimited"
-    return f"{levels.start} to {levels.stop - 1}" if len(levels) > 1 else str(levels.start)
+def evaluation_flags(
+    command: str, about: str, own: type[Options], *, several: bool = True
+) -> Flags:
+    """Make the parser of one of these commands, with the options `own` first."""
+    flags = Flags(command, about)
+    about_paths = f"a run folder{', a folder of them' * several} or a checkpoint"
+    flags.add_paths("PATH [PATH ...]" if several else "PATH", about_paths)
+    flags.add_group(own)
+    flags.add_group(AgentConfig)
+    flags.add_group(EnvConfig, inherited=True)
+    flags.add_group(ComputeConfig)
+    return flags
 
 
-def show_evaluation(report: Mapping[str, Any], ranges: Sequence[int]) -> None:
-    """`ranges` has the number of results that belong to each checkpoint."""
-    header = ["levels", "episodes", "return", "95% interval", "std", "length", "won", "normalised"]
-    results, gaps = iter(report["results"]), report["gaps"]
-    for gap, count in zip(gaps, ranges, strict=True):
-        entries = [next(results) for _ in range(count)]
+def run_evaluate(given: dict[str, Any], world: Ranks) -> None:
+    evaluate(Evaluator(given, world, progress_bar), given["paths"], show=_show_evaluation)
+
+
+def run_dropout(given: dict[str, Any], world: Ranks) -> None:
+    compare_dropout(Evaluator(given, world, progress_bar), given["paths"], _show_dropout)
+
+
+def run_render(given: dict[str, Any], world: Ranks) -> None:
+    from train_procgen.evaluation.video import render  # FFmpeg takes memory
+
+    path, *others = given["paths"]
+    if others:
+        raise UsageError(f"a video shows one run folder or checkpoint, not {len(given['paths'])}")
+    world.from_root(lambda: render(Evaluator(given, Ranks.alone(), progress_bar), path))
+
+
+def _show_evaluation(report: Entry) -> None:
+    header = ["levels", "episodes", "return", "95% interval", "std", "length", "won", "normalized"]
+    by_checkpoint: list[list[Entry]] = []
+    for entry in report["results"]:  # a second range of levels follows the training levels
+        if entry["levels"] not in ("test", "other"):
+            by_checkpoint.append([])
+        by_checkpoint[-1].append(entry)
+    for gap, entries in zip(report["gaps"], by_checkpoint, strict=True):
         say(_heading(entries[0]))
         rows = []
         for entry in entries:
-            name = f"{entry['levels']}: {describe_levels(EnvConfig.pick(entry))}"
+            name = f"{entry['levels']}: {EnvConfig.pick(entry).levels_in_words}"
             rows.append([name, *_score_cells(entry)])
             rows += [[f"  {g}", *_score_cells(s)] for g, s in entry.get("by_game", {}).items()]
         if gap["gap"] is not None:
@@ -42,8 +77,8 @@ def show_evaluation(report: Mapping[str, Any], ranges: Sequence[int]) -> None:
         show_table(["levels", "return", "95% interval over runs"], rows, text_columns=1)
 
 
-def show_dropout(results: Sequence[Entry]) -> None:
-    levels = describe_levels(EnvConfig.pick(results[0]))
+def _show_dropout(results: Sequence[Entry]) -> None:
+    levels = EnvConfig.pick(results[0]).levels_in_words
     say(f"{_heading(results[0])}, levels {levels}, {results[0]['episodes']} episodes a row")
     rows = []
     for entry in results:
@@ -62,28 +97,14 @@ def show_dropout(results: Sequence[Entry]) -> None:
         for e in results
         if "value_std" in e
     ]
-    header = ["rate", "likeliest action differs", "mutual information (nats)", "value std"]
+    header = ["rate", "most likely action differs", "mutual information (nats)", "value std"]
     show_table(header, rows, text_columns=1)
-
-
-def show_paper_table(about: str, header: list[str], blocks: list[list[list[str]]]) -> None:
-    """Methods that do not fit side by side go into a further table."""
-    say(about)
-    gap = [[""] * len(header)]
-    rows = [row for block in blocks for row in gap + block][1:]
-    room = min(terminal_width() or 160, 160) - max(len(row[0]) for row in rows)
-    count = max(1, room // (_METHOD_WIDTH + 2))
-    for first in range(1, len(header), count):
-        labels = [wrap(label, _METHOD_WIDTH) for label in header[first : first + count]]
-        cells = [[row[0], *row[first : first + count]] for row in rows]
-        show_table([header[0], *labels], cells, text_columns=1)
-        say("")
 
 
 def _warn_of_capped(entries: Sequence[Entry]) -> None:
     if capped := sum(entry["capped_episodes"] for entry in entries):
-        say(
-            f"warning: {capped} of {sum(entry['episodes'] for entry in entries)} episodes were "
+        log.warning(
+            f"{capped} of {sum(entry['episodes'] for entry in entries)} episodes were "
             "cut off at the cap on steps, and count with their return so far (--max_steps)"
         )
 

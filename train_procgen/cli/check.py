@@ -1,0 +1,39 @@
+"""The check command's table."""
+
+from typing import Any
+
+from train_procgen.cli.screen import say, show_table
+from train_procgen.errors import RunError
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.settings.training import ComputeConfig
+from train_procgen.storage.record import package_versions
+from train_procgen.training.self_check import RankReport, check
+
+
+def run_check(given: dict[str, Any], world: Ranks) -> None:
+    reports = check(ComputeConfig.pick(given), world)
+    if world.is_root:
+        say("".join(f"{name:<16}{version}\n" for name, version in package_versions().items()))
+        header = ["rank", "host", "threads", "device", "kernel", "precision"]
+        rows = [[str(rank), *_cells(report)] for rank, report in enumerate(reports)]
+        show_table([*header, *reports[0].errors, "steps/s"], rows, text_columns=len(header))
+        say("The errors are relative to TensorFlow's float32 on the CPU.")
+        if wrong := [f"rank {n}: {', '.join(r.failed)}" for n, r in enumerate(reports) if r.failed]:
+            raise RunError(
+                f"these do not agree with the CPU, so do not train on them: {'; '.join(wrong)}"
+            )
+        say("All agree.")
+    world.exchange(None)
+
+
+def _cells(report: RankReport) -> list[str]:
+    compute = report.compute
+    return [
+        report.host,
+        f"{compute.threads} of {report.cores}",
+        report.device + (", XLA" if compute.xla else ""),
+        ", ".join(filter(None, (compute.kernel, compute.instructions))),
+        compute.precision,
+        *(f"{error:.1g}{' WRONG' * (n in report.failed)}" for n, error in report.errors.items()),
+        f"{report.speed:,.0f}",
+    ]

@@ -1,0 +1,132 @@
+"""Makes and checks the algorithm and the add-ons that a run's settings name.
+
+None of this loads TensorFlow, unless a user's own module does.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from train_procgen.envs.factory import make_env, spaces_of
+from train_procgen.envs.vec_env import EpisodeMonitor, VecEnv, wrapped
+from train_procgen.errors import UsageError
+from train_procgen.methods.base import Addon, Algorithm, Part, key_of
+from train_procgen.methods.level_replay import LevelReplay
+from train_procgen.methods.regularizers import Regularizers
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.evaluation import (
+    AgentConfig,
+    DropoutConfig,
+    EvaluateConfig,
+    RenderConfig,
+)
+from train_procgen.settings.network import Spaces
+from train_procgen.settings.options import options_of
+from train_procgen.settings.resolve import part_fields
+from train_procgen.settings.spec import RunSpec
+from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.user_code import UserCode
+
+_GROUPS = (TrainConfig, AgentConfig, EvaluateConfig, DropoutConfig, RenderConfig)
+# An option becomes a flag, a keyword and an attribute, so it cannot have any of these names.
+_TAKEN = {
+    *(name for group in _GROUPS for name in group.names()),
+    *("total_timesteps", "global_envs", "help", "paths", "env", "comm"),
+    *("config", "state", "env_state", "rng", "buffer", *dir(Algorithm), *dir(Addon)),
+}
+_NEEDS = ("next_obs", "level_seeds", "seeds")
+
+
+@dataclass(frozen=True)
+class Method:
+    algorithm: Algorithm
+    addons: tuple[Addon, ...]
+
+    @property
+    def parts(self) -> list[Part]:
+        """The add-ons come first, as the algorithm's learners include their losses."""
+        return [*self.addons, self.algorithm]
+
+    def needs(self, *, is_learner: bool = True) -> set[str]:
+        """The optional entries that a rank's batches must have. Test workers run no add-on."""
+        parts = self.parts if is_learner else [self.algorithm]
+        return {entry for part in parts for entry in part.needs}
+
+
+def make_method(spec: RunSpec, spaces: Spaces) -> Method:
+    """Make and check a run's parts for an environment with these `spaces`. None is set up yet."""
+    config = spec.config
+    algorithm = _make_part(spec.code, "algorithm", config.algorithm, config, spec.defaults)
+    addons: list[Addon] = [LevelReplay(config)] if config.curriculum == "plr" else []
+    addons += [_make_part(spec.code, "addon", n, config, spec.defaults) for n in config.addon or ()]
+    if config.regularizer:
+        addons.append(Regularizers(config, spec.code, spaces))
+    if len({key_of(addon) for addon in addons}) < len(addons):
+        raise UsageError("two add-ons have the same class name: rename one of them")
+    return Method(algorithm, tuple(addons))
+
+
+def evaluation_addons(stored: Mapping[str, Any], code: UserCode) -> dict[str, type[Addon]]:
+    """The named add-ons that wrap evaluation: in the run's order, with any others outermost."""
+    kinds = {name: code.part("addon", name) for name in code.names("addon")}
+    ordered = [*(stored.get("evaluation_addons") or ()), *kinds]
+    return {name: kinds[name] for name in ordered if name in kinds and kinds[name].wraps_evaluation}
+
+
+def make_evaluation_addons(
+    stored: Mapping[str, Any], code: UserCode, given: Mapping[str, Any]
+) -> list[Addon]:
+    """Make those add-ons. The options that are `given` override those of the stored run."""
+    if not (kinds := list(evaluation_addons(stored, code).values())):
+        return []
+    options = dict(stored.get("part_options") or {})
+    options |= {name: given[name] for name in part_fields(kinds) if name in given}
+    config = TrainConfig.pick({**stored, "part_options": options})
+    return [_with_free_names(kind)(config) for kind in kinds]
+
+
+def wrappers_of(
+    addons: Sequence[Addon], stream: Callable[[str], np.random.Generator], *, evaluating: bool
+) -> list[Callable[[VecEnv], VecEnv]]:
+    """The add-ons' wrappers, innermost first. `stream` gives each a random stream by its name."""
+    chosen = [addon for addon in addons if addon.wraps_evaluation or not evaluating]
+    return [partial(addon.wrap_env, rng=stream(key_of(addon))) for addon in chosen]
+
+
+def wrapped_spaces(source: EnvConfig | VecEnv, addons: Sequence[Addon]) -> Spaces:
+    """The spaces that the network sees. Only a wrapper that evaluation has too may change them."""
+    wrappers = wrappers_of(addons, lambda _: np.random.default_rng(0), evaluating=True)
+    if not isinstance(source, EnvConfig):
+        return wrapped(EpisodeMonitor(source), wrappers).spaces if wrappers else source.spaces
+    spaces = spaces_of(source, render=getattr(source, "video_best", False))
+    if not wrappers:
+        return spaces
+    with closing(make_env(source, len(source.games), 0)) as env:
+        return wrapped_spaces(env, addons)
+
+
+def _with_free_names(kind: Any) -> Any:
+    for name in sorted(options_of(kind).keys() & _TAKEN):
+        raise UsageError(f"the option {name} of {kind.__name__} is taken: rename it")
+    return kind
+
+
+def _make_part(
+    code: UserCode, flag: str, name: str, config: TrainConfig, defaults: Mapping[str, Any]
+) -> Any:
+    part, typed = _with_free_names(code.part(flag, name))(config), f"--{flag} {name}"
+    for entry in {*part.needs} - {*_NEEDS}:
+        raise UsageError(f"{typed} needs {entry!r}, which is not one of {', '.join(_NEEDS)}")
+    for setting in part.unsupported:
+        value = getattr(config, setting)
+        if value != defaults.get(setting, getattr(TrainConfig, setting)):
+            raise UsageError(f"--{setting} {value} is not allowed with {typed}")
+    try:
+        part.check()
+    except ValueError as error:
+        raise UsageError(f"{typed} is not allowed: {error}") from None
+    return part

@@ -1,0 +1,186 @@
+"""Describes a launch: first as data for config.json, and from that in words for the user."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from train_procgen.core.learner import MAIN_LEARNER
+from train_procgen.networks.compute import CPU, Compute, has_threaded_operations, why_not_native
+from train_procgen.settings.level_history import History, why_none_is_unseen
+from train_procgen.settings.network import CONVOLUTIONAL
+from train_procgen.settings.presets import PRESETS, experiment_in
+from train_procgen.settings.resolve import PER_LAUNCH
+from train_procgen.settings.spec import LEARNER, TEST_WORKER, RunSpec
+from train_procgen.settings.training import SCHEDULED
+from train_procgen.storage.folder import RunFolder
+from train_procgen.storage.record import Inexact, Launch, package_versions
+from train_procgen.storage.weights import ASSUMED_NETWORK, is_network_assumed
+from train_procgen.training.start import Start
+from train_procgen.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+_HARDWARE = ("device", "precision", "threads", "microbatch_size", "xla", "kernel", "instructions")
+_CAUSES = {
+    "threads per operation": "TensorFlow's threads per operation change from {before} to {after}",
+    "gpu": "a GPU's kernels need not repeat bit for bit",
+    "ranks": "the run had {before} rank(s); its global batch and budget are kept, and its "
+    "episodes restart",
+    "generated assets": "Procgen cannot save games with use_generated_assets, so episodes restart",
+    "environment": "the environment does not repeat an episode from its seed and actions",
+    "buffer": "the algorithm's buffer of rollouts starts empty",
+    "buffer replay": "the environment or its wrappers did not repeat the buffer's rollouts",
+    "random streams": "the checkpoint lacks some of the random streams",
+    "schedule": "the linear schedule now ends at the new budget, and so jumps back up",
+}
+
+
+def describe_launch(
+    start: Start, trainer: Trainer, trained_on: History, folder: RunFolder | None
+) -> tuple[Launch, list[str], list[str]]:
+    """Return the launch's record, and the remarks and warnings to show. All ranks call this."""
+    spec, worker = start.spec, trainer.agent.worker
+    compute, config = worker.policy.compute, spec.config
+    measures_a_gap = config.eval_interval or TEST_WORKER in spec.roles
+    has_held_out_levels = measures_a_gap and config.num_levels and spec.knows_game
+    why_seen = why_none_is_unseen(trained_on, config) if has_held_out_levels else None
+    launch = Launch(
+        time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        from_update=start.done,
+        roles=spec.roles,
+        **{name: getattr(config, name) for name in PER_LAUNCH},
+        **vars(compute),
+        threaded_operations=has_threaded_operations(compute),
+        versions=package_versions(),
+        test_levels_not_unseen=why_seen,
+    )
+    on_any_rank = [each for own in worker.group.world.exchange(trainer.inexact) for each in own]
+    launch = replace(launch, inexact=(*_changes(start, launch), *dict.fromkeys(on_any_rank)))
+    remarks = [*_remarks_on_settings(spec), *_remarks_on_start(start, trainer, launch)]
+    warnings = [*idle_flag_warnings(spec), *_warnings(start, launch, folder)]
+    notes = (*remarks, *(f"warning: {warning}" for warning in warnings))
+    return replace(launch, notes=notes), remarks, warnings
+
+
+def show_summary(spec: RunSpec, compute: Compute, remarks: list[str], warnings: list[str]) -> None:
+    config = spec.config
+    lines = {"game": config.title, "levels": config.levels_in_words} if spec.knows_game else {}
+    lines |= {
+        "method": ", ".join([config.algorithm, *(config.addon or ())]),
+        "network": config.network,
+        "ranks": f"{spec.learners} learner(s), {spec.roles.count(TEST_WORKER)} test worker(s)",
+        "global batch": f"{spec.global_batch:,} = {spec.learners} x {config.num_envs} "
+        f"environments x {config.nsteps} steps, for {spec.updates:,} update(s)",
+        "precision": compute.precision,
+        "device": compute.describe(),
+        "kernel": ", ".join(filter(None, (compute.kernel, compute.instructions))),
+        "seed": str(config.seed),
+        "folder": config.log_dir or "none",
+    }
+    log.info("\n".join([*(f"{name:<14}{text}" for name, text in lines.items()), *remarks]))
+    for warning in warnings:
+        log.warning(warning)
+
+
+def idle_flag_warnings(spec: RunSpec) -> Iterator[str]:
+    """Warn of the flags that have no effect."""
+    config, interval = spec.config, spec.config.test_worker_interval
+    if "test_worker_interval" in spec.chosen and interval and TEST_WORKER not in spec.roles:
+        yield f"--test_worker_interval {interval} gives no test worker on {len(spec.roles)} rank(s)"
+    for name in ("plr_temperature", "plr_staleness") if config.curriculum != "plr" else ():
+        if getattr(config, name) != getattr(type(config), name):
+            yield f"--{name} has no effect without --curriculum plr"
+    if config.start_level and not config.num_levels:
+        yield f"Procgen ignores --start_level {config.start_level} with unlimited levels"
+
+
+def _changes(start: Start, now: Launch) -> Iterator[Inexact]:
+    """What has changed since the last launch, and makes this resume inexact."""
+    if not (start.record and start.checkpoint and start.done):
+        return
+    before, config = start.record.launches[-1], start.spec.config
+    suits_any_threads = now.kernel == "native" and not now.threaded_operations
+    for name in _HARDWARE:
+        then, value = getattr(before, name), getattr(now, name)
+        if then != value and not (name == "threads" and suits_any_threads):
+            yield Inexact(name, then, value)
+    if before.threaded_operations != now.threaded_operations:
+        counts = ("one", "several") if now.threaded_operations else ("several", "one")
+        yield Inexact("threads per operation", *counts)
+    for package, version in now.versions.items():
+        is_used = package != "gymnasium" or not config.is_procgen
+        if is_used and before.versions.get(package) != version:
+            yield Inexact(package, before.versions.get(package), version)
+    if now.device != CPU:
+        yield Inexact("gpu")
+    saved = start.checkpoint.spec()
+    if config.has_linear_schedule and saved.updates != start.spec.updates:
+        yield Inexact("schedule", saved.global_timesteps, start.spec.global_timesteps)
+
+
+def _remarks_on_settings(spec: RunSpec) -> Iterator[str]:
+    config, preset = spec.config, experiment_in(spec.config.preset)
+    if config.curriculum == "plr":
+        yield (
+            "level replay biases eprewmean toward the levels that it picks: for the return on "
+            "training levels, read eval_train_eprewmean (--eval_interval)"
+        )
+    for name in (name for name in SCHEDULED if name in (config.origin or {})):
+        yield f"{name} follows a function, and only its first value is recorded"
+    if preset:
+        yield (
+            f"preset {preset} is divided into {spec.learners} x {config.num_envs} environments and "
+            f"{spec.learners} x {config.timesteps_per_proc:,} steps"
+        )
+    elif spec.knows_game and config.is_procgen and config.distribution_mode == "hard":
+        name = "hard-500" if config.num_levels else "hard-all"
+        if spec.global_envs < (papers := PRESETS[name].global_envs):
+            yield (
+                f"the paper trains hard mode on {papers} environments, and {spec.global_envs} "
+                f"score far lower: --preset {name} has the paper's batch on any number of ranks"
+            )
+
+
+def _remarks_on_start(start: Start, trainer: Trainer, launch: Launch) -> Iterator[str]:
+    config, updates = start.spec.config, start.spec.updates
+    if start.record and updates > start.record.spec.updates:
+        yield f"the budget grows from {start.record.spec.updates} to {updates} updates"
+    if start.done:
+        yield f"resuming after update {start.done}"
+    elif start.record:
+        yield "the run has no whole checkpoint, so it starts afresh"
+    if start.checkpoint and not start.done:
+        has_state = trainer.agent.learners[MAIN_LEARNER].optimizer.export_state()["step"]
+        yield f"starting from {start.path}, with {'its' if has_state else 'a new'} optimizer state"
+    if start.network.spaces != start.spaces:
+        yield f"observations of {start.spaces.obs_shape} are read as [channel, height, width]"
+    is_chosen = launch.xla or config.kernel != "auto" or config.precision == "bfloat16"
+    is_slower = start.network.trunk in CONVOLUTIONAL and launch.kernel != "native"
+    if is_slower and not is_chosen:
+        why = why_not_native(config, start.network)
+        yield f"this run is on the slower path, without the native kernel: {why}"
+    if launch.threaded_operations:
+        yield "TensorFlow was started with several threads per operation, which round differently"
+
+
+def _warnings(start: Start, launch: Launch, folder: RunFolder | None) -> Iterator[str]:
+    game = start.spec.config.env_name
+    if start.checkpoint and not start.done:
+        if is_network_assumed(start.checkpoint):
+            yield ASSUMED_NETWORK
+        former = start.checkpoint.settings.get("env_name")
+        if start.spec.knows_game and "env_name" not in start.spec.chosen and former != game:
+            known = f"was trained on {former}" if former else "does not record its game"
+            yield f"{start.path} {known}, and without --env_name this run plays {game}"
+    if folder and start.done and len(folder.read_logs(start.done)[LEARNER]) < start.done:
+        yield "rows are missing from the log, and stay missing"
+    if launch.inexact:
+        reasons = (
+            _CAUSES.get(reason.cause, "{cause} changes from {before} to {after}").format(
+                **vars(reason)
+            )
+            for reason in launch.inexact
+        )
+        yield f"this resume is not exact: {'; '.join(reasons)}"
+    if launch.test_levels_not_unseen:
+        yield f"this run's test levels may not be unseen: {launch.test_levels_not_unseen}"
