@@ -1,4 +1,4 @@
-"""IMPALA with batch normalisation after each convolution: --network batch_norm:trunk"""
+"""IMPALA with batch normalization after each convolution: --network batch_norm:trunk"""
 
 import keras
 from keras import layers
@@ -6,7 +6,7 @@ from keras import layers
 
 def convolution(x, depth):
     x = layers.Conv2D(depth, 3, padding="same", use_bias=False)(x)
-    return layers.BatchNormalization(momentum=0.9)(x)  # an update has only 24 steps
+    return layers.BatchNormalization(momentum=0.9)(x)  # an update has only 24 optimizer steps
 
 
 def trunk():
@@ -21,5 +21,5 @@ def trunk():
     return keras.Model(frames, layers.Dense(256, activation="relu")(x))
 
 
-# Train with each batch's own statistics, and update the running ones that acting uses.
+# Batch normalization needs training mode, so force it even under --training_mode false.
 trunk.training_mode = True

@@ -1,7 +1,7 @@
 """An inverse-dynamics head: --addon inverse_dynamics:InverseDynamics
 
-From the features of two consecutive frames, the head predicts the action between them. Its loss
-also trains the policy's trunk, toward features of what the agent controls.
+From the features of two consecutive frames, the head predicts the action between them. The head's
+loss also trains the policy's trunk, which learns features of what the agent can control.
 """
 
 import keras
@@ -24,5 +24,5 @@ class InverseDynamics(Addon):
         following = outputs.forward(batch["next_obs"])
         logits = self.head(tf.concat([outputs.latent, following.latent], axis=1))
         error = tf.nn.sparse_softmax_cross_entropy_with_logits(batch["actions"], logits)
-        error = tf.where(batch["dones"], 0.0, error)  # there, the next frame is of another level
+        error = tf.where(batch["dones"], 0.0, error)  # after a done, next_obs is a new episode
         return {"loss": self.inverse_coef * error, "inverse_dynamics": error}

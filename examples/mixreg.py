@@ -1,6 +1,7 @@
 """Mixture regularization (Wang et al., arXiv 2010.10814): --addon mixreg:MixReg
 
-Each sample of a minibatch is blended with another. It keeps the action of the heavier of the two.
+Each sample of a minibatch is blended with another sample. The blend keeps the action of the
+sample that has the larger weight.
 """
 
 import numpy as np
@@ -9,8 +10,8 @@ from train_procgen import Addon, option
 
 
 class MixReg(Addon):
-    mixreg_alpha = option(0.2, "the blend's weights come from Beta(alpha, alpha)", low=1e-6)
-    unsupported = ("lstm", "dropout")  # a blend has neither a history nor a mask of its own
+    mixreg_alpha = option(0.2, "blending weights are drawn from Beta(alpha, alpha)", low=1e-6)
+    unsupported = ("lstm", "dropout")  # a blended sample has no LSTM state or dropout mask
 
     def transform(self, minibatch, rng):
         count = len(minibatch["actions"])

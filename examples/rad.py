@@ -1,7 +1,7 @@
 """Colour cutout, as in RAD (Laskin et al., arXiv 2004.14990): --addon rad:RAD
 
-Each environment gets a rectangle of one colour, drawn anew for each rollout. The agent acts and
-trains on the altered frames. Test workers and evaluation see the frames as they are.
+A rectangle of one colour covers part of each environment's frames, and changes with each rollout.
+The agent acts and trains on the altered frames. Test workers and evaluation see unaltered frames.
 """
 
 from train_procgen import Addon, EnvWrapper

@@ -1,7 +1,7 @@
 """Random network distillation (Burda et al., arXiv 1810.12894), simplified: --addon rnd:RND
 
-A predictor learns to match a fixed random network. Its error on the next frame is added to the
-reward. Unlike the paper's agent, this one has a single value head for both kinds of reward.
+A predictor learns to match a fixed random network. The prediction error on the next frame is added
+to the reward. Unlike in the paper, one value head covers both intrinsic and extrinsic rewards.
 """
 
 import keras
@@ -45,7 +45,7 @@ class RND(Addon):
 
     def rewards(self, rollout):
         errors = self.errors_of(rollout)
-        if "scale" not in self.state:  # all learners take the same one, from the first rollout
+        if "scale" not in self.state:  # set in the first rollout, and equal on all learners
             self.state["scale"] = float(np.mean(self.gather(errors.mean())))
         self.bonus = self.rnd_coef * errors / self.state["scale"]
         return rollout["rewards"] + self.bonus

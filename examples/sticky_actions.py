@@ -1,18 +1,18 @@
 """Sticky actions (Machado et al., arXiv 1709.06009): --addon sticky_actions:StickyActions
 
-With some probability, the game takes its previous action again in place of the agent's. That
-changes the task, so test workers and evaluation play with it too.
+With some probability, the game repeats the previous action instead of taking the agent's action.
+That changes the task, so test workers and evaluation use sticky actions too.
 """
 
 import numpy as np
 
 from train_procgen import Addon, EnvWrapper, option
 
-NO_ACTION = -1  # at an episode's start, there is none to repeat
+NO_ACTION = -1  # at an episode's start, there is no action to repeat
 
 
 class StickyActions(Addon):
-    sticky_probability = option(0.25, "how often the previous action is repeated", low=0, high=1)
+    sticky_probability = option(0.25, "the probability of repeating the last action", low=0, high=1)
     wraps_evaluation = True
 
     def wrap_env(self, env, rng):

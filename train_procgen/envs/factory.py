@@ -1,6 +1,6 @@
 """Makes a `VecEnv` from settings, or from an environment that a user made.
 
-Gymnasium is imported only where it is needed, as it is slow to load.
+Gymnasium is imported only where it is needed, because it is slow to load.
 """
 
 from contextlib import closing
@@ -13,7 +13,8 @@ from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.network import Spaces
 from train_procgen.settings.user_code import make_findable
 
-# These change nothing that an agent sees, or nothing that the environment's options do not say.
+# Wrappers that `describe_origin` leaves out: they have no effect on the agent, or the environment's
+# options already describe their effect.
 _PLUMBING = (
     *("ToBaselinesVecEnv", "SyncVectorEnv", "OrderEnforcing", "PassiveEnvChecker", "TimeLimit"),
 )
@@ -32,7 +33,7 @@ def make_env(
 
 
 def spaces_of(config: EnvConfig, *, render: bool = False) -> Spaces:
-    """The environment's spaces. One that cannot be made or, if asked, rendered is refused."""
+    """Return the environment's spaces. Refuse it if it cannot be made, or fails to `render`."""
     if config.is_procgen:
         return Spaces()
     with closing(make_env(config, 1, 0, render=render)) as env:
@@ -42,7 +43,7 @@ def spaces_of(config: EnvConfig, *, render: bool = False) -> Spaces:
 
 
 def adapt(env: Any, seed: int | None = None, argument: str = "env") -> VecEnv:
-    """Adapt a user's environment. `seed` is for Gymnasium's resets."""
+    """Wrap a user's environment as a `VecEnv`. `seed` seeds a Gymnasium environment's resets."""
     if type(env).__name__ == "ToBaselinesVecEnv":  # a bare ProcgenEnv, whose reset does nothing
         env = env.env
     if hasattr(env, "observe") and hasattr(env, "act"):
@@ -60,11 +61,11 @@ def adapt(env: Any, seed: int | None = None, argument: str = "env") -> VecEnv:
 
 
 def describe_origin(env: Any) -> dict[str, Any]:
-    """Name a user's environment, its options and its wrappers, which tell experiments apart."""
+    """Describe a user's environment, options and wrappers, to tell experiments apart."""
     layers: list[Any] = []
     while env is not None and len(layers) < 100:
         layers.append(env)
-        own = getattr(env, "__dict__", {})  # a wrapper would pass `getattr` on
+        own = getattr(env, "__dict__", {})  # `getattr` would be forwarded to the inner environment
         env = own.get("env") or own.get("venv") or next(iter(own.get("envs") or ()), None)
     *wrappers, core = (type(layer).__name__ for layer in layers)
     specs = [layer.spec for layer in layers if hasattr(getattr(layer, "spec", None), "kwargs")]

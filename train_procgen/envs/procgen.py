@@ -1,4 +1,4 @@
-"""Procgen as a `VecEnv`: made from checked settings, or adapted from what a user made."""
+"""Procgen as a `VecEnv`: made from checked settings, or adapted from a user's environment."""
 
 import io
 from contextlib import closing, redirect_stderr
@@ -24,8 +24,8 @@ class Gym3Env(VecEnv):
     def __init__(self, env: Any, *, can_save: bool = False) -> None:
         self.env, self._can_save = env, can_save
         self._obs = _frames(env.observe()[1])
-        # gym3 closes an environment when it is collected, and cffi takes a lock to look that
-        # function up. A collection during another lookup would deadlock, so look it up now.
+        # gym3 calls libenv_close when an environment is garbage-collected, and cffi takes a lock to
+        # look a function up. A collection during another lookup would deadlock, so look it up now.
         getattr(getattr(env, "_c_lib", None), "libenv_close", None)
 
     @property
@@ -52,7 +52,7 @@ class Gym3Env(VecEnv):
         return np.array([info["level_seed"] for info in self.env.get_info()])
 
     def set_level(self, index: int, level: EnvConfig) -> None:
-        """This overwrites Procgen's own record of that environment's last reward and level."""
+        """Restart environment `index` on `level`. Procgen loses its last reward and level seed."""
         if not hasattr(self.env, "call_c_func"):
             super().set_level(index, level)
         with closing(make_procgen(level, 1, 0)) as source:
@@ -62,7 +62,7 @@ class Gym3Env(VecEnv):
 
     @property
     def has_time_limit(self) -> bool:
-        return not self._settings.get("use_sequential_levels")  # only each level has one
+        return not self._settings.get("use_sequential_levels")  # the limit is then per level
 
     def won(self) -> bool | None:
         if not self.has_time_limit:  # an episode of sequential levels always ends in a loss
@@ -79,7 +79,7 @@ class Gym3Env(VecEnv):
 
     def restore_state(self, state: list[Array]) -> None:
         self.env.set_state([each.tobytes() for each in state])
-        self._obs = _frames(self.env.observe()[1])  # its reward was counted before the save
+        self._obs = _frames(self.env.observe()[1])  # this reward was counted before the save
 
     def close(self) -> None:
         self.env.close()
@@ -108,17 +108,17 @@ class BaselinesEnv(VecEnv):
 def make_procgen(
     config: EnvConfig, num_envs: int, seed: int, *, threads: int = 1, render: bool = False
 ) -> Gym3Env:
-    """With `render`, each step also draws a 512 x 512 picture, which is ten times slower."""
+    """Make Procgen games. `render` also draws 512 x 512 frames, which is ten times slower."""
     options = EnvConfig.pick(vars(config)).as_dict()
-    if config.distribution_mode == "exploration":  # Procgen refuses them even when they are 0
+    if config.distribution_mode == "exploration":  # Procgen refuses these options, even as 0
         del options["num_levels"], options["start_level"]
     try:
         with quietly(), redirect_stderr(io.StringIO()):  # gym prints a notice as it loads
             import procgen
     except ModuleNotFoundError as error:
         raise RunError(
-            f"Procgen is not installed ({error}). It has no wheel for this platform: build it "
-            "from source, as github.com/openai/procgen describes"
+            f"Procgen is not installed ({error}). There is no wheel for this platform: build "
+            "Procgen from source, as github.com/openai/procgen describes"
         ) from error
     try:
         env = procgen.ProcgenGym3Env(
@@ -137,7 +137,7 @@ def make_procgen(
 
 
 def settings_of(env: Any) -> dict[str, Any]:
-    """The options that a Procgen environment was made with. Other environments have none."""
+    """Return the options that a Procgen environment was made with, or {} for any other."""
     while not hasattr(env, "options") and hasattr(env, "env"):
         env = env.env
     options = getattr(env, "options", {})

@@ -1,7 +1,7 @@
 """Steps many single episodes of Procgen as one batch, on several threads.
 
-Each episode is a `PooledGame`, which behaves as an environment of its own would. Its state is
-moved into a slot of the batch, and to another when the batch grows or shrinks.
+Each episode is a `PooledGame`, which behaves like a separate environment. The game's state is
+loaded into a slot of the batch, and moved to another slot when the batch grows or shrinks.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ from train_procgen.settings.network import Spaces
 
 
 class PooledGame(VecEnv):
-    """One game on the single level that `config` describes. `ProcgenPool.step` moves it on."""
+    """One game on the single level that `config` describes. `ProcgenPool.step` advances it."""
 
     def __init__(self, config: EnvConfig) -> None:
         self.config, self._level = config, config.levels.start
@@ -40,7 +40,7 @@ class PooledGame(VecEnv):
         self._step, self._slot = step, slot
 
     def step(self, actions: Array) -> tuple[Array, Array]:
-        """Show the outcome of the step that the pool has taken with these actions."""
+        """Return the reward and done of the step that the pool has already taken."""
         assert self._step is not None
         own = slice(self._slot, self._slot + 1)
         self._obs = self._step.obs[own]
@@ -55,7 +55,11 @@ class PooledGame(VecEnv):
 
     @staticmethod
     def can_play(config: EnvConfig) -> bool:
-        """Procgen cannot move a game with generated assets, and sequential levels change level."""
+        """Whether the pool can play these games.
+
+        Procgen cannot copy the state of a game with generated assets, and with sequential levels
+        an episode does not stay on one level.
+        """
         return config.is_procgen and not (
             config.use_generated_assets or config.use_sequential_levels
         )
@@ -72,14 +76,14 @@ class _Step:
 
 
 class ProcgenPool:
-    """It keeps a batch for each title, as a slot cannot change its title."""
+    """Keeps one batch for each `env_name`, because a slot cannot change to another game."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._batches: dict[str, tuple[Gym3Env, dict[PooledGame, int]]] = {}
 
     def step(self, games: Sequence[PooledGame], actions: Array) -> None:
-        """Step all `games`. One that is left out is over, and gives up its slot."""
+        """Step all `games`. A game that is left out counts as finished, and loses its slot."""
         by_title = defaultdict(list)
         for index, game in enumerate(games):
             by_title[game.config.env_name].append(index)
@@ -105,7 +109,7 @@ class ProcgenPool:
                 states = env.env.get_state()
                 for game, slot in slots.items():
                     game.state = states[slot]
-                count += count // 4 if count > env.num_envs else 0  # so that it seldom grows
+                count += count // 4 if count > env.num_envs else 0  # spare slots, to grow rarely
                 env.close()
             env, slots = make_procgen(config, count, 0, threads=min(self._threads, count // 8)), {}
         free = iter(set(range(env.num_envs)) - set(slots.values()))

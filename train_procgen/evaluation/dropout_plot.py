@@ -12,15 +12,15 @@ _COLOURS = {"off": "0.35", "on": "tab:orange", "averaged": "tab:blue"}
 
 
 def plot_dropout(comparisons: Sequence[Sequence[Entry]], path: Path, file_format: str) -> None:
-    """A row of panels per checkpoint. Each comparison starts with its row for dropout off."""
+    """Draw a row of panels per checkpoint. Each comparison's first entry is for dropout off."""
     figure = Figure(figsize=(13, 3.5 * len(comparisons)), layout="constrained")
     strips = figure.subfigures(len(comparisons), 1, squeeze=False)[:, 0]
     for strip, results in zip(strips, comparisons, strict=True):
         off = results[0]
-        title = f"{off['checkpoint']}: {off['env_name']}, {off['episodes']} episodes a point"
+        title = f"{off['checkpoint']}: {off['env_name']}, {off['episodes']} episodes per point"
         strip.suptitle(title, parse_math=False)
         returns, differences, actions, values = strip.subplots(1, 4, sharex=True)
-        spread = 0.02 * max(entry["rate"] for entry in results)  # keeps the bars apart
+        spread = 0.02 * max(entry["rate"] for entry in results)  # keeps error bars apart
         for name, shift in (("off", 0.0), ("on", -spread), ("averaged", spread)):
             for index, entry in enumerate(e for e in results if e["dropout"] == name):
                 label = f"averaged over {entry['samples']}" if name == "averaged" else name
@@ -36,12 +36,12 @@ def plot_dropout(comparisons: Sequence[Sequence[Entry]], path: Path, file_format
         strip.legend(*returns.get_legend_handles_labels(), loc="outside lower left", ncols=3)
         for axes, heading in (
             (returns, "mean return, 95% interval"),
-            (differences, "paired difference from off"),
+            (differences, "paired difference from dropout off"),
             (actions, "pairs of masks that disagree on the action"),
-            (values, "deviation of the value over masks"),
+            (values, "standard deviation of the value over masks"),
         ):
             axes.set_title(heading, fontsize="medium")
-            axes.set_xlabel("share dropped")
+            axes.set_xlabel("dropout rate")
             axes.grid(alpha=0.3)
     figure.savefig(path, format=file_format, dpi=120)
 

@@ -20,7 +20,7 @@ def encode(pictures: Iterator[Array], path: Path, *, gif: bool) -> int:
     height, width, _ = first.shape
     frames = _frames(chain([first], pictures))
     options = {} if gif else {"movflags": "+faststart"}  # lets a browser play while it loads
-    # FFmpeg would take a relative path with a colon in it for a protocol.
+    # FFmpeg would read a relative path that contains a colon as a protocol.
     with av.open(str(path.absolute()), "w", "gif" if gif else "mp4", options=options) as container:
         stream: Any = container.add_stream("gif" if gif else "libx264", rate=FRAMES_PER_SECOND)
         stream.width, stream.height = width, height
@@ -43,7 +43,7 @@ def _frames(pictures: Iterable[Array]) -> Iterator[av.VideoFrame]:
 
 
 def _with_palettes(frames: Iterable[av.VideoFrame], width: int, height: int) -> Iterator[Any]:
-    """Give each frame its own palette. A shared one would need the whole video in memory."""
+    """Give each frame its own palette. A shared palette would need the whole video in memory."""
     graph = av.filter.Graph()
     source = graph.add_buffer(width=width, height=height, format="rgb24", time_base=_TICK)
     split, make = graph.add("split"), graph.add("palettegen", "stats_mode=single")

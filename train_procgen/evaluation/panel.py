@@ -1,4 +1,4 @@
-"""Draws what goes beside and on top of the game in a video."""
+"""Draws a video's side panel, and the captions of a grid of episodes."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -18,7 +18,7 @@ _BLUE, _ORANGE = (86, 160, 235), (245, 166, 60)
 
 class Bar(NamedTuple):
     name: str
-    share: float  # of the full length
+    share: float  # the bar's length, from 0 to 1
     text: str
     taken: bool
 
@@ -35,7 +35,7 @@ def _font(size: int) -> Any:
 
 
 def draw_panel(episode: Episode, obs: Array, values: Sequence[float], bars: list[Bar]) -> Array:
-    """The score so far, what the agent sees, its value over time and its action probabilities."""
+    """Draw the return so far, the observation, the value estimates and the action bars."""
     image = Image.new("RGB", (WIDTH, HEIGHT), _BACK)
     pen = ImageDraw.Draw(image)
     pen.text((_LEFT, 12), episode.game, _TEXT, _font(20))
@@ -75,7 +75,7 @@ def _draw_actions(pen: ImageDraw.ImageDraw, bars: list[Bar], top: int) -> None:
 
 
 def draw_cell(picture: Array, side: int, episode: Episode | None, *, done: bool) -> Array:
-    """One cell of a grid. It is dimmed once its episode is over, and captioned if that is given."""
+    """Draw one cell of a grid: dimmed if `done`, and captioned if `episode` is given."""
     image = Image.fromarray(picture).resize((side, side), Image.Resampling.BOX)
     if done:
         image = image.point(lambda level: level // 2)

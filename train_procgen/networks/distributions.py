@@ -1,7 +1,7 @@
 """Distributions over actions.
 
 An instance is a batch of distributions inside a loss, and its methods return one number per sample.
-Sampling is done in NumPy, whose random streams can be saved, so those methods are static.
+Sampling is done in NumPy, whose random streams can be saved. The NumPy methods are static.
 `sample` takes its random numbers from `draw_noise`, so that each row can have a stream of its own.
 """
 
@@ -55,7 +55,7 @@ class Categorical:
 
 
 class Gaussian:
-    """A diagonal Gaussian. A row of logits holds the means, then the log deviations."""
+    """A diagonal Gaussian. A row of logits holds the means, then the log standard deviations."""
 
     def __init__(self, logits: tf.Tensor) -> None:
         self._means, self._log_stds = tf.split(logits, 2, axis=1)

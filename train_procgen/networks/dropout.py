@@ -1,7 +1,7 @@
 """Dropout whose masks are a pure function of a small key per sample.
 
 A sample's mask depends on nothing else: not on its place in a batch, the batch's size, the kernel
-or the device. Keeping the key is therefore enough to replay the mask.
+or the device. Storing the key is therefore enough to regenerate the mask.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ NO_DROPOUT = np.array([1, 0, -_HALF], np.int32)
 
 
 def draw_keys(rng: np.random.Generator, count: int, rate: float) -> Array:
-    """The keys of `count` independent masks that drop a share `rate` of the elements."""
+    """The keys of `count` independent masks that each drop a fraction `rate` of the elements."""
     keys = rng.integers(-_HALF, _HALF, (count, KEY_SIZE), dtype=np.int32)
     keys[:, 0] |= 1
     keys[:, 2] = int(rate * 2**32) - _HALF
@@ -27,16 +27,17 @@ def draw_keys(rng: np.random.Generator, count: int, rate: float) -> Array:
 
 
 def labels_at(place: int, shape: Sequence[int]) -> Array:
-    """The fixed random label of each of a sample's activations at one place in the network."""
+    """Return a fixed random int32 label for each activation of the dropout layer `place`."""
     source = np.random.RandomState(place)  # the one generator whose stream NumPy never changes
     return source.randint(-_HALF, _HALF, tuple(shape), dtype=np.int32)
 
 
 def drop(x: tf.Tensor, keys: tf.Tensor, place: int) -> tf.Tensor:
-    """Zero elements of `x`, the activations at one `place` in the network, and scale the rest.
+    """Apply dropout to `x`, [sample, height, width, channel], with `keys` of [sample, 3].
 
-    Each element has a fixed random label. Salting it and multiplying by an odd number, modulo
-    2^32, is a multiply-shift hash: uniform over the keys, and far cheaper than a generator.
+    `place` numbers the dropout layer. Each element has a fixed random label, which is XORed with
+    the key's salt and multiplied by its odd multiplier, modulo 2^32. That multiply-shift hash is
+    uniform over the keys, and far cheaper than a random number generator.
     """
     labels = labels_at(place, x.shape[1:])
     multiplier, salt, threshold = (tf.reshape(keys[:, i], [-1, 1, 1, 1]) for i in range(KEY_SIZE))

@@ -1,6 +1,6 @@
 """The convolutional trunk of IMPALA (Espeholt et al., arXiv 1802.01561), as baselines builds it.
 
-Impoola (Trumpp et al., arXiv 2503.05546) averages its last feature map over space.
+Impoola (Trumpp et al., arXiv 2503.05546) adds global average pooling of the last feature map.
 """
 
 from __future__ import annotations
@@ -24,9 +24,10 @@ def convolutions(
     dropout_keys: tf.Tensor | None,
     first_place: int = 0,
 ) -> tf.Tensor:
-    """IMPALA's stages, in the type of `weights`: each layer's kernel and then its bias.
+    """Apply IMPALA's stages to `obs`, [sample, height, width, channel], in the dtype of `weights`.
 
-    This is the definition. The C kernel computes the same, and is tested against it.
+    `weights` has each layer's kernel and then its bias. This function is the reference
+    implementation: the C kernel computes the same result, and is tested against it.
     """
 
     def convolve(x: tf.Tensor, layer: int) -> tf.Tensor:
@@ -47,7 +48,7 @@ def convolutions(
 
 
 class Impala:
-    """Two trunks with different values of `first_place` get different dropout masks."""
+    """The IMPALA or Impoola trunk. Trunks with different `first_place` get different dropout."""
 
     def __init__(
         self, spec: NetworkSpec, compute: Compute, rng: np.random.Generator, first_place: int = 0
@@ -63,7 +64,7 @@ class Impala:
         self._native = NativeConvolutions(path, convolutions) if path else None
 
     def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None, portable: bool) -> tf.Tensor:
-        """With `portable`, it uses TensorFlow's operations only, whatever the run's kernel."""
+        """Return the features, [sample, latent]. With `portable`, never use the C kernel."""
         *stages, kernel, bias = map(tf.convert_to_tensor, self.variables.values())
         if self._native and not portable:
             x = self._native(obs, stages, dropout_keys, self._first_place)

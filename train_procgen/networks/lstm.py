@@ -1,4 +1,4 @@
-"""baselines' LSTM. A state is [2 x units]: the cell, then the hidden values."""
+"""The LSTM of OpenAI Baselines. A state is [2 * units]: the cell state, then the hidden state."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from train_procgen.runtime.backend import tf
 def run_lstm(
     variables: Mapping[str, tf.Variable], x: tf.Tensor, states: tf.Tensor, masks: tf.Tensor | None
 ) -> tf.Tensor:
-    """Return the state after each row of `x`.
+    """Return the state after each row of `x`, as [sample, 2 * units].
 
     `x` holds one sequence for each row of `states`, back to back. The state is zeroed before the
     rows whose mask is 1. Without `masks`, each sequence is a single step.

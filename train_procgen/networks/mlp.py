@@ -1,4 +1,4 @@
-"""baselines' trunk for vectors: two tanh layers."""
+"""The MLP trunk of OpenAI Baselines: two tanh layers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Mlp:
 
     def __call__(self, obs: tf.Tensor, *_: object) -> tf.Tensor:
         x = tf.reshape(tf.cast(obs, tf.float32), [-1, self.variables["mlp_fc0/w"].shape[0]])
-        if self._has_pixels:  # also if a regularizer or an add-on has made them floats
+        if self._has_pixels:  # even if a regularizer or an add-on has converted them to floats
             x /= 255
         for layer in ("mlp_fc0", "mlp_fc1"):
             x = tf.tanh(tf.matmul(x, self.variables[f"{layer}/w"]) + self.variables[f"{layer}/b"])

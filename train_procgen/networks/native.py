@@ -19,11 +19,11 @@ Definition = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 
 
 class NativeConvolutions:
-    """Computes what `definition`, which is `impala.convolutions`, computes in float32."""
+    """Computes `definition`, which is `impala.convolutions`, in float32 with the C kernel."""
 
     def __init__(self, library_path: str, definition: Callable[..., tf.Tensor]) -> None:
         self._library_path, self._definition = library_path, definition
-        self._trunks: list[NativeTrunk] = []  # the memory of each place in a graph
+        self._trunks: list[NativeTrunk] = []  # the buffers of each call site in a graph
 
     def __call__(
         self,
@@ -61,13 +61,14 @@ class NativeConvolutions:
 
 
 class _Call:
-    """One place in one graph where the kernel runs.
+    """One call site of the C kernel in one graph.
 
-    The activations stay in `trunk` from the forward pass to the backward pass, as TensorFlow would
-    copy them. Each stream has its own graph, and so its own activations.
+    The activations stay in `trunk` from the forward pass to the backward pass, because TensorFlow
+    would copy them. Each thread's stream has its own graph, and so its own activations.
 
-    `definition` computes the same from the frames and the flat weights in TensorFlow's operations.
-    It supplies what the kernel does not: gradients with respect to frames, and second derivatives.
+    `definition` computes the same output from the frames and the flat weights, in TensorFlow's
+    operations. It is used for what the kernel cannot compute: gradients with respect to frames,
+    and second derivatives.
     """
 
     def __init__(self, trunk: NativeTrunk, definition: Definition, output_shape: tuple[int, ...]):
@@ -124,13 +125,13 @@ class _Call:
         self, number: int, upstream: Array, frames: Array, weights: Array, keys: Array | None = None
     ) -> Array:
         with self._lock:
-            if self._kept_pass != number:  # it ran eagerly, or again in a loop
+            if self._kept_pass != number:  # the forward pass was eager, or has run again since
                 self._kept_pass = -1
                 self._trunk.forward(frames, weights, keys, keep=True)
             return self._trunk.backward(upstream)
 
     def _by_definition(self, frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor) -> Any:
-        """The gradients of the frames and of the weights."""
+        """Return the gradients of the frames and of the weights, computed by TensorFlow."""
         frames = tf.cast(frames, tf.float32)
         with tf.GradientTape() as tape:
             tape.watch([frames, weights])

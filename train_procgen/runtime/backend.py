@@ -1,7 +1,8 @@
 """The one place that imports TensorFlow.
 
-`tf` loads it on first use, which takes seconds. So any module can be imported, and any flag
-refused, before that. Some of TensorFlow's settings must be in the environment before it loads.
+Loading TensorFlow takes seconds, so `tf` loads it on first use. Any module can be imported, and a
+bad flag refused, without that wait. This module also sets the environment variables that
+TensorFlow reads when it loads.
 """
 
 import gc
@@ -19,14 +20,15 @@ __all__ = ["lean_call", "load_tensorflow", "quietly", "tf"]
 
 if "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" not in os.environ:
     warnings.warn(
-        "TensorFlow was imported before train_procgen could switch oneDNN on, which on some CPUs "
-        "halves the speed. Import from train_procgen first, or set TF_ENABLE_ONEDNN_OPTS=1.",
+        "TensorFlow was imported before train_procgen could enable oneDNN. Without oneDNN, some "
+        "CPUs run at half the speed. Import from train_procgen first, or set "
+        "TF_ENABLE_ONEDNN_OPTS=1.",
         stacklevel=1,
     )
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow's default depends on the CPU
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # lets ranks share a GPU
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-cuda.prepare()  # now, as a user's module may start TensorFlow before we do
+cuda.prepare()  # at import, because a user's module may start TensorFlow before this package does
 
 
 @contextmanager
@@ -46,11 +48,11 @@ def quietly() -> Iterator[None]:
 
 @cache
 def load_tensorflow() -> Any:
-    # TensorFlow imports Keras if it can, and Keras imports much of SciPy. Those seconds are saved
-    # by hiding Keras here. It still loads when a user's network first needs it.
+    # TensorFlow imports Keras if it can, and Keras imports much of SciPy. Hiding Keras here saves
+    # those seconds. Keras still loads when a user's network first needs it.
     is_hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
     was_collecting = gc.isenabled()
-    gc.disable()  # the import makes no garbage, and searching it for some takes a fifth of its time
+    gc.disable()  # the import makes no garbage, yet the collector would take a fifth of its time
     try:
         with quietly():
             import tensorflow
@@ -63,10 +65,11 @@ def load_tensorflow() -> Any:
 
 
 def lean_call(traced: Any) -> Callable[[Sequence[Any]], Any]:
-    """Call a concrete function of one result, on arrays, tensors and variables that fit it.
+    """Return a fast way to call the concrete function `traced`, which has one result.
 
-    TensorFlow's public call checks and converts its arguments for longer than a GPU needs to act.
-    These internals are those of the one minor version that we depend on.
+    The caller must pass arrays, tensors and variables that match the function's signature.
+    TensorFlow's public call spends longer on checking and converting arguments than a GPU needs to
+    act. This function uses TensorFlow's internals instead, so the package pins the minor version.
     """
     from tensorflow.python.eager.context import context
     from tensorflow.python.framework.constant_op import convert_to_eager_tensor
@@ -85,7 +88,7 @@ def lean_call(traced: Any) -> Callable[[Sequence[Any]], Any]:
 
 class _LazyTensorFlow:
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # introspection should not load it
+        if name.startswith("__"):  # introspection should not load TensorFlow
             raise AttributeError(name)
         return vars(self).setdefault(name, getattr(load_tensorflow(), name))
 

@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver what the host has, and helps TensorFlow find the gpu extra's libraries.
+"""Lists the GPUs through NVIDIA's driver, and helps TensorFlow find the gpu extra's libraries.
 
 Nothing here loads TensorFlow or opens a context on a GPU.
 """
@@ -20,7 +20,7 @@ _LIBRARIES = (
 )
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # the numbers of these attributes in cuda.h
 _OLDEST_DRIVER = 12_000  # CUDA 12.0
-_CUDNN_WITHOUT_OLD_CARDS = 91_100  # from 9.11 on, it needs compute capability 7.5
+_CUDNN_WITHOUT_OLD_CARDS = 91_100  # from 9.11 on, cuDNN needs compute capability 7.5
 
 
 class Card(NamedTuple):
@@ -50,10 +50,10 @@ def is_switched_off() -> bool:
 
 @cache
 def prepare() -> None:
-    """Mend two faults in how TensorFlow 2.21 finds the gpu extra. Call it before TensorFlow starts.
+    """Work around two bugs in how TensorFlow 2.21 finds the gpu extra, before TensorFlow starts.
 
-    Its search path lacks cuSOLVER's folder, so it would list no GPU. And it would prefer a system's
-    `ptxas` to the extra's, although CUDA 13's cannot compile for older cards.
+    TensorFlow's search path lacks cuSOLVER's folder, so it would list no GPU. TensorFlow also
+    prefers the system's `ptxas` to the extra's, but CUDA 13's cannot compile for older GPUs.
     """
     if is_switched_off() or not has_driver() or not (wheels := find_spec("nvidia")):
         return
@@ -66,7 +66,7 @@ def prepare() -> None:
 
 @cache
 def cards() -> list[Card]:
-    """The GPUs that the driver shows to this process, in the order of TensorFlow's numbers."""
+    """The GPUs that the driver shows to this process, in TensorFlow's order."""
     driver, count = _driver(), ctypes.c_int()
     if not driver or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
@@ -84,35 +84,38 @@ def cards() -> list[Card]:
 
 
 def why_none_is_listed() -> str:
-    """Explain why TensorFlow, which has looked for GPUs, has found none."""
+    """Explain why TensorFlow found no GPU. Call this after TensorFlow has looked for GPUs."""
     if is_switched_off():
-        return "CUDA_VISIBLE_DEVICES hides them all"
+        return "CUDA_VISIBLE_DEVICES hides all GPUs"
     if not (driver := _driver()):
-        return "the driver's libcuda.so.1 does not load. In a container, pass it the host's GPUs"
+        return "the driver's libcuda.so.1 does not load. A container must be given the host's GPUs"
     if code := driver.cuInit(0):
         name = ctypes.c_char_p()
         driver.cuGetErrorName(code, ctypes.byref(name))
         return f"the driver does not start ({(name.value or b'').decode() or code}): see nvidia-smi"
     if not cards():
-        return "the driver shows none to this process. Under Slurm, ask for one with --gpus"
+        return "the driver shows no GPU to this process. Under Slurm, ask for one with --gpus"
     if missing := [name for name in _LIBRARIES if not _library(name)]:
         return (
             f"TensorFlow cannot load {', '.join(missing)}. Install the gpu extra, with "
             'pip install ".[gpu]"'
         )
     return (
-        "TensorFlow passes over it. If your program starts TensorFlow, import from train_procgen "
-        "first"
+        "TensorFlow does not list the GPU. If your program starts TensorFlow, import from "
+        "train_procgen first"
     )
 
 
 def why_unusable(card: Card, compiled_for: Sequence[str]) -> str | None:
-    """`compiled_for` is what TensorFlow's wheel has code for, such as "sm_60" or "compute_90"."""
+    """Explain why TensorFlow cannot use `card`, or return None if it can.
+
+    `compiled_for` lists the architectures of TensorFlow's wheel, such as "sm_60" or "compute_90".
+    """
     version = ctypes.c_int()
     if (driver := _driver()) and not driver.cuDriverGetVersion(ctypes.byref(version)):  # noqa: SIM102
         if version.value < _OLDEST_DRIVER:
             return (
-                f"its driver is for CUDA {version.value // 1000}.{version.value % 1000 // 10}, "
+                f"the driver is for CUDA {version.value // 1000}.{version.value % 1000 // 10}, "
                 "and TensorFlow needs one for CUDA 12"
             )
     has = f"{card.name} has compute capability {card.capability[0]}.{card.capability[1]}"
@@ -122,7 +125,7 @@ def why_unusable(card: Card, compiled_for: Sequence[str]) -> str | None:
     cudnn = _library("libcudnn.so.9")
     if card.capability < (7, 5) and cudnn and cudnn.cudnnGetVersion() >= _CUDNN_WITHOUT_OLD_CARDS:
         return (
-            f"{has}, and the installed cuDNN needs 7.5. Install an older one, with "
+            f"{has}, and the installed cuDNN needs 7.5. Install an older cuDNN, with "
             'pip install "nvidia-cudnn-cu12<9.11"'
         )
     return None

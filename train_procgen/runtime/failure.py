@@ -1,4 +1,4 @@
-"""Ends the whole job when one rank fails. Left alone, the others would wait for it for ever."""
+"""Ends the whole job when one rank fails. Otherwise the other ranks would wait for ever."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ _FAILURE_TAG, _REFUSAL_TAG = 30000, 30001
 
 
 def join_job(comm: Comm | None = None) -> Ranks:
-    """Return the ranks of `comm`, or all ranks, and make sure that none outlives a failure."""
+    """Return the ranks of `comm`, or all ranks, and make a failure on one rank end them all."""
     if comm is None:
         refuse_foreign_launcher()
     elif not hasattr(comm, "Get_rank"):
@@ -38,7 +38,7 @@ def end_job(message: str, code: int) -> NoReturn:
         print(message, file=sys.stderr)
         sys.exit(code)
     if not _may_speak(world):
-        time.sleep(10)  # the speaker ends this rank long before
+        time.sleep(10)  # the rank that reports the failure aborts this rank much sooner
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
     _abort(world, code)
@@ -47,8 +47,8 @@ def end_job(message: str, code: int) -> NoReturn:
 def leave_together(code: int) -> NoReturn:
     """End the job with `code` as soon as every rank has called this.
 
-    Unloading TensorFlow on every rank takes seconds, which a pre-empted job does not have, and if
-    the launcher kills a rank meanwhile it reports the kill in place of `code`.
+    Unloading TensorFlow on every rank takes seconds, which a pre-empted job does not have. If the
+    launcher killed a rank during that time, it would report the kill instead of `code`.
     """
     world = Ranks()
     if world.size == 1:
@@ -64,13 +64,13 @@ def _abort(world: Ranks, code: int) -> NoReturn:
     _remove_shared_memory()
     with suppress(OSError):
         sys.stdout.flush()
-    time.sleep(0.2)  # or the launcher may be gone before it has passed the output on
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own words about the abort add nothing
+    time.sleep(0.2)  # give the launcher time to forward the output
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # hide MPI's own message about the abort
     world.comm.Abort(code)
 
 
 def _remove_shared_memory() -> None:
-    """MPICH deletes this job's file in /dev/shm only when it is shut down in good order."""
+    """Delete this job's file in /dev/shm, which MPICH deletes only after a clean shutdown."""
     with suppress(OSError):
         for word in set(Path("/proc/self/maps").read_text(errors="replace").split()):
             if word.startswith("/dev/shm/mpich_"):
@@ -78,7 +78,7 @@ def _remove_shared_memory() -> None:
 
 
 def refuse(message: str) -> NoReturn:
-    """Exit with code 2 and one message. Unless all ranks do so within a second, abort the job."""
+    """Exit with code 2 and one message. Abort the job unless all ranks refuse within a second."""
     world = Ranks()
     refusals = Notices(world, _REFUSAL_TAG)
     refusals.send()
@@ -87,14 +87,14 @@ def refuse(message: str) -> NoReturn:
         if time.monotonic() > deadline:
             end_job(message, EXIT_REFUSED)
         time.sleep(0.005)
-    # All have refused, but one of them may have given up waiting and be about to speak.
+    # All ranks have refused, but one may have timed out and be about to print the message.
     if world.is_root and message and not Notices(world, _FAILURE_TAG).senders():
         print(message, file=sys.stderr, flush=True)
     sys.exit(EXIT_REFUSED)
 
 
 def _may_speak(world: Ranks) -> bool:
-    """The first rank to fail reports it. Of several that fail at once, the lowest rank does."""
+    """Whether this rank reports the failure: the first to fail does, or in a tie the lowest."""
     claims = Notices(world, _FAILURE_TAG)
     if claims.senders():
         return False
@@ -112,7 +112,7 @@ def _end_job_on_exception(
     error: BaseException,
     trace: TracebackType | None,
 ) -> None:
-    if previous_hook is not sys.__excepthook__:  # an error tracker, say; we show the traceback
+    if previous_hook is not sys.__excepthook__:  # such as an error tracker; silence its output
         with suppress(Exception), quietly():
             previous_hook(kind, error, trace)
     details = "".join(traceback.format_exception(kind, error, trace))

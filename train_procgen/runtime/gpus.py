@@ -10,21 +10,22 @@ from train_procgen.runtime.backend import quietly, tf
 from train_procgen.runtime.host import Share
 
 _CONTEXT = 0.6e9  # bytes that each rank takes for CUDA's context and kernels
-_USABLE_SHARE = 0.9  # of a card's memory; the rest is lost between allocations
+_USABLE_SHARE = 0.9  # of a card's memory; the rest is lost to fragmentation
 _LEAST_MICROBATCH = 32
 
 
 @dataclass(frozen=True)
 class Gpu:
-    device: str  # TensorFlow's name for it
-    card: cuda.Card | None  # None if it is not NVIDIA's
-    ranks: int  # that share it
-    learners: int  # of those
+    device: str  # TensorFlow's name for the GPU
+    card: cuda.Card | None  # None if the GPU is not NVIDIA's
+    ranks: int  # how many ranks share this GPU
+    learners: int  # how many of those ranks are learners
 
     def microbatch_size(self, minibatch: int, per_frame: float, rollout: float) -> int | None:
-        """The largest even part of a minibatch that should fit, or None if all of it should.
+        """Split a minibatch into equal micro-batches that should fit, and return their size.
 
-        A gradient takes `per_frame` bytes for each frame, beside the `rollout`'s bytes.
+        Return None if the whole minibatch should fit. `per_frame` is the bytes that a gradient
+        takes for each frame, and `rollout` is the bytes of the rollout on the device.
         """
         if not self.card:
             return None
@@ -41,7 +42,7 @@ class Gpu:
 
 
 def choose_gpu(wanted: str, share: Share) -> Gpu | str:
-    """Return the GPU for `--device wanted`, and hide the others. Or return why there is none."""
+    """Return the GPU for `--device wanted`, or the reason for none. Hide the other GPUs."""
     with quietly():
         listed = tf.config.list_physical_devices("GPU")
     if not listed:
@@ -73,6 +74,6 @@ def name_of_gpu(device: str) -> str:
 
 
 def hide_gpus() -> None:
-    """TensorFlow opens a context on every GPU that it can see, even if it computes on the CPU."""
+    """Hide all GPUs. TensorFlow opens a context on each visible GPU, even to compute on a CPU."""
     with suppress(RuntimeError), quietly():  # too late if TensorFlow has started
         tf.config.set_visible_devices([], "GPU")

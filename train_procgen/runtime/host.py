@@ -17,7 +17,7 @@ from train_procgen.errors import UsageError
 from train_procgen.runtime import cuda
 from train_procgen.runtime.workers import WorkerGroup
 
-_MAPPED_CODE = 1.5e9  # the least address space that the libraries map without using the memory
+_MAPPED_CODE = 1.5e9  # bytes of address space that the libraries map, at least, without using them
 
 
 def has_avx512() -> bool:
@@ -51,7 +51,7 @@ def process_memory_limit() -> float:
 
 
 def has_gpu_driver() -> bool:
-    """Look for a driver's device files, or ask NVIDIA's. Asking TensorFlow would take seconds."""
+    """Whether the host has a GPU driver. This avoids TensorFlow, which takes seconds to load."""
     has_files = any(glob.glob(pattern) for pattern in ("/dev/nvidia*", "/dev/dxg", "/dev/kfd"))
     return has_files or bool(cuda.cards())
 
@@ -69,9 +69,9 @@ class Share:
     """One rank's part of its host."""
 
     threads: int
-    turn: int  # its index when the host's GPUs are assigned, learners first
-    ranks: int  # on the host, this one included
-    learners: int  # of those
+    turn: int  # this rank's index when the host's GPUs are assigned, learners first
+    ranks: int  # how many ranks are on the host, including this one
+    learners: int  # how many of those ranks are learners
 
 
 def divide_cores(cores: int, ranks: int, index: int) -> int:
@@ -80,11 +80,12 @@ def divide_cores(cores: int, ranks: int, index: int) -> int:
 
 
 def share_host(workers: WorkerGroup, *, on_gpu: bool = False) -> Share:
-    """All ranks call this together. Ranks that may use the same cores divide them.
+    """Divide the cores among the ranks that may use them. All ranks call this together.
 
-    Learners on the CPU divide them all, so that test workers change none of their results. Playing
-    is under a quarter of their work, so a test worker takes a quarter of a learner's threads on
-    top. With learners on GPUs, every rank needs cores only for its games, and gets an equal share.
+    Learners on the CPU divide all the cores, so that test workers cannot change their results.
+    Playing is under a quarter of a learner's work, so each test worker also gets a quarter as many
+    threads as a learner. With learners on GPUs, ranks need cores only for their games, and all get
+    an equal share.
     """
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     host, me = socket.gethostname(), workers.world.rank
@@ -94,7 +95,7 @@ def share_host(workers: WorkerGroup, *, on_gpu: bool = False) -> Share:
     in_turn = learners + [rank for rank in local if rank not in learners]
     rivals = [rank for rank in in_turn if everyone[rank][1] == allowed]
     rivals = [rank for rank in rivals if rank in learners and not everyone[rank][3]] or rivals
-    cores = joblib.cpu_count()  # those that affinity and a container's quota leave to this process
+    cores = joblib.cpu_count()  # this respects CPU affinity and a container's quota
     if me in rivals:
         threads = divide_cores(cores, len(rivals), rivals.index(me))
     else:

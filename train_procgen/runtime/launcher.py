@@ -30,12 +30,12 @@ def _announcement() -> tuple[str, str] | None:
 
 
 def refuse_foreign_launcher() -> None:
-    """Refuse another MPI's launcher, whose N processes would each believe they are alone."""
+    """Refuse a launcher of another MPI, under which each process would be the only rank."""
     names = _announcement()
     if names is None or Ranks().size > 1 or os.environ[names[0]] == "1":
         return
     if os.environ.get(names[1], "0") != "0":
-        time.sleep(1)  # the launcher may kill rank 0 at the first exit, before it has explained
+        time.sleep(1)  # let rank 0 print first: the launcher may kill it when any rank exits
         raise UsageError
     raise UsageError(
         f"the launcher started {os.environ[names[0]]} ranks ({names[0]}), but each sees a world "
@@ -46,7 +46,7 @@ def refuse_foreign_launcher() -> None:
 
 
 def die_with_launcher() -> None:
-    """Have the kernel kill this rank with the launcher's proxy, which it would else outlive."""
+    """Have Linux kill this rank when its parent, the launcher's proxy process, dies."""
     if _announcement():
         on_death_of_parent(signal.SIGKILL)
 
@@ -66,7 +66,7 @@ def is_own_process() -> bool:
 def terminal_width() -> int | None:
     """The width of the terminal on which this rank's output ends up, or None if there is none.
 
-    Under mpiexec every rank writes to a pipe, so the launcher's own output has to be asked.
+    Under mpiexec every rank writes to a pipe, so this function checks the launcher's own output.
     """
     with suppress(OSError, AttributeError):
         if pid := _launcher_pid():
@@ -78,7 +78,7 @@ def terminal_width() -> int | None:
 
 
 def launcher_output_is_closed(descriptor: int) -> bool:
-    """Whether the launcher's standard output (1) or error (2) is a dead pipe or terminal."""
+    """Whether the launcher's standard output (1) or error (2) is a closed pipe or terminal."""
     if not (pid := _launcher_pid()):
         return False
     try:

@@ -1,6 +1,7 @@
 """Collective operations over MPI: all ranks of a group must call them together.
 
-A rank that waits in one of MPI's blocking calls keeps a core busy. These sleep instead.
+A rank that waits in one of MPI's blocking calls keeps a core busy. The operations here sleep
+while they wait.
 """
 
 import pickle
@@ -20,7 +21,7 @@ Comm = MPI.Intracomm
 
 
 def _wait(request: MPI.Request) -> None:
-    # Short naps are as fast as a blocking call; longer ones keep a long wait near 1% of a core.
+    # Short sleeps are as fast as a blocking call. Longer ones keep a long wait near 1% of a core.
     start = time.monotonic()
     while not request.Test():
         waited = time.monotonic() - start
@@ -30,7 +31,8 @@ def _wait(request: MPI.Request) -> None:
 class Ranks:
     """A group of ranks. As in MPI, `root` is the rank that broadcasts and gathers.
 
-    It also reads, writes and prints. It is rank 0, unless a program makes that a test worker.
+    The root also reads files, writes files and prints. The root is rank 0, unless a user's program
+    makes rank 0 a test worker.
     """
 
     def __init__(self, comm: Comm | None = None, root: int = 0) -> None:
@@ -45,7 +47,7 @@ class Ranks:
         return cls(MPI.COMM_SELF)
 
     def split(self, colour: int) -> "Ranks":
-        """The ranks that pass the same colour, in their present order."""
+        """Return the group of ranks that pass the same `colour`, in their current order."""
         _wait(self.comm.Ibarrier())  # Split blocks, so arrive at it together
         return Ranks(Comm(self.comm.Split(colour, self.rank)))
 
@@ -56,12 +58,15 @@ class Ranks:
 
     @contextmanager
     def racing(self, *, sets_the_pace: bool) -> Iterator[Callable[[], bool]]:
-        """Yield a function that says whether all ranks that set the pace have left the block."""
+        """Let some ranks end a block early, once the ranks with `sets_the_pace` have finished it.
+
+        Yields a function that says whether all of those ranks have left the block.
+        """
         if not sets_the_pace:
             request = self.comm.Ibarrier()
         try:
             yield (lambda: False) if sets_the_pace else request.Test
-        except Interrupted:  # any other exception ends the job, and must not wait for it
+        except Interrupted:  # any other exception ends the job, so it must not wait here
             _wait(self.comm.Ibarrier() if sets_the_pace else request)
             raise
         _wait(self.comm.Ibarrier() if sets_the_pace else request)
@@ -96,7 +101,7 @@ class Ranks:
         return self.broadcast(self.gather(value))
 
     def from_root(self, work: Callable[[], T]) -> T:
-        """Do `work` on the root alone, and give every rank its result or its refusal."""
+        """Call `work` on the root. On every rank, return its result or raise its UsageError."""
         outcome: T | UsageError | None = None
         if self.is_root:
             try:
@@ -112,9 +117,10 @@ class Ranks:
     def together(self) -> Iterator[None]:
         """Raise Interrupted on all ranks after the block if it was interrupted on any.
 
-        Ranks notice a request to stop at different moments. Voting before the next collective
-        operation means that none is left waiting in it. Blocks may be nested: the vote of a rank
-        that leaves the outer block early meets the others' next vote, in whichever block.
+        Ranks notice a request to stop at different moments. They vote at the end of the block, so
+        that no rank is left waiting in the next collective operation. Blocks may be nested: if a
+        rank leaves the outer block early, its vote pairs with the other ranks' next vote, whichever
+        block that vote ends.
         """
         interrupted = False
         try:
@@ -143,7 +149,7 @@ class Notices:
     def senders(self) -> set[int]:
         """The other ranks whose notice has arrived so far."""
         status = MPI.Status()
-        # A probe that finds nothing also moves messages along, so the second one may succeed.
+        # A probe that finds nothing still makes MPI progress, so a second probe may succeed.
         while any(self._ranks.comm.Iprobe(MPI.ANY_SOURCE, self._tag, status) for _ in range(2)):
             self._ranks.comm.Recv(bytearray(), status.source, self._tag)
             self._senders.add(status.source)

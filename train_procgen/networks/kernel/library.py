@@ -56,7 +56,7 @@ def load(path: str) -> ctypes.CDLL:
 def why_unsupported(input_shape: Sequence[int], depths: Sequence[int]) -> str | None:
     """Say why the kernel cannot run a trunk of this shape, or return None if it can."""
     if any(depth % BLOCK for depth in depths):
-        return f"its depths are not all multiples of {BLOCK}"
+        return f"the depths are not all multiples of {BLOCK}"
     if any(side % (multiple := TILE << len(depths)) for side in input_shape[:2]):
-        return f"its frames' height and width are not both multiples of {multiple}"
+        return f"the frames' height and width are not both multiples of {multiple}"
     return None

@@ -1,4 +1,4 @@
-"""Runs the kernel's stages on NumPy arrays. Every shape and type is checked before C sees it."""
+"""Runs the kernel's stages on NumPy arrays. Checks every shape and dtype before calling C."""
 
 import ctypes
 import math
@@ -13,7 +13,7 @@ _IMAGES, _BYTE_FRAMES, _FLOAT_FRAMES = range(3)  # as in stage.c
 
 
 class NativeTrunk:
-    """IMPALA's convolutional stages, and the memory that one caller's passes reuse.
+    """IMPALA's convolutional stages, with buffers that are reused from one pass to the next.
 
     `weights` is always one flat array of each layer's kernel and then its bias. `labels` has the
     dropout labels of each residual block, as [height, width, channel].
@@ -44,7 +44,7 @@ class NativeTrunk:
     def forward(self, frames: Array, weights: Array, keys: Array | None, *, keep: bool) -> Array:
         """Return the last stage's output as [frame, height, width, channel], before its ReLU.
 
-        `frames` are uint8 or float32, from 0 to 255. With `keep`, `backward` may follow.
+        `frames` are uint8 or float32, from 0 to 255. `keep` saves activations for `backward`.
         """
         x = _checked("frames", frames, (len(frames), *self._input_shape), np.uint8, np.float32)
         weights = _checked("weights", weights, (self._ends[-1],), np.float32)
@@ -61,7 +61,7 @@ class NativeTrunk:
         return _interior(x).reshape(len(frames), *self._stages[-1].output_shape).copy()
 
     def backward(self, upstream: Array) -> Array:
-        """Return the gradient of the weights, given that of the last `forward`'s result."""
+        """Return the gradient of the weights, given the gradient of the last `forward`'s result."""
         shape = (self._kept, *self._stages[-1].output_shape)
         interior = _interior(self._stages[-1].d_output(max(self._kept, 0)))
         interior[:] = _checked("upstream", upstream, shape, np.float32).reshape(interior.shape)
@@ -90,7 +90,7 @@ class _Stage:
 
     def forward(self, x: Array, kind: int, weights: Array, keys: Array | None, keep: bool) -> Array:
         arguments, library = self._arguments, self._library
-        self._referenced = x, weights, keys  # the struct only points at them
+        self._referenced = x, weights, keys  # keep these alive: the struct holds only pointers
         arguments.frames, arguments.input_kind, arguments.keeps_saved = len(x), kind, keep
         arguments.input, arguments.weights = x.ctypes.data, weights.ctypes.data
         arguments.dropout_keys = None if keys is None else keys.ctypes.data
