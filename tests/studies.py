@@ -4,23 +4,43 @@ import json
 
 import numpy as np
 
-from train_procgen.settings.plan import plan_new_run
+from train_procgen.cli.train import train_flags
+from train_procgen.settings.resolve import PER_LAUNCH, StoredRun, resolve
 from train_procgen.storage.evaluations import store_evaluations
-from train_procgen.storage.record import PER_LAUNCH, RunMetadata, write_metadata
+from train_procgen.storage.record import Launch, RunRecord, write_record
 
 BATCH = 16384
 
 
-def write_run(folder, train=(1,), test=None, *, columns=None, scores=None, launches=(), **settings):
+def flags_of(line):
+    return train_flags().read(line.split())
+
+
+def new_run(line, ranks=1):
+    return resolve([flags_of(line)], ranks)
+
+
+def resumed(first_line, first_ranks, line, ranks):
+    first = new_run(first_line, first_ranks)
+    return resolve([flags_of(line)], ranks, StoredRun(first, first))
+
+
+def record_of(spec, launches=(), run_id="a run"):
+    """`launches` are their differences from the plain launch of `spec`."""
+    first = {name: getattr(spec.config, name) for name in (*PER_LAUNCH, "precision")}
+    first |= {"from_update": 0, "roles": spec.roles}
+    return RunRecord("train", spec, tuple(Launch(**first | n) for n in launches or [{}]), run_id)
+
+
+def write_run(
+    folder, train=(1,), test=None, *, columns=None, scores=None, launches=(), ranks=1, **settings
+):
     """`scores` are stored evaluations: the training and the test return, by update."""
     usual = {"env_name": "maze", "distribution_mode": "easy", "num_levels": 200, "seed": 0}
-    settings = usual | {"timesteps_per_proc": BATCH * len(train), "precision": "float32"} | settings
-    settings = plan_new_run(settings, 1).config.as_dict()
-    first = {"from_update": 0, "roles": ["learner"]} | {name: settings[name] for name in PER_LAUNCH}
-    launches = [first | launch for launch in launches or [{}]]
-    metadata = RunMetadata("train", settings, ["learner"], launches, str(folder))
+    spec = resolve([usual | {"global_timesteps": BATCH * len(train)}, settings], ranks)
+    record = record_of(spec, launches, str(folder))
     folder.mkdir(parents=True)
-    write_metadata(folder / "config.json", metadata)
+    write_record(folder, record)
     for name, returns, more in (("progress", train, columns or {}), ("progress-test", test, {})):
         if returns is not None:
             updates = np.arange(1, len(returns) + 1)
@@ -35,7 +55,7 @@ def write_run(folder, train=(1,), test=None, *, columns=None, scores=None, launc
         for levels, value in zip(("train", "test"), pair, strict=True)
     ]
     if results:
-        store_evaluations(folder, metadata, results, {"seed": 0})
+        store_evaluations(folder, record, results, {"seed": 0})
     return folder
 
 

@@ -3,15 +3,18 @@
 import json
 
 import pytest
-from studies import write_run
+from studies import flags_of, new_run, record_of, write_run
 from support import ROOT, assert_same_run, call, needs_procgen, train
 
+from train_procgen.errors import UsageError
 from train_procgen.runtime import cuda
+from train_procgen.settings.identity import identity
+from train_procgen.settings.resolve import resolve
 from train_procgen.storage.evaluations import store_evaluations
-from train_procgen.storage.record import read_metadata
+from train_procgen.storage.record import read_record
 from train_procgen.sweeps import local
-from train_procgen.sweeps.file import read_sweep
-from train_procgen.sweeps.state import check_run
+from train_procgen.sweeps.file import SweepRun, read_sweep
+from train_procgen.sweeps.state import check_run, require_same_run
 
 HEAD = 'log_dir = "logs"\ngames = ["starpilot", "miner"]\nseeds = [0, 1]\n'
 
@@ -70,6 +73,7 @@ def test_lists_budgets_and_placeholders(tmp_path):
         (f"{HEAD}[methods.A]\naddon = 'absent:Addon'", "there is no module absent"),
         (f"{HEAD}[methods.A]\nnum_envs = 1e5", "cannot fit in memory"),
         (f"{HEAD}[methods.A]\nseed = 1", "use seeds"),
+        (f"{HEAD}[methods.A]\nconfig = 'a.toml'", "config cannot be set in a file"),
         (f"{HEAD}[methods.A]\nnetwork = impoola", "line 5"),
         (f"{HEAD}[methods.lr0.1]", "needs quotes"),
         (f"{HEAD}[methods.'a b']\n[methods.'A/b']", "would share the folder"),
@@ -95,10 +99,48 @@ def test_a_method_that_has_begun_cannot_change_even_by_omission(sweep, tmp_path)
     assert "1 stopped, 3 waiting" in sweep(f"{text}lr = 0.1", "--status").stdout
 
 
+def test_a_methods_preset_is_on_top_of_the_shared_settings(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f"{HEAD}[settings]\npreset = 'easy-200'\ndistribution_mode = ['easy', 'hard']\n"
+        "[methods.Hard]\npreset = 'hard-500'\n[methods.A2C]\npreset = 'a2c'"
+    )
+    configs = [check_run(run, None).spec.config for run in read_sweep(tmp_path / "s.toml").runs[:3]]
+    assert [(c.label, c.distribution_mode, c.num_levels, c.nsteps) for c in configs] == [
+        ("Hard", "hard", 500, 256),
+        ("A2C, distribution_mode easy", "easy", 200, 5),
+        ("A2C, distribution_mode hard", "hard", 200, 5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "now", "ranks", "words"),
+    [
+        ("--preset easy-all", "--preset easy-all", 4, None),
+        ("--preset easy-all", "--preset easy-all --global_timesteps 50e6", 2, None),
+        ("", "", 2, r"num_envs over all learners 64 \(now 128\)"),
+        ("--total_timesteps 1e6", "--total_timesteps 1e6 --num_envs 32", 2, "updates 61"),
+        ("--lr_schedule linear", "--lr_schedule linear --total_timesteps 6e7", 1, "schedule_steps"),
+        ("--precision bfloat16", "", 1, r"precision bfloat16 \(now float32\)"),
+        ("", "--precision bfloat16", 1, "precision float32 then bfloat16"),
+        ("--label a-b", "--label a/b", 1, "label a-b"),
+    ],
+)
+def test_a_sweep_resumes_a_run_only_if_it_would_stay_in_its_column(first, now, ranks, words):
+    stored = record_of(new_run(f"--seed 0 {first}")).to_resume(1)
+    run = SweepRun("", None, flags_of(f"--seed 0 {now}"), ranks, {})
+    new = resolve([run.settings], ranks)
+    if words:
+        with pytest.raises(UsageError, match=words):
+            require_same_run(run, new, stored)
+    else:
+        require_same_run(run, new, stored)
+        assert identity(resolve([run.settings], ranks, stored)) == identity(new)
+
+
 def test_a_trial_run_is_not_done_once_its_budget_is_removed(sweep, tmp_path):
     usual = {"distribution_mode": "hard", "num_levels": 0}
     write_run(tmp_path / "logs/A/miner/seed-1", env_name="miner", seed=1, label="A", **usual)
-    assert "a run of 1 updates" in sweep(f"{HEAD}[methods.A]", "--dry_run", code=2).stderr
+    assert "updates 1 (now 3051)" in sweep(f"{HEAD}[methods.A]", "--dry_run", code=2).stderr
 
 
 def test_checkpoints_that_are_scored_are_not_evaluated_again(tmp_path):
@@ -114,7 +156,7 @@ def test_checkpoints_that_are_scored_are_not_evaluated_again(tmp_path):
     for path in paths:
         path.touch()
     scored = [{"update": 2, "levels": "train", "mean_return": 1}]
-    store_evaluations(run.folder, read_metadata(run.folder / "config.json"), scored, run.evaluation)
+    store_evaluations(run.folder, read_record(run.folder), scored, run.evaluation)
     evaluate = local.commands_of(check_run(run, None))[1]
     assert [word for word in evaluate if not word.startswith("--")] == ["evaluate", str(paths[0])]
 
@@ -159,6 +201,7 @@ def test_train_repeats_a_run_from_its_config_with_flags_on_top(tmp_path):
 
 def test_a_runs_config_never_imports_code(tmp_path):
     (tmp_path / "trap.py").write_text("open('imported', 'w')")
-    write_run(tmp_path / "a", addon=("trap:Addon",))
+    record = write_run(tmp_path / "a") / "config.json"
+    record.write_text(record.read_text().replace('"addon": null', '"addon": ["trap:Addon"]'))
     assert "pass --addon again" in call("train", "--config", "a", code=2, cwd=tmp_path).stderr
     assert not (tmp_path / "imported").exists()

@@ -85,7 +85,8 @@ def resolve(
     roles = _assign_roles(ranks, interval) if isinstance(ranks, int) else tuple(ranks)
     learners = roles.count(LEARNER)
     if stored:
-        settings = _over(settings, {"global_timesteps": _resumed_budget(asked, stored, learners)})
+        budget = max(_budget(asked, learners) or 0, stored.spec.global_timesteps)
+        settings = _over(settings, {"global_timesteps": budget})
     if "global_envs" in settings:
         settings["num_envs"] = _divide_envs(settings["global_envs"], learners)
     addons = {name: code.part("addon", name) for name in settings.get("addon") or ()}
@@ -107,6 +108,7 @@ def resolve(
     spec = replace(spec, config=_fitted_to_network(spec.config))
     if stored:
         _refuse_another_experiment(spec, stored)
+        _refuse_unclear_or_smaller_budget(asked, stored, learners)
     return spec
 
 
@@ -245,26 +247,6 @@ def _budget(settings: Layer, learners: int) -> int | None:
     return min(each * learners, MOST_STEPS) if each else total
 
 
-def _resumed_budget(asked: Layer, stored: StoredRun, learners: int) -> int:
-    """A resumed run has its stored budget, or a larger one."""
-    before, first, total = stored.spec, stored.first, _budget(asked, learners)
-    if not total:
-        return before.global_timesteps
-    flag, updates = next(name for name in BUDGETS if name in asked), total // before.global_batch
-    if flag == "timesteps_per_proc" and learners != first.learners and updates != before.updates:
-        raise UsageError(
-            f"--{flag} {asked[flag]} is ambiguous, as the run began with {first.learners} "
-            f"learner(s) and now has {learners}: extend its {before.global_timesteps} steps with "
-            "--global_timesteps"
-        )
-    if updates < before.updates:
-        raise UsageError(
-            f"--{flag} {asked[flag]} would cut the run from {before.updates} to {updates} "
-            "updates: a budget can only grow"
-        )
-    return max(total, before.global_timesteps)
-
-
 def _complete(config: TrainConfig, settings: Layer, learners: int) -> TrainConfig:
     """Fill in the seed and both budgets."""
     total = _budget(settings, learners) or config.timesteps_per_proc * learners
@@ -291,4 +273,22 @@ def _refuse_another_experiment(spec: RunSpec, stored: StoredRun) -> None:
         raise UsageError(
             f"--resume cannot alter the experiment: {listed}. To branch off, start a new run with "
             "--load_path"
+        )
+
+
+def _refuse_unclear_or_smaller_budget(asked: Layer, stored: StoredRun, learners: int) -> None:
+    before, first, total = stored.spec, stored.first, _budget(asked, learners)
+    if not total:
+        return
+    flag, updates = next(name for name in BUDGETS if name in asked), total // before.global_batch
+    if flag == "timesteps_per_proc" and learners != first.learners and updates != before.updates:
+        raise UsageError(
+            f"--{flag} {asked[flag]} is ambiguous, as the run began with {first.learners} "
+            f"learner(s) and now has {learners}: extend its {before.global_timesteps} steps with "
+            "--global_timesteps"
+        )
+    if updates < before.updates:
+        raise UsageError(
+            f"--{flag} {asked[flag]} would cut the run from {before.updates} to {updates} "
+            "updates: a budget can only grow"
         )

@@ -56,7 +56,7 @@ def describe_launch(
     )
     on_any_rank = [each for own in worker.group.world.exchange(trainer.inexact) for each in own]
     launch = replace(launch, inexact=(*_changes(start, launch), *dict.fromkeys(on_any_rank)))
-    remarks = [*_remarks_on_settings(spec), *_remarks_on_start(start, trainer, launch)]
+    remarks = [*remarks_on_settings(spec), *_remarks_on_start(start, trainer, launch)]
     warnings = [*idle_flag_warnings(spec), *_warnings(start, launch, folder)]
     notes = (*remarks, *(f"warning: {warning}" for warning in warnings))
     return replace(launch, notes=notes), remarks, warnings
@@ -118,7 +118,7 @@ def _changes(start: Start, now: Launch) -> Iterator[Inexact]:
         yield Inexact("schedule", saved.global_timesteps, start.spec.global_timesteps)
 
 
-def _remarks_on_settings(spec: RunSpec) -> Iterator[str]:
+def remarks_on_settings(spec: RunSpec) -> Iterator[str]:
     config, preset = spec.config, experiment_in(spec.config.preset)
     if config.curriculum == "plr":
         yield (
