@@ -39,15 +39,15 @@ demo: gpu-if-any
 	$(BIN)/train-procgen evaluate $(DEMO) --episodes 40
 	$(BIN)/train-procgen render $(DEMO) --output $(DEMO)/agent.mp4
 
-# Tests that run in pytest's own process use one core each. The others need all cores.
-IN_PARALLEL := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+# One worker for each core. The tests start Python many times, so it may keep its bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadgroup
 
 quick: install
-	$(IN_PARALLEL) -m 'not (slow or process or learning or xla)'
+	$(PYTEST) -m 'not (slow or process or learning or xla or long)'
 
 test: install
-	$(IN_PARALLEL) -m 'not (slow or process)'
-	$(BIN)/pytest -m 'process and not slow'
+	$(PYTEST)
 
 # The gpu extra, 7 GB, for the tests that load it beside a stand-in for NVIDIA's driver.
 .venv-gpu/.installed: pyproject.toml requirements.txt
@@ -56,7 +56,7 @@ test: install
 	@touch $@
 
 test-full: install .venv-gpu/.installed
-	$(BIN)/pytest -m 'slow or not slow' -rP
+	$(PYTEST) -m 'slow or not slow' -rP
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,7 +1,5 @@
-import gc
 import os
 
-import joblib
 import pytest
 import support
 from hypothesis import settings
@@ -9,10 +7,11 @@ from reference import seeded_weights
 from support import train
 
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.runtime.backend import load_tensorflow
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # exact results are a promise for CPUs
+# Each thread traces the network anew, so every process counts one core. See `all_cores`.
+os.environ["LOKY_MAX_CPU_COUNT"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -20,12 +19,19 @@ settings.load_profile("seeded")
 def pytest_itemcollected(item):
     if item.name.endswith("[xla]"):
         item.add_marker("xla")
+    if item.get_closest_marker("shared_ranks"):  # or every worker would start its own
+        item.add_marker("process")
+        item.add_marker(pytest.mark.xdist_group("shared_ranks"))
+
+
+def pytest_collection_modifyitems(items):
+    """Start the longest kinds first, so that the workers finish together."""
+    kinds = ("shared_ranks", "slow", "process", "xla", "learning", "long")
+    items.sort(key=lambda item: [not item.get_closest_marker(kind) for kind in kinds])
 
 
 def pytest_collection_finish():
-    # As in a command's own process, whichever test is the first to run an operation.
-    load_tensorflow().config.threading.set_intra_op_parallelism_threads(1)
-    gc.freeze()  # or every full collection walks all of TensorFlow's objects
+    support.prepare_for_many_commands()
 
 
 def pytest_sessionfinish():
@@ -36,10 +42,10 @@ def pytest_runtest_setup(item):
     support.may_start_processes = any(map(item.get_closest_marker, ("process", "slow")))
 
 
-@pytest.fixture(autouse=True)
-def one_core(monkeypatch):
-    """Each stream traces the network anew, so tests in this process use one. Subprocesses don't."""
-    monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
+@pytest.fixture
+def all_cores(monkeypatch):
+    """This process, and those that the test starts, see all cores as they would for a user."""
+    monkeypatch.delenv("LOKY_MAX_CPU_COUNT")
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,11 @@
 """Runs the real commands, in this process or under the real mpiexec, and reads what they leave."""
 
 import csv
+import gc
 import io
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -19,6 +21,7 @@ import numpy as np
 import psutil
 import pytest
 
+from train_procgen.runtime.backend import load_tensorflow
 from train_procgen.storage.lookup import find_checkpoints
 
 ROOT = Path(__file__).parent.parent
@@ -33,17 +36,37 @@ needs_procgen = pytest.mark.skipif(
     not find_spec("procgen"), reason="Procgen has no wheel here and needs a build from source"
 )
 
-# 32 steps an update. StarPilot's episodes are short, so some end within a few updates.
+# 32 steps an update.
+_SIZES = [
+    *("--num_envs", "2", "--nsteps", "16", "--nminibatches", "2", "--noptepochs", "1"),
+    *("--seed", "7", "--precision", "float32"),
+]
+# StarPilot's episodes are short, so some end within a few updates.
 TINY = [
     *("--env_name", "starpilot", "--distribution_mode", "easy", "--num_levels", "200"),
-    *("--num_envs", "2", "--nsteps", "16", "--nminibatches", "2", "--noptepochs", "1"),
-    *("--seed", "7", "--precision", "float32", "--depths", "2", "2"),
+    *(*_SIZES, "--depths", "2", "2"),
 ]
+# For new processes whose game is not the subject. Loading Procgen would double their start-up.
+CARTPOLE = ["--env_name", "CartPole-v1", *_SIZES]
 
 
-def call(name, *flags, code=0, cwd=None, ranks=None):
-    """Run a command and check its exit code: in this process, or on ranks that tests share."""
-    request = name, list(map(str, flags)), cwd and str(cwd)
+def prepare_for_many_commands():
+    """Load TensorFlow as a command does, and spare this long-lived process some bookkeeping."""
+    tf = load_tensorflow()
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.debugging.disable_traceback_filtering()  # it wraps every operation that is traced
+    gc.freeze()  # or every full collection walks all of TensorFlow's objects
+    gc.set_threshold(20_000)
+
+
+def call(name, *flags, code=0, cwd=None, ranks=None, variables=None):
+    """Run a command, or the script at a path, and check its exit code.
+
+    It runs in this process, or on `ranks` that tests share: mark those tests `shared_ranks`.
+    `variables` are added to the environment. A job that must be signalled or must fail on several
+    ranks needs processes of its own: see `started` and `run`.
+    """
+    request = str(name), list(map(str, flags)), cwd and str(cwd), variables or {}
     codes, outs, errs = zip(
         *(_ask(ranks, request) if ranks else [call_here(*request)]), strict=True
     )
@@ -63,15 +86,21 @@ def _ask(ranks, request):
     return json.loads(answer)
 
 
-def call_here(name, flags, cwd):
+def call_here(name, flags, cwd, variables):
     out, err, found = io.StringIO(), io.StringIO(), 0
     signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
     handlers, modules = {number: signal.getsignal(number) for number in signals}, set(sys.modules)
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err):
         patch.setattr(sys, "path", [*sys.path])
         patch.chdir(cwd or Path.cwd())
+        for variable, value in variables.items():
+            patch.setenv(variable, value)
         try:
-            import_module(f"train_procgen.{name}").main(flags)
+            if name.endswith(".py"):
+                patch.setattr(sys, "argv", [name, *flags])
+                runpy.run_path(name, run_name="__main__")
+            else:
+                import_module(f"train_procgen.{name}").main(flags)
         except SystemExit as ending:
             found = ending.code
         finally:
@@ -84,10 +113,10 @@ def call_here(name, flags, cwd):
     return found, out.getvalue(), err.getvalue()
 
 
-def train(folder, updates, *flags, **options):
+def train(folder, updates, *flags, base=TINY, **options):
     """A tiny run, with the options of `call`."""
     budget = ("--timesteps_per_proc", 32 * updates)
-    return call("train", *TINY, *budget, "--log_dir", folder, *flags, **options)
+    return call("train", *base, *budget, "--log_dir", folder, *flags, **options)
 
 
 def cut_back(folder, update, copy):
@@ -114,9 +143,9 @@ def command(name, *flags, ranks=None):
     return python("-m", f"train_procgen.{name}", *flags, ranks=ranks)
 
 
-def training(folder, updates, *flags, ranks=None):
+def training(folder, updates, *flags, base=TINY, ranks=None):
     budget = ("--timesteps_per_proc", 32 * updates)
-    return command("train", *TINY, *budget, "--log_dir", folder, *flags, ranks=ranks)
+    return command("train", *base, *budget, "--log_dir", folder, *flags, ranks=ranks)
 
 
 @contextmanager

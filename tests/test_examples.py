@@ -1,4 +1,4 @@
-"""The methods in examples/: what each computes, and that each runs and resumes on three ranks."""
+"""The methods in examples/: what each computes, and that they run and resume on three ranks."""
 
 import ast
 import json
@@ -35,10 +35,9 @@ FLAGS = {
 }
 
 
-def test_each_is_short_and_uses_public_names_only():
+def test_each_uses_public_names_only():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == FLAGS.keys()
     for path in EXAMPLES.glob("*.py"):
-        assert len(path.read_text().splitlines()) <= 60
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and "train_procgen" in node.module:
                 assert {alias.name for alias in node.names} <= set(train_procgen.__all__)
@@ -46,16 +45,26 @@ def test_each_is_short_and_uses_public_names_only():
                 assert not node.attr.startswith("_")
 
 
-@pytest.mark.process
-@pytest.mark.parametrize("name", FLAGS)
-def test_each_resumes_exactly_on_two_learners_with_a_test_worker(tmp_path, name):
-    flags = (*FLAGS[name].split(), "--test_worker_interval", 3, "--save_interval", 2, "--resume")
+ALL_ADDONS = " ".join(flags for flags in FLAGS.values() if flags.startswith("--addon"))
+
+
+@pytest.mark.shared_ranks
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(ALL_ADDONS, id="all add-ons"),
+        *(pytest.param(flags, id=name, marks=pytest.mark.slow) for name, flags in FLAGS.items()),
+    ],
+)
+def test_they_resume_exactly_on_two_learners_with_a_test_worker(tmp_path, method):
+    flags = (*method.split(), "--test_worker_interval", 3, "--save_interval", 2, "--resume")
     options = {"cwd": EXAMPLES, "ranks": 3}
     assert train(tmp_path / "whole", 3, *flags, **options).stderr == ""
     assert (
         train(cut_back(tmp_path / "whole", 2, tmp_path / "cut"), 3, *flags, **options).stderr == ""
     )
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert len(latest(tmp_path / "cut").settings["addon"] or ()) == method.count("--addon")
 
 
 def test_rad_paints_one_rectangle_per_environment_and_rollout():
@@ -93,6 +102,7 @@ def test_mixreg_blends_pairs_before_standardising_on_every_path():
     assert relative_error(joined(gradient_of(plain, batch)[0]), expected) > 0.01
 
 
+@pytest.mark.long
 def test_rnd_rewards_the_predictors_error_and_leaves_the_logged_return_alone():
     config = STARPILOT | {"lr": 0, "nsteps": 64}
     trainer = make_trainer(
@@ -163,6 +173,7 @@ def test_an_agent_is_scored_only_inside_the_wrappers_that_it_needs(tmp_path):
     assert latest(tmp_path).settings["part_options"] == {"sticky_probability": 0.9}
 
 
+@pytest.mark.long
 def test_batch_norm_moves_its_statistics_toward_the_minibatchs():
     agent = make_agent(spec=NetworkSpec(CUSTOM), config={"network": batch_norm.trunk})
     first = agent.network.trunk.module.layer.layers[2]

@@ -51,18 +51,19 @@ def test_the_manual_has_the_scores_of_the_methods(folder):
 
 @needs_procgen
 @pytest.mark.learning
-def test_the_agent_earns_what_its_log_says(tmp_path):
-    flags = ("--episodes", 100, "--num_levels", 200, "--json", tmp_path / "out.json")
+@pytest.mark.parametrize("episodes", [25, pytest.param(100, marks=pytest.mark.slow)])
+def test_the_agent_earns_what_its_log_says(tmp_path, episodes):
+    flags = ("--episodes", episodes, "--num_levels", 200, "--json", tmp_path / "out.json")
     call("evaluate", SHIPPED / "starpilot", *flags)
     [result] = json.loads((tmp_path / "out.json").read_text())["results"]
-    error = result["std_return"] / np.sqrt(100)
+    error = result["std_return"] / np.sqrt(episodes)
     assert abs(result["mean_return"] - score(SHIPPED / "starpilot" / "progress.csv")) < 4 * error
 
 
 @needs_procgen
 @pytest.mark.slow
 @pytest.mark.process
-def test_a_copy_of_the_long_run_goes_on_towards_the_papers_budget(tmp_path):
+def test_a_copy_of_the_long_run_goes_on_towards_the_papers_budget(tmp_path, all_cores):
     folder = shutil.copytree(SHIPPED / "starpilot", tmp_path / "starpilot")
     log = folder / "progress.csv"
     before = rows(log)

@@ -8,6 +8,7 @@ import signal
 
 import pytest
 from support import (
+    CARTPOLE,
     STORED_RUN,
     command,
     latest,
@@ -29,9 +30,10 @@ def test_a_closed_terminal_and_then_sighup_save_the_run(tmp_path):
     ours, theirs = pty.openpty()
     options = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
     without_nohup = ["env", "--default-signal=HUP"]  # in case the tests themselves run under it
-    with started([*without_nohup, *training(tmp_path, 10**6)], **options) as job:
+    with started([*without_nohup, *training(tmp_path, 10**6, base=CARTPOLE)], **options) as job:
         os.close(theirs)
         while not logged(tmp_path):
+            assert job.poll() is None
             if select.select([ours], [], [], 0.02)[0]:
                 os.read(ours, 4096)
         os.close(ours)
@@ -43,7 +45,7 @@ def test_a_closed_terminal_and_then_sighup_save_the_run(tmp_path):
 
 
 def test_under_nohup_sighup_is_ignored_and_a_closed_pipe_changes_nothing(tmp_path):
-    with started(["nohup", *training(tmp_path, 20)]) as job:
+    with started(["nohup", *training(tmp_path, 20, base=CARTPOLE)]) as job:
         assert job.stdout.readline().startswith("game")
         job.stdout.close()
         job.send_signal(signal.SIGHUP)
@@ -52,7 +54,7 @@ def test_under_nohup_sighup_is_ignored_and_a_closed_pipe_changes_nothing(tmp_pat
 
 
 def test_mpiexec_is_given_nothing_that_it_cannot_pass_on(tmp_path):
-    with started(training(tmp_path, 3, ranks=2)) as job:
+    with started(training(tmp_path, 3, base=CARTPOLE, ranks=2)) as job:
         job.stdout.close()
         assert job.wait(120) == 0
     assert latest(tmp_path).update == 3

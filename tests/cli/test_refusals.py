@@ -140,9 +140,8 @@ def test_bad_input_is_refused_by_name(refused, name, line, words):
 @pytest.mark.process
 def test_all_of_them_come_before_tensorflow_loads(home):
     lines = json.dumps([(name, shlex.split(line)) for name, line, _ in REFUSALS])
-    result = run(
-        python(PROGRAMS / "refusals.py", lines), cwd=home, env=without_tensorflow(home.parent)
-    )
+    argv = python(PROGRAMS / "in_turn.py", 2, lines)
+    result = run(argv, cwd=home, env=without_tensorflow(home.parent))
     assert len(result.stderr.splitlines()) == len(REFUSALS)
 
 
@@ -176,13 +175,15 @@ def test_a_launcher_from_another_mpi(refused):
     assert "started 4 ranks" in message and "another MPI" in message
 
 
-@pytest.mark.parametrize(
-    "name", ["train", "evaluate", "dropout", "render", "graph", "sweep", "check"]
-)
 @pytest.mark.process
-def test_help_is_shown_once_without_tensorflow(tmp_path, name):
-    result = run(command(name, "--help", ranks=2), env=without_tensorflow(tmp_path))
-    assert result.stdout.count("usage:") == 1
+def test_help_is_shown_once_without_tensorflow(tmp_path):
+    names = ["train", "evaluate", "dropout", "render", "graph", "sweep", "check"]
+    lines = json.dumps([(name, ["--help"]) for name in names])
+    result = run(
+        python(PROGRAMS / "in_turn.py", 0, lines, ranks=2), env=without_tensorflow(tmp_path)
+    )
+    usages = [line for line in result.stdout.splitlines() if line.startswith("usage:")]
+    assert all(name in usage for name, usage in zip(names, usages, strict=True))
 
 
 @pytest.mark.process

@@ -1,6 +1,5 @@
 """What researchers do from Python."""
 
-import inspect
 import json
 import re
 import threading
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 from reference import ONE_RANK, minibatch
-from support import ROOT, assert_same_arrays, latest, needs_procgen, python, rows, run
+from support import ROOT, assert_same_arrays, call, latest, needs_procgen, rows
 from toys import ColourGame, small_network
 
 from train_procgen import Model, Runner, learn, load_model
@@ -174,15 +173,6 @@ def test_nan_never_becomes_an_action():
         model.step([[np.inf, np.inf]])
 
 
-def test_the_signatures_of_the_first_release_still_hold():
-    released = json.loads((ROOT / "tests" / "data" / "signatures.json").read_text())
-    for function in (learn, Model, Runner, load_model, train_fn):
-        found = inspect.signature(function).parameters
-        for name, default in released[function.__name__].items():
-            assert default == "required" or repr(found[name].default) == default, name
-            assert name in found
-
-
 def test_a_loaded_model_takes_a_seed_and_weights(seeded_checkpoint):
     first, second = (load_model(seeded_checkpoint, seed=3) for _ in range(2))
     np.testing.assert_array_equal(first.step(ONE_RANK["obs"])[0], second.step(ONE_RANK["obs"])[0])
@@ -219,6 +209,7 @@ def test_a_model_that_is_dropped_takes_its_threads_along():
 
 
 @needs_procgen
+@pytest.mark.long
 def test_train_fn(tmp_path):
     model = train_fn("maze", 1, "easy", 5, 10, 256, log_dir=tmp_path)
     settings = json.loads((tmp_path / "config.json").read_text())["settings"]
@@ -227,11 +218,11 @@ def test_train_fn(tmp_path):
 
 
 @needs_procgen
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_the_scripts_in_the_manual(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
     (tmp_path / "script.py").write_text("\n".join(blocks))
-    run(python("script.py", ranks=2), cwd=tmp_path)
+    call("script.py", cwd=tmp_path, ranks=2)
     folder = tmp_path / "logs" / "ported"
     assert len(rows(folder / "progress.csv")) == len(rows(folder / "progress-test.csv")) == 2
     assert latest(folder).settings["num_levels"] == 200

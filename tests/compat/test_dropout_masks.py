@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from reference import seeded_weights
 from support import needs_procgen
-from toys import make_agent, make_trainer
+from toys import SMALL, make_agent, make_trainer
 
 from train_procgen import Runner
 from train_procgen.compat.model import model_around
@@ -58,5 +58,7 @@ def test_fresh_masks_move_the_ratio():
 @pytest.mark.parametrize("path", ["direct", "xla"])
 def test_in_the_trainer(path):
     flags = {"num_envs": 3, "nsteps": 4, "nminibatches": 2, "dropout": 0.3, "lr": 0}
-    trainer = make_trainer(path, flags | {"cliprange": TOLERANCE}, **NETWORK)
+    trainer = make_trainer(
+        path, flags | {"cliprange": TOLERANCE}, spec=SMALL, weights=seeded_weights(SMALL)
+    )
     assert [trainer.run_update()["loss/clipfrac"] for _ in range(2)] == [0, 0]

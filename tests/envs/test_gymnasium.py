@@ -193,7 +193,7 @@ def test_observation_statistics_are_saved_and_then_frozen(tmp_path):
     np.testing.assert_array_equal([loaded.value(raw), model.value(raw)], [values] * 2)
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")
 def test_everything_at_once_resumes_exactly_and_is_evaluated_and_rendered(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
-from support import ROOT, STORED_RUN, call, latest, needs_procgen, python, rows, run
+from support import ROOT, STORED_RUN, call, latest, needs_procgen, rows
 
 from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.procgen_pool import PooledGame
@@ -219,14 +219,14 @@ def test_all_checkpoints_come_oldest_first():
 
 
 @needs_procgen
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_evaluate(tmp_path):
     for name, settings in {"=a": {}, "[b]": {"seed": 8}, "c": {"seed": 9, "lr": 1}}.items():
         variant(tmp_path / name, **settings)
     script = ROOT / "eval" / "evaluate.py"
     flags = ("--episodes", 7, "--precision", "float32")
     outputs = ("--json", "out.json", "--csv", "out.csv")
-    shown = run(python(script, "=a", "[b]", "c", *flags, *outputs, ranks=2), cwd=tmp_path)
+    shown = call(script, "=a", "[b]", "c", *flags, *outputs, cwd=tmp_path, ranks=2)
     assert shown.stderr == "" and shown.stdout.count("[b] at update 4: starpilot, easy") == 1
     report, episodes = json.loads((tmp_path / "out.json").read_text()), rows(tmp_path / "out.csv")
     assert [entry["levels"] for entry in report["results"]] == ["train", "test"] * 3
@@ -247,12 +247,12 @@ def test_evaluate(tmp_path):
 
 
 @needs_procgen
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_dropout(tmp_path):
     model = variant(tmp_path / "$model$", dropout=0.0)
     flags = ("--rates", 0, 0.5, "--samples", 3, "--episodes", 4, "--precision", "float32")
     outputs = ("--json", tmp_path / "out.json", "--plot", tmp_path / "out.png")
-    run(python(ROOT / "eval" / "dropout.py", model, *flags, *outputs, ranks=2))
+    call(ROOT / "eval" / "dropout.py", model, *flags, *outputs, ranks=2)
     off, *others = json.loads((tmp_path / "out.json").read_text())["results"]
     assert (off["dropout"], off["start_level"], off["num_levels"]) == ("off", 2000, 100)
     assert [(e["dropout"], e["rate"]) for e in others] == [

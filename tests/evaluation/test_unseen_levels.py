@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PROGRAMS, call, latest, needs_procgen, python, run, train
+from support import PROGRAMS, call, latest, needs_procgen, train
 
 from train_procgen import load_model
 from train_procgen.evaluation.targets import open_targets
@@ -31,6 +31,7 @@ def test_the_range_outside_touches_none_and_cannot_grow(pairs):
         assert free.stop in [LEVEL_LIMIT, *(r.start for r in seen)]
 
 
+@pytest.mark.long
 def test_test_levels_avoid_the_levels_of_every_earlier_run(tmp_path):
     train(tmp_path / "a", 1, "--start_level", 200, "--num_levels", 10**9)
     train(tmp_path / "b", 1, "--load_path", tmp_path / "a", "--env_name", "maze", "--num_levels", 0)
@@ -67,9 +68,9 @@ def test_a_model_that_is_trained_by_hand_no_longer_knows_its_levels(tmp_path):
     assert target_of(tmp_path / "again").no_gap is None
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_learners_with_different_games_are_all_recorded(tmp_path):
-    run(python(PROGRAMS / "two_games.py", tmp_path, ranks=2))
+    call(PROGRAMS / "two_games.py", tmp_path, ranks=2)
     assert "env_name" not in latest(tmp_path).settings
     for game, levels in (("maze", range(5)), ("heist", range(100, 105))):
         assert target_of(tmp_path, env_name=game).level_sets[0].env.levels == levels

@@ -14,9 +14,7 @@ from support import (
     command,
     latest,
     needs_procgen,
-    python,
     rows,
-    run,
     started,
     wait_until,
 )
@@ -84,11 +82,10 @@ def test_sigterm_leaves_no_partial_file(tmp_path):
     assert (job.returncode, err) == (143, "stopped by SIGTERM\n") and not any(tmp_path.iterdir())
 
 
-@pytest.mark.process
 def test_the_command_plays_the_level_asked_for(tmp_path):
     script, stored = ROOT / "eval" / "render.py", STORED_RUN
     flags = ("--level", 12345, "--max_steps", 5, "--output", "vidéo 1.mp4")
-    assert "level 12345" in run(python(script, stored, *flags), cwd=tmp_path).stdout
+    assert "level 12345" in call(script, stored, *flags, cwd=tmp_path).stdout
     [path] = tmp_path.iterdir()
     frames = decode(path)
     assert (len(frames), frames[0].shape) == (5, (512, 832, 3))
@@ -100,6 +97,7 @@ def test_the_command_plays_the_level_asked_for(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_it_shows_the_very_episodes_that_evaluate_scored(tmp_path):
     run = shutil.copytree(STORED_RUN, tmp_path / "run")
     flags = ("--seed", 3, "--max_steps", 40)

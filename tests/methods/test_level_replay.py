@@ -29,6 +29,7 @@ def test_the_two_distributions():
 
 
 @needs_procgen
+@pytest.mark.long
 def test_the_level_chosen_is_played_and_the_last_reward_survives():
     addon, env = replayed(4, env_name="maze,starpilot", start_level=50, num_levels=30)
     config, chosen = addon.config, [50 + level for _, level in env.state["starts"]]

@@ -16,9 +16,7 @@ from support import (
     cut_back,
     latest,
     needs_procgen,
-    python,
     rows,
-    run,
     train,
 )
 from toys import SMALL, ColourGame, gradient_of, joined, make_agent, make_trainer
@@ -62,6 +60,7 @@ def addon(**members):
 
 
 @needs_procgen
+@pytest.mark.long
 def test_options_become_flags_are_stored_and_tell_runs_apart(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     mine, here = ("--addon", "mine:Mine"), {"cwd": tmp_path}
@@ -201,9 +200,15 @@ def test_an_addons_learner_shares_the_trunk_with_the_policy():
     assert policy.variables.keys() == SMALL.shapes().keys()
 
 
-def test_two_functions_of_one_name_do_not_replace_each_other():
-    options = {"network": lambda: keras.layers.Flatten(), "regularizer": lambda batch: batch.values}
-    assert "pi/w" in learn(env=ColourGame(side=1), **QUICK | options).get_weights()
+def test_two_functions_of_one_name_do_not_replace_each_other(tmp_path):
+    options = {
+        "network": lambda: keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(5)]),
+        "regularizer": lambda batch: 0 * batch.values + 7,
+    }
+    model = learn(env=ColourGame(side=1), log_dir=tmp_path, **QUICK | options)
+    assert model.get_weights()["pi/w"].shape == (5, 3)
+    [row] = rows(tmp_path / "progress.csv")
+    assert [float(value) for name, value in row.items() if "lambda" in name] == [7]
 
 
 def test_a_preset_overrides_an_algorithms_defaults():
@@ -252,7 +257,7 @@ def test_a_random_wrapper_a_buffer_and_an_extra_phase_resume_exactly(tmp_path):
     settings = {
         "algorithm": EveryUpdate,
         "addon": noise,
-        "network": "mlp",
+        "network": keras_trunk(),
         "seed": 0,
         "resume": True,
     }
@@ -368,7 +373,7 @@ class Needy(PPO2):
 
 
 @needs_procgen
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_a_test_worker_has_what_the_algorithm_needs(tmp_path):
     (tmp_path / "needy.py").write_text(NEEDY)
     train(
@@ -378,9 +383,9 @@ def test_a_test_worker_has_what_the_algorithm_needs(tmp_path):
     assert float(row["levels"]) > 200 and int(row["next"]) == 32 * 64 * 64 * 3
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_statistics_and_a_parts_networks_are_averaged_over_the_learners():
-    first, second = json.loads(run(python(PROGRAMS / "averaging.py", ranks=2)).stdout)
+    first, second = json.loads(call(PROGRAMS / "averaging.py", ranks=2).stdout)
     assert first == second
     assert first["trunk_2/moving_mean"] == pytest.approx([0.5 * (10 + 30) / 2])
     assert first["parts/own_0/bias"] == pytest.approx([0.1], abs=1e-4)  # alone, rank 0's would fall

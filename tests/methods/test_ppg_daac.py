@@ -37,6 +37,7 @@ PPG = (
     "--ppg_aux_envs",
     2,
 )
+DAAC = ("--algorithm", "daac", "--daac_value_epochs", 2, "--daac_value_interval", 3)
 
 
 def test_ppg_scales_each_units_initial_weights_to_its_norm():
@@ -92,6 +93,7 @@ def test_ppgs_minibatches_buffer_and_old_logits(monkeypatch):
 
 
 @needs_procgen
+@pytest.mark.long
 def test_ppg_stops_anywhere_and_resumes_exactly_without_storing_frames(tmp_path, monkeypatch):
     flags = (*PPG, "--curriculum", "plr", "--num_levels", 3, "--dropout", 0.1, "--addon", "rad:RAD")
     flags += ("--ppg_architecture", "detach", "--frame_stack", 2, "--resume")
@@ -123,7 +125,7 @@ def test_ppg_stops_anywhere_and_resumes_exactly_without_storing_frames(tmp_path,
 
 
 @needs_procgen
-@pytest.mark.process
+@pytest.mark.slow
 def test_a_signal_in_the_auxiliary_phase_on_three_ranks(tmp_path):
     flags = (*PPG, "--ppg_aux_epochs", 5, "--test_worker_interval", 3, "--resume")
     train(tmp_path / "whole", 4, *flags, ranks=3)
@@ -137,12 +139,12 @@ def test_a_signal_in_the_auxiliary_phase_on_three_ranks(tmp_path):
 
 
 @needs_procgen
-@pytest.mark.parametrize("method", [PPG, ("--algorithm", "daac", "--daac_value_epochs", 1)])
+@pytest.mark.parametrize("method", [PPG, DAAC], ids=["ppg", "daac"])
 @pytest.mark.parametrize(
     "how",
     [
         pytest.param(
-            {"flags": ("--test_worker_interval", 3), "ranks": 3}, marks=pytest.mark.process
+            {"flags": ("--test_worker_interval", 3), "ranks": 3}, marks=pytest.mark.shared_ranks
         ),
         pytest.param({"flags": ("--xla",), "ranks": None}, marks=pytest.mark.slow),
     ],

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from reference import DATA, SCALARS, ppg_rollout_errors, relative_error, samples
-from support import PROGRAMS, python, run
+from support import PROGRAMS, call
 from toys import gradient_of, joined, make_agent, outputs_of
 
 from train_procgen.runtime.backend import tf
@@ -84,6 +84,7 @@ class Case:
         pytest.param("dual", "xla", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long
 def test_ppg(architecture, path):
     case = Case(f"ppg_{architecture}", path, {"algorithm": "ppg", "ppg_architecture": architecture})
     ppg, case.batch["old_logits"] = case.agent.algorithm, case.theirs["old_logits"]
@@ -114,6 +115,7 @@ def test_ppg(architecture, path):
     print(case.errors)
 
 
+@pytest.mark.long
 def test_at_each_step_of_ppgs_cycle_the_kernel_has_tensorflows_gradient():
     config = {"algorithm": "ppg", "ppg_architecture": "detach"}
     case, oracle = Case("ppg_detach", "native", config), make_agent(config=config)
@@ -134,6 +136,7 @@ def test_at_each_step_of_ppgs_cycle_the_kernel_has_tensorflows_gradient():
     "path",
     ["direct", "native", pytest.param("xla", marks=pytest.mark.slow)],
 )
+@pytest.mark.long
 def test_daac(path):
     options = {"daac_value_epochs": 2, "daac_value_interval": 2, "nminibatches": 1}
     case = Case("daac", path, {"algorithm": "daac", **options})
@@ -165,7 +168,7 @@ def test_ppgs_rewards_and_advantages_on_one_rank():
     assert error < 1e-5
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_ppgs_rewards_and_advantages_on_two_ranks():
-    print(error := float(run(python(PROGRAMS / "ppg_rollout.py", ranks=2)).stdout))
+    print(error := float(call(PROGRAMS / "ppg_rollout.py", ranks=2).stdout))
     assert error < 1e-5

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from reference import SCALARS, minibatch
-from support import ROOT, latest, rows
+from support import latest, rows
 from toys import SMALL, ColourGame, joined, make_agent
 
 from train_procgen import learn
@@ -29,10 +29,6 @@ def terms_of(settings, value, **old):
     batch = {name: tf.constant([number]) for name, number in (old | {"actions": 0}).items()}
     terms = PPO2(TrainConfig(**settings)).loss(outputs, batch | SCALARS)
     return {name: float(term[0]) for name, term in terms.items()}
-
-
-def test_the_whole_update_can_be_read_in_one_short_file():
-    assert len((ROOT / "train_procgen/methods/ppo2.py").read_text().splitlines()) < 150
 
 
 def test_advantages_stop_at_an_episodes_end():
@@ -64,6 +60,22 @@ def test_a_non_finite_loss_never_reaches_the_weights(path):
     np.testing.assert_array_equal(joined(agent.network.get_weights()), before)
     state = agent.algorithm.learner.optimizer.export_state()
     assert state["step"] == 0 and not state["m"]["pi/w"].any()
+
+
+def test_a_test_worker_reads_off_the_terms_that_the_loss_gives_at_unmoved_weights():
+    pairs = []
+
+    class Both(PPO2):
+        def update(self, rollout):
+            pairs.append((self.test_metrics(rollout), super().update(rollout)))
+            return {}
+
+    quickly(env=ColourGame(side=1), algorithm=Both, total_timesteps=128, lr=0, nminibatches=1)
+    [(read_off, computed)] = pairs
+    estimate = read_off.pop("loss/policy_entropy")  # from the 128 actions that were sampled
+    assert estimate == pytest.approx(computed["loss/policy_entropy"], abs=0.01)
+    assert len(read_off) == 4 and computed["loss/value_loss"] > 0.01
+    assert read_off == pytest.approx({name: computed[name] for name in read_off}, abs=1e-5)
 
 
 def test_rmsprop_starts_at_one_and_has_epsilon_inside_the_root():

@@ -15,8 +15,8 @@ from reference import (
     samples,
     seeded_weights,
 )
-from support import PROGRAMS, assert_same_arrays, python, run
-from toys import PATHS, gradient_of, make_agent, outputs_of
+from support import PROGRAMS, assert_same_arrays, call
+from toys import SMALL, gradient_of, joined, make_agent, outputs_of
 
 from train_procgen import Runner
 from train_procgen.compat.model import model_around
@@ -32,10 +32,7 @@ def assert_outputs(agent, suffix, tolerance):
     np.testing.assert_allclose(output[:, -1], ONE_RANK[f"values{suffix}"], rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_forward_pass_gradient_and_three_adam_steps(path):
-    agent = make_agent(path, weights=seeded_weights())
-    allowed = TOLERANCES.get(path, TOLERANCES["float32"])
+def assert_forward_pass_and_gradient(agent, allowed):
     assert_outputs(agent, "", allowed["outputs"])
 
     gradients = list(gradient_of(agent, as_batch())[0].values())
@@ -43,6 +40,16 @@ def test_forward_pass_gradient_and_three_adam_steps(path):
     norms = np.array([np.linalg.norm(gradient) for gradient in gradients])
     assert relative_error(samples(gradients), ONE_RANK["grad_samples"]) < allowed["gradient"]
     assert relative_error(norms, ONE_RANK["grad_norms"]) < allowed["gradient"]
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["direct", "native", *(pytest.param(p, marks=pytest.mark.slow) for p in ("xla", "bfloat16"))],
+)
+def test_forward_pass_gradient_and_three_adam_steps(path):
+    agent = make_agent(path, weights=seeded_weights())
+    allowed = TOLERANCES.get(path, TOLERANCES["float32"])
+    assert_forward_pass_and_gradient(agent, allowed)
 
     model = model_around(agent, {})
     stats = [model.train(5e-4, 0.2, *minibatch()) for _ in range(3)]
@@ -53,10 +60,30 @@ def test_forward_pass_gradient_and_three_adam_steps(path):
         assert_outputs(agent, "_after", allowed["after"])
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("path", ["xla", "bfloat16"])
+def test_forward_pass_and_gradient_on_the_paths_that_are_slow_on_a_cpu(path):
+    agent = make_agent(path, weights=seeded_weights())
+    assert_forward_pass_and_gradient(agent, TOLERANCES.get(path, TOLERANCES["float32"]))
+
+
+@pytest.mark.xla
+def test_adam_takes_the_same_steps_under_xla():
+    def three_steps(path):
+        start = seeded_weights(SMALL)
+        model = model_around(make_agent(path, spec=SMALL, weights=start), {})
+        stats = [model.train(5e-4, 0.2, *minibatch(slice(8))) for _ in range(3)]
+        return stats, joined(model.get_weights()) - joined(start)
+
+    (stats, change), (expected_stats, expected) = three_steps("xla"), three_steps("direct")
+    np.testing.assert_allclose(stats, expected_stats, rtol=0, atol=TOLERANCES["float32"]["stats"])
+    assert relative_error(change, expected) < TOLERANCES["float32"]["change"]
+
+
 @pytest.mark.xla
 def test_microbatches_change_only_rounding_and_threads_change_nothing():
     def gradient(path="direct", **compute):
-        agent = make_agent(path, weights=seeded_weights(), **compute)
+        agent = make_agent(path, spec=SMALL, weights=seeded_weights(SMALL), **compute)
         return np.asarray(agent.algorithm.learner.gradient(as_batch()))
 
     whole, ragged = gradient(microbatch_size=32), gradient(microbatch_size=5)
@@ -68,11 +95,11 @@ def test_microbatches_change_only_rounding_and_threads_change_nothing():
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory, seeded_checkpoint):
     out = tmp_path_factory.mktemp("two_ranks")
-    run(python(PROGRAMS / "reference_update.py", seeded_checkpoint, out, ranks=2))
+    call(PROGRAMS / "reference_update.py", seeded_checkpoint, out, ranks=2)
     return out
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 @pytest.mark.parametrize(("name", "learners"), [("two_learners", 2), ("learner_and_tester", 1)])
 def test_two_ranks(two_ranks, name, learners):
     theirs, allowed = np.load(DATA / f"update_{name}.npz"), TOLERANCES["float32"]

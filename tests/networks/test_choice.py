@@ -41,6 +41,7 @@ def test_on_a_cpu_with_bfloat16(monkeypatch, flags, spec, expected):
     assert (chosen.kernel, chosen.precision) == expected
 
 
+@pytest.mark.long
 def test_a_run_resumes_exactly_on_any_threads_and_says_if_its_kernel_changes(tmp_path, monkeypatch):
     flags = ("--depths", 16, 16, "--dropout", 0.1, "--save_interval", 2, "--microbatch_size", 5)
     shown = train(tmp_path / "whole", 3, *flags).stdout
@@ -49,7 +50,7 @@ def test_a_run_resumes_exactly_on_any_threads_and_says_if_its_kernel_changes(tmp
     assert (launch["kernel"], launch["instructions"]) == ("native", usable_builds()[0])
 
     resume = ("train", "--resume", "--log_dir")
-    monkeypatch.setattr("joblib.cpu_count", lambda: 3)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
     assert call(*resume, cut_back(tmp_path / "whole", 2, tmp_path / "cut")).stderr == ""
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
     other = call(

@@ -1,9 +1,5 @@
 """Under mpiexec -np 2: checks PPG's rewards, returns and advantages against its authors'."""
 
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 from reference import ppg_rollout_errors
 
 from train_procgen.runtime.ranks import Ranks

@@ -1,16 +1,13 @@
 """Under mpiexec -np 2: the reference's three calls of train, with and without a test worker."""
 
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from mpi4py import MPI
+from reference import ONE_RANK, minibatch
 
 from train_procgen import Model, load_model
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from reference import ONE_RANK, minibatch
 
 checkpoint, out = sys.argv[1:]
 rank = MPI.COMM_WORLD.rank

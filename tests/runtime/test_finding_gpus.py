@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import PROGRAMS, ROOT, TINY, call, command, needs_procgen, run
+from support import CARTPOLE, PROGRAMS, ROOT, call, command, run
 
 from train_procgen.errors import UsageError
 from train_procgen.runtime import cuda
@@ -39,11 +39,10 @@ def choose(driver, ranks=1, settings=None, **cards):
     return json.loads(result.stdout), result.stderr
 
 
-@needs_procgen
 @pytest.mark.process
 @pytest.mark.skipif(bool(cuda.find_spec("nvidia")), reason="the gpu extra is installed")
 def test_a_driver_without_the_extra_gets_a_warning_that_names_the_library(driver, tmp_path):
-    flags = (*TINY, "--total_timesteps", 32, "--log_dir", tmp_path)
+    flags = (*CARTPOLE, "--total_timesteps", 32, "--log_dir", tmp_path)
     [warning] = run(command("train", *flags), env=beside(driver)).stderr.splitlines()
     assert warning.startswith("warning: ") and "computes on its CPU" in warning
     assert "libcusolver.so.11" in warning and 'pip install ".[gpu]"' in warning

@@ -12,9 +12,7 @@ from support import (
     assert_same_arrays,
     call,
     needs_procgen,
-    python,
     rows,
-    run,
     train,
 )
 from toys import SMALL, gradient_of, make_agent, make_trainer, outputs_of
@@ -196,16 +194,16 @@ def test_tf32_needs_a_gpu_and_a_stored_run_goes_on_in_float32(tmp_path):
     assert "precision changes from tf32 to float32" in resumed.stderr
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_learners_on_gpus_do_not_wait_for_a_slow_test_worker(tmp_path):
     flags = ("--nsteps", 100, "--total_timesteps", 600, "--test_worker_interval", 2)
-    result = run(python(PROGRAMS / "slow_tester.py", *TINY, *flags, "--log_dir", tmp_path, ranks=2))
+    result = call(PROGRAMS / "slow_tester.py", *TINY, *flags, "--log_dir", tmp_path, ranks=2)
     played = [int(row["misc/rollout_steps"]) for row in rows(tmp_path / "progress-test.csv")]
     assert len(played) == len(rows(tmp_path / "progress.csv")) == 3 and 1 <= max(played) < 50
     assert result.stderr.count("their returns lag") == 1
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_check_has_a_row_for_each_rank():
     shown = call("check", ranks=2).stdout
     assert len(re.findall(r"^[01] .* CPU .* float32 .* \d+$", shown, re.MULTILINE)) == 2

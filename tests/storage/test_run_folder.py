@@ -23,9 +23,7 @@ pytestmark = needs_procgen
 def whole(tmp_path_factory):
     """Four updates, each with its checkpoint. Not to be changed."""
     folder = tmp_path_factory.mktemp("whole") / "run"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("joblib.cpu_count", lambda: 1)
-        train(folder, 4, "--save_interval", 1, "--eval_interval", 2, "--eval_episodes", 1)
+    train(folder, 4, "--save_interval", 1, "--eval_interval", 2, "--eval_episodes", 1)
     return folder
 
 
@@ -54,6 +52,7 @@ def test_a_sorted_log_keeps_its_rows_and_a_copy_of_the_users_version(whole, cut)
     assert copy.read_text() == users
 
 
+@pytest.mark.long
 def test_rows_are_set_aside_only_if_they_cannot_be_computed_again(whole, cut, tmp_path):
     resume(cut)
     assert not list(cut.glob("set-aside-*"))
@@ -121,6 +120,7 @@ def test_a_model_is_not_saved_over_a_runs_file(cut, tmp_path, monkeypatch):
     assert (tmp_path / "m").is_file() and load_model("~/m").frame_stack == 1
 
 
+@pytest.mark.long
 def test_other_programs_files_survive_a_start_a_resume_and_pruning(tmp_path):
     names = [
         "tensorboard/train/events.out.tfevents.1700000000.host.42.0.v2",

@@ -1,29 +1,25 @@
 """Weights & Biases, offline and against a port that refuses."""
 
-import os
 import socket
 
 import pytest
-from support import latest, needs_procgen, rows, run, train, training
+from support import latest, needs_procgen, rows, train
 
 pytestmark = [needs_procgen, pytest.mark.process]
 
 
 @pytest.fixture
-def with_wandb(tmp_path, monkeypatch):
+def with_wandb(tmp_path):
     def with_wandb(updates, *flags, ranks=None, **variables):
         home = {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "CACHE", "DATA")}
         variables |= home | {"WANDB_ERROR_REPORTING": "false"}
         flags = (tmp_path / "run", updates, "--wandb_project", "a project", *flags)
-        if ranks:
-            return run(training(*flags, ranks=ranks), env=os.environ | variables)
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        return train(*flags)
+        return train(*flags, ranks=ranks, variables=variables)
 
     return with_wandb
 
 
+@pytest.mark.shared_ranks
 def test_wandb_offline_gets_settings_columns_and_videos_once(tmp_path, with_wandb):
     flags = ("--eval_interval", 2, "--eval_episodes", 1, "--test_worker_interval", 2)
     assert with_wandb(2, *flags, "--video_best", ranks=2, WANDB_MODE="offline").stderr == ""
@@ -35,7 +31,7 @@ def test_wandb_offline_gets_settings_columns_and_videos_once(tmp_path, with_wand
     assert video.read_bytes() == (tmp_path / "run" / "videos" / "best-000002.mp4").read_bytes()
 
 
-def test_a_resume_does_not_send_its_repeated_updates_again(tmp_path, with_wandb):
+def test_a_resume_does_not_send_its_repeated_updates_again(tmp_path, with_wandb, capfd):
     with_wandb(3, "--save_interval", 1, WANDB_MODE="offline")
     [first] = (tmp_path / "run" / "wandb").glob("offline-run-*")
     first.rename(tmp_path / "first")
@@ -44,6 +40,7 @@ def test_a_resume_does_not_send_its_repeated_updates_again(tmp_path, with_wandb)
     [records] = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
     losses = [row["loss/value_loss"].encode() for row in rows(tmp_path / "run" / "progress.csv")]
     assert [loss in records.read_bytes() for loss in losses] == [False, False, False, True]
+    assert capfd.readouterr().err == ""  # nor does the process that wandb runs in say anything
 
 
 def test_wandb_without_a_connection_leaves_the_run_whole(tmp_path, with_wandb):

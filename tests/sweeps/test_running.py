@@ -24,7 +24,7 @@ from support import (
     wait_until,
 )
 
-pytestmark = needs_procgen
+pytestmark = [needs_procgen, pytest.mark.usefixtures("all_cores")]
 TINY = "num_envs = 2\nnsteps = 16\nnminibatches = 2\nnoptepochs = 1\ndepths = [2, 2]\n"
 QUICK = "[evaluate]\nepisodes = 2\nmax_steps = 60\n"
 

@@ -26,7 +26,7 @@ from train_procgen.evaluation.episodes import make_episode_env
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
 from train_procgen.settings.environment import EnvConfig
 
-pytestmark = [needs_procgen, pytest.mark.slow]
+pytestmark = [needs_procgen, pytest.mark.slow, pytest.mark.usefixtures("all_cores")]
 
 
 def usage(process):

@@ -7,6 +7,7 @@ import signal
 import numpy as np
 import pytest
 from support import (
+    CARTPOLE,
     STORED_RUN,
     assert_same_run,
     call,
@@ -37,28 +38,35 @@ def updates(folder, log="progress.csv"):
     return [int(row["misc/nupdates"]) for row in rows(folder / log)]
 
 
+# test_together.py resumes dropout, memory, level replay, regularizers and evaluation all at once,
+# and test_ppg_daac.py the other algorithms. Alone, they are slow cases here.
 METHODS = {
     "baseline": "",
+    "a2c with fresh dropout": "--preset a2c --lr_schedule linear --dropout 0.2 "
+    "--dropout_masks fresh --target_kl 1e-9 --noptepochs 2",
+    "cartpole": "--env_name CartPole-v1 --distribution_mode hard --depths 16 32 32 --normalize_obs",
+    "xla": "--xla --network mlp --depths 16 32 32",
+}
+ALONE = {
     "dropout": "--dropout 0.2 --eval_interval 4 --eval_episodes 1",
-    "fresh dropout": "--dropout 0.2 --dropout_masks fresh --target_kl 1e-9 --noptepochs 2",
     "memory": "--network impoola --lstm 4 --frame_stack 3",
     "level replay": "--curriculum plr --num_levels 2",
-    "a2c": "--preset a2c --lr_schedule linear",
     "regularizers": "--regularizer l2 drac",
-    "xla": "--xla",
     "daac": "--algorithm daac --daac_value_epochs 2 --daac_value_interval 3",
-    "cartpole": "--env_name CartPole-v1 --distribution_mode hard --depths 16 32 32 --normalize_obs",
+    "impala on xla": "--xla",
 }
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [*METHODS, *(pytest.param(name, marks=pytest.mark.slow) for name in ALONE)]
+)
 def test_every_method_resumes_exactly(tmp_path, method):
-    train(tmp_path / "whole", 12, "--save_interval", 7, *METHODS[method].split())
+    train(tmp_path / "whole", 12, "--save_interval", 7, *(METHODS | ALONE)[method].split())
     assert resume(cut_back(tmp_path / "whole", 7, tmp_path / "cut")).stderr == ""
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_stopped_and_extended_equals_uninterrupted(tmp_path, full_run, full_flags):
     folder = tmp_path / "run é"
     argv = training(folder, 11, *full_flags, "--resume", ranks=3)
@@ -78,7 +86,7 @@ def test_stopped_and_extended_equals_uninterrupted(tmp_path, full_run, full_flag
     assert kept == {12, latest(folder).progress["best"]["update"]}
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_a_damaged_checkpoint_is_passed_over(tmp_path, full_run):
     folder = shutil.copytree(full_run, tmp_path / "run")
     newest = folder / "checkpoints" / "000012.safetensors"
@@ -108,7 +116,7 @@ def test_a_resume_says_if_a_program_had_started_tensorflow_with_other_threads(tm
         flags = ("--resume", "--log_dir", tmp_path, "--total_timesteps", 32 * updates)
         return run(python("-c", program, *flags))
 
-    assert "threads per operation" not in train(tmp_path, 1).stdout
+    assert "threads per operation" not in train(tmp_path, 1, base=CARTPOLE).stdout
     assert "per operation change from one to several" in in_the_program(2).stderr
     again = in_the_program(3)
     assert "several threads per operation" in again.stdout and "not exact" not in again.stderr
@@ -116,7 +124,7 @@ def test_a_resume_says_if_a_program_had_started_tensorflow_with_other_threads(tm
     assert "per operation change from several to one" in last.stderr
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_other_ranks_keep_the_global_batch_and_budget(tmp_path, full_run):
     folder = shutil.copytree(full_run, tmp_path / "run")
     result = resume(folder, "--global_timesteps", 14 * 64, "--precision", "bfloat16")
@@ -134,6 +142,7 @@ def test_other_ranks_keep_the_global_batch_and_budget(tmp_path, full_run):
     assert updates(folder, "progress-test.csv") == [*range(1, 13), 15]
 
 
+@pytest.mark.long
 def test_generated_assets_restart_and_no_checkpoint_starts_afresh(tmp_path, small_checkpoint):
     train(tmp_path, 1, "--use_generated_assets", "--load_path", small_checkpoint)
     result = resume(tmp_path, "--timesteps_per_proc", 64)
@@ -144,7 +153,7 @@ def test_generated_assets_restart_and_no_checkpoint_starts_afresh(tmp_path, smal
     assert updates(tmp_path) == updates(aside) == [1, 2]
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
     folder = shutil.copytree(STORED_RUN, tmp_path / "run")
     checkpoint = latest(folder)
@@ -164,7 +173,7 @@ def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
     assert rows(folder / "progress.csv")[:4] == rows(STORED_RUN / "progress.csv")
 
 
-@pytest.mark.process
+@pytest.mark.shared_ranks
 def test_a_stored_run_of_format_2_opens_and_resumes_with_all_its_state(tmp_path):
     stored = STORED_RUN.with_name("run-format-2")
     folder = shutil.copytree(stored, tmp_path / "run")

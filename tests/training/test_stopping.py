@@ -1,4 +1,7 @@
-"""Signals, kills, exceptions and full disks, under the real mpiexec."""
+"""Signals, kills, exceptions and full disks, under the real mpiexec.
+
+Each case starts its own ranks. So one of each kind runs on CartPole, and the slow ones on Procgen.
+"""
 
 import signal
 import time
@@ -8,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import (
+    CARTPOLE,
     PROGRAMS,
     TINY,
     alive,
@@ -26,50 +30,62 @@ from support import (
     wait_until,
 )
 
-from train_procgen.settings.user_code import UserCode
-from train_procgen.storage.folder import RunFolder
-from train_procgen.training.start import start_or_resume
-
 pytestmark = [needs_procgen, pytest.mark.process]
 
 
-@pytest.fixture
-def running(tmp_path, small_checkpoint):
-    """An endless job of two learners and a test worker, once it has logged its first update."""
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
-    @contextmanager
-    def running(*flags, ranks=3):
-        flags = ("--load_path", small_checkpoint, "--test_worker_interval", 3, *flags)
-        with started(training(tmp_path, 10**6, *flags, ranks=ranks)) as job:
-            wait_until(lambda: rows(tmp_path / "progress.csv"), job)
-            processes = family(job)
-            try:
-                yield job
-                wait_until(lambda: not alive(processes), seconds=30)
-            finally:
-                kill(processes)
 
-    return running
+def case_name(value):
+    return value[1] if isinstance(value, list) else getattr(value, "name", None)
+
+
+@contextmanager
+def running(folder, *flags, until, base=CARTPOLE, ranks=2):
+    """An endless job, once `until()` holds. None of its processes may outlive the block."""
+    with started(training(folder, 10**6, *flags, base=base, ranks=ranks), cwd=PROGRAMS) as job:
+        wait_until(until, job)
+        processes = family(job)
+        try:
+            yield job
+            wait_until(lambda: not alive(processes), seconds=30)
+        finally:
+            kill(processes)
+
+
+def has_logged(folder, updates):
+    return lambda: len(rows(folder / "progress.csv")) >= updates
 
 
 @pytest.mark.parametrize(
-    ("number", "rank"), [(signal.SIGINT, None), (signal.SIGUSR1, None), (signal.SIGTERM, 2)]
+    ("number", "target", "base", "ranks"),
+    [
+        (signal.SIGINT, "launcher", CARTPOLE, 2),
+        (signal.SIGUSR1, "test worker", CARTPOLE, 2),
+        slow(signal.SIGUSR1, "launcher", TINY, 3),
+        slow(signal.SIGTERM, "test worker", TINY, 3),
+    ],
+    ids=case_name,
 )
-def test_a_signal_in_mid_update_saves_the_last_whole_one(tmp_path, running, number, rank):
-    with running("--noptepochs", 50) as job:
-        (job if rank is None else ranks_of(job)[rank]).send_signal(number)
+def test_a_signal_in_mid_update_saves_the_last_whole_one(tmp_path, number, target, base, ranks):
+    flags = ("--algorithm", "stuck:InSecondUpdate", "--test_worker_interval", ranks)
+    is_stuck = (tmp_path / "stuck").exists
+    with running(tmp_path, *flags, until=is_stuck, base=base, ranks=ranks) as job:
+        (job if target == "launcher" else ranks_of(job)[-1]).send_signal(number)
         out, err = job.communicate(timeout=10)
     assert (job.returncode, err) == (75, "")
     assert out.count("stopped by") == 1
     assert latest(tmp_path).update == len(rows(tmp_path / "progress.csv")) == 1
+    assert latest(tmp_path).optimizer["step"] == 2  # the first update's two minibatches
 
 
 def test_a_signal_during_start_up(tmp_path):
-    with started(training(tmp_path / "run", 10, ranks=2)) as job:
-        wait_until((tmp_path / "run").exists, job)
+    flags = ("--algorithm", "stuck:InSetup")
+    with running(tmp_path, *flags, until=(tmp_path / "stuck").exists) as job:
         job.terminate()
-        job.communicate(timeout=10)
-    assert job.returncode == 75
+        _, err = job.communicate(timeout=10)
+    assert job.returncode == 75 and err.count("before training began") == 1
 
 
 def test_max_hours(tmp_path, monkeypatch):
@@ -82,27 +98,31 @@ def test_max_hours(tmp_path, monkeypatch):
     assert latest(tmp_path).update == len(rows(log)) == 2
 
 
-@pytest.mark.parametrize("victim", ["rank", "proxy", "launcher"])
-def test_a_kill_leaves_no_process_and_no_lock(tmp_path, running, victim):
-    with running("--save_interval", 1, ranks=2) as job:
-        wait_until(lambda: len(rows(tmp_path / "progress.csv")) > 1, job)
+@pytest.mark.parametrize(
+    ("victim", "base"),
+    [("proxy", CARTPOLE), slow("rank", TINY), slow("launcher", TINY)],
+    ids=case_name,
+)
+def test_a_kill_leaves_no_process_and_no_lock(tmp_path, victim, base):
+    with running(tmp_path, "--save_interval", 1, until=has_logged(tmp_path, 2), base=base) as job:
         again = call("train", "--resume", "--log_dir", tmp_path, code=2)
         assert "being written by another job" in again.stderr
         rank = ranks_of(job)[1]
         {"rank": rank, "proxy": rank.parent(), "launcher": psutil.Process(job.pid)}[victim].kill()
         job.communicate(timeout=30)
     assert job.returncode != 0
-    folder = RunFolder(tmp_path)
-    assert start_or_resume(UserCode({"resume": True}), 2, folder).done >= 1
-    folder.release()
+    again = call("train", "--resume", "--log_dir", tmp_path, "--max_hours", 1e-9, code=75)
+    assert f"resuming after update {latest(tmp_path).update}" in again.stdout
 
 
-@pytest.mark.parametrize("faulty", ["2", "012"])
-def test_an_exception_ends_the_job_and_is_shown_once(tmp_path, small_checkpoint, faulty):
-    flags = ("--log_dir", tmp_path, "--test_worker_interval", 3, "--load_path", small_checkpoint)
-    with started(python(PROGRAMS / "faulty.py", faulty, *TINY, *flags, ranks=3)) as job:
-        wait_until(lambda: rows(tmp_path / "progress.csv"))
+@pytest.mark.parametrize(("faulty", "base"), [("12", CARTPOLE), slow("2", TINY)], ids=case_name)
+def test_an_exception_ends_the_job_and_is_shown_once(tmp_path, faulty, base):
+    """Rank 0 waits for the others meanwhile."""
+    flags = ("--log_dir", tmp_path, "--test_worker_interval", 3)
+    with started(python(PROGRAMS / "faulty.py", faulty, *base, *flags, ranks=3)) as job:
+        wait_until((tmp_path / "config.json").exists, job)
         processes = family(job)
+        wait_until(has_logged(tmp_path, 1))
         _, err = job.communicate(timeout=30)
     assert job.returncode == 1
     assert err.count("Traceback") == err.count("ZeroDivisionError: a planted fault") == 1
@@ -110,18 +130,20 @@ def test_an_exception_ends_the_job_and_is_shown_once(tmp_path, small_checkpoint,
     wait_until(lambda: not alive(processes), seconds=30)
 
 
-def test_a_non_finite_loss_stops_the_run_before_a_checkpoint(tmp_path, small_checkpoint):
-    flags = ("--lr", 1e30, "--save_interval", 1, "--load_path", small_checkpoint)
-    [message] = run(training(tmp_path, 5, *flags, ranks=2), 1).stderr.splitlines()
+def test_a_non_finite_loss_stops_the_run_before_a_checkpoint(tmp_path):
+    flags = ("--lr", 1e30, "--save_interval", 1)
+    [message] = run(training(tmp_path, 5, *flags, base=CARTPOLE, ranks=2), 1).stderr.splitlines()
     assert "not finite" in message
     assert not list((tmp_path / "checkpoints").iterdir())
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk_names_the_file_and_leaves_the_last_checkpoint(tmp_path, running):
-    with running("--save_interval", 1, "--keep_checkpoints", 1, ranks=2) as job:
+def test_a_full_disk_names_the_file_and_leaves_the_last_checkpoint(tmp_path):
+    flags = ("--save_interval", 1, "--keep_checkpoints", 1)
+    with running(tmp_path, *flags, until=has_logged(tmp_path, 1)) as job:
         root = ranks_of(job)[0]
         root.suspend()
+        wait_until(lambda: root.status() == psutil.STATUS_STOPPED)
         doomed = len(rows(tmp_path / "progress.csv")) + 2
         (tmp_path / "checkpoints" / f".{doomed:06d}.safetensors.{root.pid}.partial").symlink_to(
             "/dev/full"

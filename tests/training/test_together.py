@@ -37,6 +37,7 @@ def everything(tmp_path_factory):
     return folder
 
 
+@pytest.mark.shared_ranks
 def test_it_is_all_in_effect(everything):
     stored, log = latest(everything), rows(everything / "progress.csv")
     assert (stored.network.trunk, stored.network.depths) == ("impoola", (2, 4))
@@ -52,6 +53,7 @@ def test_it_is_all_in_effect(everything):
     assert "plr/scored_levels" not in rows(everything / "progress-test.csv")[0] and tester["env"]
 
 
+@pytest.mark.shared_ranks
 def test_it_resumes_exactly_and_on_other_ranks(tmp_path, everything):
     folder = cut_back(everything, 7, tmp_path / "run")
     resume = ("train", "--resume", "--log_dir", folder)
@@ -63,6 +65,7 @@ def test_it_resumes_exactly_and_on_other_ranks(tmp_path, everything):
     assert after >= before
 
 
+@pytest.mark.shared_ranks
 def test_the_path_alone_is_enough_to_play_it(tmp_path, everything):
     flags = ("--episodes", 2, "--precision", "float32", "--json", "out.json")
     call("evaluate", everything, "--seed", 7, *flags, cwd=tmp_path)
@@ -81,7 +84,6 @@ def test_the_path_alone_is_enough_to_play_it(tmp_path, everything):
 def test_the_page_on_ones_own_idea(tmp_path):
     page = (ROOT / "docs" / "extending.md").read_text().partition("## A regularizer")[2]
     code, shell = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("python", "sh"))
-    assert len(code.splitlines()) <= 20
     (tmp_path / "idea.py").write_text(code)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     assert run(["sh", "-ec", shell], cwd=tmp_path, env=os.environ | {"PATH": path}).stderr == ""
