@@ -6,7 +6,6 @@ from studies import report_of, write_run
 from support import ROOT, call
 
 from train_procgen import read_logs
-from train_procgen.analysis import plot
 
 CASES = ROOT / "tests" / "data" / "other-logs"
 COLUMNS = (
@@ -43,8 +42,8 @@ def test_they_are_read(tmp_path, case, expected, words):
     ("case", "words"),
     [
         ("repeated-column", "2 columns named eprewmean"),
-        ("one-column", "its steps are missing"),
-        ("other-names", "its columns are timesteps, wall_time, mean_episode_rewards"),
+        ("one-column", "it has no column of steps"),
+        ("other-names", "Its columns are timesteps, wall_time, mean_episode_rewards"),
         ("eval-only", "give --env_name"),
     ],
 )
@@ -67,9 +66,7 @@ def test_a_copy_of_a_log_is_not_a_seed(tmp_path):
     assert list(result.runs.values()) == [1] and "a copy of maze-run1" in result.stderr
 
 
-def test_a_long_legend_is_whole_and_beneath_the_curves(tmp_path, monkeypatch):
-    figures, add_legend = [], plot.add_legend
-    monkeypatch.setattr(plot, "add_legend", lambda f, e: figures.append(f) or add_legend(f, e))
+def test_a_long_legend_is_whole_and_beneath_the_curves(tmp_path, figures):
     result = report_of(tmp_path, CASES / "legend", "--env_name", "maze")
     assert len(result.runs) == 12 and "steps_80000000_level_count_20" in result.runs
     assert result.stderr.count("warning") == 1
@@ -80,10 +77,10 @@ def test_a_long_legend_is_whole_and_beneath_the_curves(tmp_path, monkeypatch):
     assert legend.y1 <= figure.axes[0].get_tightbbox().y0
 
 
-def test_read_logs(tmp_path):
+def test_read_logs(tmp_path, capsys):
     write_run(tmp_path / "a", [1, 2], [3, "nan"], columns={"loss/x": [5, 6]}, label="A", seed=4)
-    with pytest.warns(UserWarning, match="one learner is assumed"):
-        logs = read_logs([tmp_path, CASES / "one-column"], steps_per_row=10)
+    logs = read_logs([tmp_path, CASES / "one-column"], steps_per_row=10)
+    assert "one learner is assumed" in capsys.readouterr().err
     ours = logs[logs.group == "A"]
     assert ours[["game", "seed", "split", "steps"]].to_numpy().tolist() == [
         ["maze", 4, split, steps] for split in ("train", "test") for steps in (16384, 32768)
@@ -91,7 +88,7 @@ def test_read_logs(tmp_path):
     np.testing.assert_array_equal(ours.eprewmean, [1, 2, 3, np.nan])
     np.testing.assert_array_equal(ours["loss/x"], [5, 6, np.nan, np.nan])
     assert logs[logs.group != "A"].steps.tolist() == list(range(10, 130, 10))
-    with pytest.raises(ValueError, match="name theirs with steps_column"):
+    with pytest.raises(ValueError, match="Name the steps with steps_column"):
         read_logs(CASES / "one-column")
 
 

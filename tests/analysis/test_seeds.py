@@ -80,6 +80,7 @@ def test_a_backup_and_an_odd_file_change_nothing(tmp_path):
         assert words in result.stderr
 
 
+@pytest.mark.usefixtures("figures")
 def test_labels_name_groups_but_do_not_join_other_settings(tmp_path):
     for seed, (label, lr) in enumerate([("A", 1e-3), ("A", 1e-3), ("A", 1e-4), ("_B", 1e-3)]):
         write_run(tmp_path / f"run{seed}", seed=seed, label=label, lr=lr)

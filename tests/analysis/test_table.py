@@ -11,6 +11,9 @@ from studies import BATCH, report_of, write_run
 from support import call, rows, run
 
 from train_procgen.analysis import statistics
+from train_procgen.analysis.frame import EVALUATIONS, ROLLOUTS, TEST, TRAIN, VALIDATION
+from train_procgen.analysis.options import GraphConfig, ReadingConfig
+from train_procgen.analysis.reading import read_study
 from train_procgen.storage.study import write_methods
 
 ODD = r"a_b 5% & #{c} $d^e~ \f [*|<λé>]"
@@ -18,6 +21,35 @@ ODD = r"a_b 5% & #{c} $d^e~ \f [*|<λé>]"
 
 def scores_of(result):
     return [(row["train"], row["test"], row["gap"]) for row in result.rows]
+
+
+def test_each_row_says_how_it_was_measured(tmp_path):
+    columns = {"eval_train_eprewmean": [3], "eval_eprewmean": [4]}
+    write_run(tmp_path / "0", [1], [2], columns=columns, scores={1: (5, 6)}, curriculum="plr")
+    frame, _, _ = read_study([tmp_path], ReadingConfig(), GraphConfig())
+    frame["episodes"] = [json.loads(protocol).get("episodes") for protocol in frame.protocol]
+    found = frame.sort_values("value")[["value", "split", "source", "biased"]]
+    assert found.to_numpy().tolist() == [
+        [1, TRAIN, ROLLOUTS, True],
+        [2, TEST, ROLLOUTS, False],
+        [3, TRAIN, VALIDATION, False],
+        [4, TEST, VALIDATION, False],
+        [5, TRAIN, EVALUATIONS, False],
+        [6, TEST, EVALUATIONS, False],
+    ]
+    assert frame.dropna(subset="episodes").set_index("value").episodes.to_dict() == {
+        5: 1000,
+        6: 1000,
+    }
+    assert set(frame.steps) == {BATCH}
+
+
+def test_evaluations_of_different_protocols_are_warned_of(tmp_path):
+    write_run(tmp_path / "0", scores={1: (6, 5)})
+    stored = write_run(tmp_path / "1", scores={1: (6, 5)}, seed=1) / "evaluations.json"
+    assert report_of(tmp_path, ".").stderr == ""
+    stored.write_text(stored.read_text().replace('"episodes": 1000', '"episodes": 10'))
+    assert "the stored evaluations differ in episodes\n" in report_of(tmp_path, ".").stderr
 
 
 def test_a_gap_subtracts_like_from_like(tmp_path):
@@ -40,6 +72,7 @@ def test_a_gap_subtracts_like_from_like(tmp_path):
     assert scores_of(report_of(tmp_path, "unlimited")) == [(1.5, 3, None)]
 
 
+@pytest.mark.usefixtures("figures")
 def test_stored_evaluations_are_used_if_all_runs_have_current_ones(tmp_path):
     write_run(tmp_path / "0", [1, 1], scores={1: (6, 5), 2: (9, 7)})
     write_run(tmp_path / "1", [3, 3], scores={1: (8, 5), 2: (10, 6)}, seed=1)
@@ -72,7 +105,7 @@ def test_scores_of_an_early_evaluation_and_of_other_modes_are_warned_of(tmp_path
     write_run(tmp_path / "0", [1] * 11, columns=columns, label="E")
     write_run(tmp_path / "1", label="H", distribution_mode="hard")
     warnings = report_of(tmp_path, ".").stderr
-    assert "before its log ends" in warnings and "E has easy; H has hard" in warnings
+    assert "before the log ends" in warnings and "E has easy; H has hard" in warnings
 
 
 def test_a_first_method_whose_runs_differ_is_no_silent_baseline(tmp_path):
@@ -123,6 +156,7 @@ def study(tmp_path):
     return tmp_path
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_table_and_its_files(study):
     flags = (
         "--baseline",
@@ -193,7 +227,7 @@ def test_the_statistics_are_rliables(seed, games, runs, other_runs):
         assert statistic(*ours.T) == pytest.approx(getattr(metrics, f"aggregate_{name}")(ours))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(statistics, "bootstrap", lambda data, f, _: statistics.Estimate(f(*data)))
-        difference, probability = statistics.compare(ours.T, theirs.T)
+        difference, probability = statistics.compare(ours.T, theirs.T).values()
     assert probability.value == pytest.approx(metrics.probability_of_improvement(ours, theirs))
     iqms = map(metrics.aggregate_iqm, (ours, theirs))
     assert difference.value == pytest.approx(np.subtract(*iqms))
@@ -225,7 +259,9 @@ def test_the_intervals_are_rliables(monkeypatch):
         return np.array([metrics.aggregate_iqm(x) - metrics.aggregate_iqm(y), wins])
 
     ends = library.get_interval_estimates({"": (ours, theirs)}, both, reps=2000)[1][""]
-    for estimate, expected in zip(statistics.compare(ours.T, theirs.T), ends.T, strict=True):
+    for estimate, expected in zip(
+        statistics.compare(ours.T, theirs.T).values(), ends.T, strict=True
+    ):
         assert_close(estimate[1:], expected)
     thresholds = np.linspace(0, 1, 5)
     profile, _ = library.create_performance_profile({"": ours}, thresholds, reps=10)

@@ -1,1 +1,4 @@
-"""All of `graph`: reading logs, grouping runs, the table and the plot."""
+"""All of `graph`: it reads runs into one DataFrame, of which tables and figures are views.
+
+Start with frame.py, which describes the columns. This package prints nothing.
+"""

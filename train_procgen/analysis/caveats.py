@@ -1,83 +1,97 @@
 """Warns of whatever makes two numbers in the table less comparable than they look."""
 
-from collections.abc import Iterator, Sequence
+import json
+import logging
 
-from train_procgen.analysis.foreign import some_of
+from pandas import DataFrame
+
+from train_procgen.analysis.frame import ROLLOUTS, RUN, TEST, TRAIN, by, name_runs, select
 from train_procgen.analysis.options import SCORE_UPDATES
-from train_procgen.analysis.scores import Scores
-from train_procgen.analysis.series import EVALUATIONS, ROLLOUTS, TEST, TRAIN, Run
+from train_procgen.analysis.scores import in_window, last_points
+
+log = logging.getLogger(__name__)
 
 
-def caveats(everyone: Sequence[Scores]) -> Iterator[str]:
-    for scores in everyone:
-        yield from _within(scores)
-    logged = [r for s in everyone if s.group.source == ROLLOUTS for r in s.group.all_runs]
-    sparse = {run.name: rows for run in logged if (rows := _rows_if_sparse(run))}
-    if sparse:
-        yield (
-            f"warning: a score is the mean of the last {SCORE_UPDATES} updates, and for "
-            f"{some_of(list(sparse))} that window holds {min(sparse.values())} row(s)"
+def warn_of_caveats(rows: DataFrame, scored: DataFrame, scores: DataFrame) -> None:
+    """`rows` are all measurements, `scored` those that were chosen, and `scores` their scores."""
+    ends = last_points(scored)
+    for group in by(ends, "group").values():
+        _warn_of_short_runs(group)
+    _warn_of_early_evaluations(select(rows, ROLLOUTS, TRAIN), ends[ends.split == TRAIN])
+    for name, tests in by(scores[scores.split == TEST], "group").items():
+        if 0 < (count := tests.value.count()) < len(tests):
+            log.warning(f"only {count} of the {len(tests)} runs of {name} have a test score")
+    _warn_of_sparse_logs(scored[(scored.measured_by == ROLLOUTS) & ~scored.averaged])
+    _warn_of_other_games(scores)
+    _warn_of_other_training(scores[~scores.published])
+    _warn_of_other_measurements(scores)
+
+
+def _warn_of_short_runs(ends: DataFrame) -> None:
+    uneven = [game for game in by(ends, "game").values() if game.steps.nunique() > 1]
+    if uneven:
+        shortest = uneven[0].loc[uneven[0].steps.idxmin()]
+        more = f". The same goes for {len(uneven) - 1} other game(s)" if len(uneven) > 1 else ""
+        log.warning(
+            f"{shortest.run} ends at {shortest.steps:,.0f} steps, before the other runs of its "
+            f"group, so the group's mean curve and its scores end there too{more}"
         )
-    yield from _between(everyone)
 
 
-def _rows_if_sparse(run: Run) -> int | None:
-    """How many rows its score is the mean of, if it logged under half of its last updates."""
-    updates = (run.series.get(TRAIN) or run.series[TEST]).updates
-    rows = int((updates > updates[-1] - SCORE_UPDATES).sum())
-    return rows if rows < min(SCORE_UPDATES / 2, len(updates)) and not run.is_averaged else None
-
-
-def _within(scores: Scores) -> Iterator[str]:
-    games = scores.group.runs
-    shortest = [min(runs, key=lambda run: run.end) for runs in games.values()]
-    early = [run for run in shortest if any(other.end > run.end for other in games[run.game])]
-    if early:
-        more = f" So do runs of {len(early) - 1} other game(s)" if len(early) > 1 else ""
-        yield (
-            f"warning: {early[0].name} ends at {early[0].end:,} steps, before the other runs of "
-            f"its group: their mean and their score end there too{'.' * bool(more)}{more}"
+def _warn_of_early_evaluations(logged: DataFrame, ends: DataFrame) -> None:
+    ends = ends.join(logged.groupby(RUN).updates.last().rename("logged"), on=RUN)
+    if early := ends[ends.logged - ends.updates >= SCORE_UPDATES].run.tolist():
+        log.warning(
+            f"the scores of {name_runs(early)} are from the last evaluation, {SCORE_UPDATES} or "
+            "more updates before the log ends. To score the end, run evaluate --store"
         )
-    if stale := [run.name for run in scores.group.all_runs if _is_scored_early(run)]:
-        yield (
-            f"warning: the scores of {some_of(stale)} are of its last evaluation, "
-            f"{SCORE_UPDATES} or more updates before its log ends. evaluate --store scores the end"
+
+
+def _warn_of_sparse_logs(logged: DataFrame) -> None:
+    """Warn of runs that logged fewer than half of the updates that a score is the mean of."""
+    curve = [*RUN, "split"]
+    counts = last_points(logged).join(logged.groupby(curve).size().rename("in_log"), on=curve)
+    counts = counts.join(in_window(logged).groupby(curve).size().rename("in_window"), on=curve)
+    sparse = counts[counts.in_window < counts.in_log.clip(upper=SCORE_UPDATES / 2)]
+    if len(sparse):
+        fewest = sparse.in_window.min()
+        log.warning(
+            f"a score is the mean of the last {SCORE_UPDATES} updates, but for "
+            f"{name_runs(sparse.run.tolist())} that window holds {fewest:.0f} row(s)"
         )
-    tested, count = sum(len(scores.known(g, TEST)) for g in games), len(scores.group.all_runs)
-    if 0 < tested < count:
-        yield f"warning: only {tested} of the {count} runs of {scores.label} have a test score"
 
 
-def _is_scored_early(run: Run) -> bool:
-    logged, scored = run.measured.get((ROLLOUTS, TRAIN)), run.series.get(TRAIN)
-    return bool(logged and scored and logged.updates[-1] - scored.updates[-1] >= SCORE_UPDATES)
+def _warn_of_other_games(scores: DataFrame) -> None:
+    games = {name: set(its.game) for name, its in by(scores[scores.normalisable], "group").items()}
+    if len(set(map(frozenset, games.values()))) > 1:
+        lacking = {name: sorted(set(scores.game) - its) for name, its in games.items()}
+        listed = "; ".join(f"{name} lacks {', '.join(its)}" for name, its in lacking.items() if its)
+        log.warning(f"the aggregates are over different games, so do not compare them: {listed}")
 
 
-def _between(everyone: Sequence[Scores]) -> Iterator[str]:
-    games = {game for scores in everyone for game in scores.steps}
-    aggregated = [scores for scores in everyone if scores.group.can_normalise()]
-    if len({tuple(scores.steps) for scores in aggregated}) > 1:
-        lacks = {s.label: ", ".join(sorted(games - s.steps.keys())) for s in aggregated}
-        listed = "; ".join(f"{label} lacks {names}" for label, names in lacks.items() if names)
-        yield f"warning: the aggregates are over different games, so do not compare them: {listed}"
-    ours = [scores for scores in everyone if not scores.group.published]
-    for game in sorted(games):
-        ends = {scores.label: scores.steps[game] for scores in ours if game in scores.steps}
-        if ends and min(ends.values()) < 0.99 * max(ends.values()):
-            yield (
-                f"warning: on {game}, the methods are scored at {min(ends.values()):,} to "
-                f"{max(ends.values()):,} steps. --max_steps lines them up"
+def _warn_of_other_training(scores: DataFrame) -> None:
+    for game, steps in scores.groupby("game").steps:
+        if steps.min() < 0.99 * steps.max():
+            log.warning(
+                f"on {game}, the methods are scored at {steps.min():,} to {steps.max():,} steps. "
+                "--max_steps lines them up"
             )
             break
-    for name in ("distribution_mode", "num_levels"):
-        values = {s.group.all_runs[0].setup.get(name): s.label for s in ours if s.group.method}
-        if len(values.keys() - {None}) > 1:
-            listed = "; ".join(f"{label} has {value}" for value, label in values.items())
-            yield f"warning: the methods differ in {name}: {listed}"
-    if len(sources := {scores.group.source: scores.label for scores in everyone}) > 1:
-        listed = "; ".join(f"{label} from {source}" for source, label in sources.items())
-        yield f"warning: the scores are measured in different ways: {listed}"
-    runs = [run for s in ours if s.group.source == EVALUATIONS for run in s.group.all_runs]
-    names = ("episodes", "deterministic", "max_steps", "addons", "addon_options")
-    if differing := [n for n in names if len({str(run.protocol.get(n)) for run in runs}) > 1]:
-        yield f"warning: the stored evaluations differ in {', '.join(differing)}"
+    labelled = scores[scores.method.notna()]
+    for column, setting in (("scoring_mode", "distribution_mode"), ("num_levels", "num_levels")):
+        if labelled[column].nunique() > 1:
+            groups = dict(zip(labelled[column], labelled.group, strict=True))
+            listed = "; ".join(f"{group} has {value}" for value, group in groups.items())
+            log.warning(f"the methods differ in {setting}: {listed}")
+
+
+def _warn_of_other_measurements(scores: DataFrame) -> None:
+    if len(groups := dict(zip(scores.measured_by, scores.group, strict=True))) > 1:
+        listed = "; ".join(f"{group} from {source}" for source, group in groups.items())
+        log.warning(f"the scores are measured in different ways: {listed}")
+    differing: dict[str, None] = {}
+    for split in by(scores, "split").values():
+        protocols = DataFrame(filter(None, map(json.loads, split.protocol.dropna().unique())))
+        differing |= {name: None for name in protocols if len(set(map(str, protocols[name]))) > 1}
+    if differing:
+        log.warning(f"the stored evaluations differ in {', '.join(differing)}")

@@ -1,152 +1,166 @@
 """Sorts runs into groups of seeds, and names each group by its label or by what sets it apart."""
 
+import json
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import pandas
+from pandas import DataFrame
 
+from train_procgen.analysis.frame import Description, Runs, select
+from train_procgen.analysis.own_runs import one_per_seed
 from train_procgen.analysis.published import paper_experiment
-from train_procgen.analysis.series import Run
 from train_procgen.errors import UsageError
-from train_procgen.methods import ALGORITHMS
-from train_procgen.methods.base import options_of
-from train_procgen.methods.ppo2 import PPO2
 from train_procgen.settings.environment import EnvConfig
-from train_procgen.settings.games import normalised_return, scoring_mode
-from train_procgen.settings.identity import Experiment, as_seeds, experiment_of
-from train_procgen.storage.lookup import Report
+from train_procgen.settings.games import scoring_mode
+
+log = logging.getLogger(__name__)
 
 Setup = dict[str, Any]
-# These decide how a run is scored, so even the user's own groups keep their values apart.
+Groups = dict[str, Runs]  # by the group's name, in order of game and run
+# These settings decide how a run is scored, so even --group keeps their values apart.
 _SCORING = {
     "distribution_mode": None,
     "num_levels": None,
     "use_sequential_levels": False,
     "curriculum": "uniform",
 }
+_DEFAULTS = _SCORING | {
+    "distribution_mode": EnvConfig.distribution_mode,
+    "num_levels": EnvConfig.num_levels,
+}
 
 
-@dataclass(frozen=True)
-class Group:
-    label: str
-    runs: dict[str, list[Run]]  # by game
-    mode: str | None
-    published: bool
-    source: str = ""  # how the returns in its runs' `series` were measured
+def group_runs(runs: Runs, named: Sequence[str], order: Sequence[str] = ()) -> Groups:
+    """Group the runs, and leave out those that are copies of others.
 
-    @property
-    def all_runs(self) -> list[Run]:
-        return [run for runs in self.runs.values() for run in runs]
+    `named` holds the user's own groups as NAME=PATTERN, which come first. Groups whose labels are
+    in `order` are sorted by it.
+    """
+    by_key: dict[str, Runs] = defaultdict(dict)
+    for run, rows in _with_named_groups(runs, named).items():
+        by_key[_key(run, run.setup)][run] = rows
+    # One game's weights, fine-tuned on that game and on others, are one method.
+    for key, members in list(by_key.items()):
+        [other, *more] = {_key(run, run.transfer_setup or run.setup) for run in members}
+        if not more and other != key and other in by_key:
+            by_key[other] |= by_key.pop(key)
 
-    @property
-    def method(self) -> str | None:
-        """The label that the user gave its runs. Its own may add what sets it apart."""
-        return self.all_runs[0].setup.get("label")
-
-    def changed(self, change: Callable[[Run], Run]) -> "Group":
-        return replace(self, runs={game: list(map(change, its)) for game, its in self.runs.items()})
-
-    def can_normalise(self) -> bool:
-        return all(normalised_return(game, self.mode, 0) is not None for game in self.runs)
-
-    def normalise(self, game: str, returns: Any) -> Any:
-        normalised = normalised_return(game, self.mode, returns)
-        if normalised is None:
-            hint = "give --distribution_mode" if self.mode is None else "leave it out"
-            raise UsageError(
-                f"normalised returns are defined for single Procgen games in easy or hard "
-                f"mode, and {self.runs[game][0].name} is {game} in {self.mode or 'unknown'} mode: "
-                f"{hint}"
-            )
-        return normalised
+    firsts = [next(iter(members)) for members in by_key.values()]
+    places = [order.index(run.method) if run.method in order else len(order) for run in firsts]
+    groups = sorted(zip(places, _names(firsts), by_key.values(), strict=True), key=lambda g: g[0])
+    return {name: _seeds(members) for _, name, members in groups}
 
 
-def group_runs(runs: Sequence[Run], named: Sequence[str], report: Report) -> list[Group]:
-    """`named` are the user's own groups, as NAME=PATTERN. They come first, in that order."""
-    by_setup: dict[str, list[Run]] = defaultdict(list)
-    for run in _with_named_groups(runs, named, report):
-        by_setup[run.experiment.key].append(run)
-    for key, members in list(by_setup.items()):  # one game's weights, fine-tuned on it and others
-        transfers = [replace(run, experiment=run.experiment.as_transfer()) for run in members]
-        [other, *more] = {run.experiment.key for run in transfers}
-        if not more and other != key and other in by_setup:
-            by_setup[other] += transfers
-            del by_setup[key]
-    setups, groups = [members[0].setup for members in by_setup.values()], []
-    for members, setup, label in zip(by_setup.values(), setups, _labels(setups), strict=True):
-        by_game = {
-            game: _seeds([run for run in members if run.game == game], report)
-            for game in sorted({run.game for run in members})
+def join_groups(groups: Groups) -> DataFrame:
+    """Make the one frame of all runs' rows, each with the columns that say whose it is."""
+    about = [
+        {
+            "group": group,
+            "game": run.game,
+            "run": run.name,
+            "seed": run.seed,
+            "method": run.method,
+            "scoring_mode": scoring_mode(run.setup),
+            "num_levels": run.setup.get("num_levels"),
+            "published": run.kind == "published",
         }
-        groups.append(Group(label, by_game, scoring_mode(setup), "published" in setup))
-    return groups
+        for group, runs in groups.items()
+        for run in runs
+    ]
+    by_run = [rows for runs in groups.values() for rows in runs.values()]
+    rows = pandas.concat(by_run, keys=range(len(by_run))).droplevel(1)
+    rows = rows.join(DataFrame(about, dtype=object).astype({"published": bool}))
+    return rows.reset_index(drop=True)
 
 
-def _with_named_groups(runs: Sequence[Run], named: Sequence[str], report: Report) -> list[Run]:
-    published = [run for run in runs if "published" in run.setup]
-    left, result = [run for run in runs if "published" not in run.setup], list[Run]()
+def _key(run: Description, setup: Setup) -> str:
+    return json.dumps([run.kind, run.title, setup], sort_keys=True)
+
+
+def _with_named_groups(runs: Runs, named: Sequence[str]) -> Runs:
+    """Give the runs that match a pattern its name, and only the settings that decide scoring."""
+    left, renamed = dict(runs), {}
     for name, _, pattern in (each.partition("=") for each in named):
         expression = re.compile(".*".join(map(re.escape, pattern.split("*"))))
-        members = [run for run in left if expression.search(f"{run.name}/")]
+        members = [r for r in left if r.kind != "published" and expression.search(f"{r.name}/")]
         if not members:
             raise UsageError(
-                f"--group {name}={pattern} matches no run that is left, such as {runs[0].name}"
+                f"--group {name}={pattern} matches no run that is not yet in a group. A run's path "
+                f"looks like {next(iter(runs)).name}"
             )
-        left = [run for run in left if not expression.search(f"{run.name}/")]
-        ours = [run.setup for run in members if "logs" not in run.setup]
-        if differing := [n for setup in ours for n in _differing(setup, ours) if n != "label"]:
-            report(f"warning: the runs of {name} differ in {', '.join(dict.fromkeys(differing))}")
+        setups = [run.setup for run in members if run.kind == "own"]
+        if differing := dict.fromkeys(n for setup in setups for n in _differing(setup, setups)):
+            log.warning(f"the runs of {name} differ in {', '.join(differing)}")
         for run in members:
             setup = {key: run.setup.get(key, usual) for key, usual in _SCORING.items()}
-            setup["label"] = name
-            result.append(replace(run, experiment=replace(run.experiment, setup=setup)))
-    return result + left + published
+            member = replace(run, kind="named", title=name, setup=setup, transfer_setup=None)
+            renamed[member] = left.pop(run)
+    return renamed | left
 
 
-def _seeds(runs: list[Run], report: Report) -> list[Run]:
-    """Of copies of one run, the one that got furthest is kept."""
+def _seeds(members: Runs) -> Runs:
+    """Sort a group's runs by game and name. Of copies of one run, the longest is kept."""
+    longest_first = sorted(members, key=lambda run: -members[run].steps.to_numpy().max(initial=0))
+    seeds = []
+    for game in sorted({run.game for run in members}):
+        kept: list[Description] = []
+        for run in one_per_seed([run for run in longest_first if run.game == game]):
+            twins = (other for other in kept if _is_a_copy(members[run], members[other]))
+            if run.seed is None and (twin := next(twins, None)):
+                log.warning(f"leaving out {run.name}: its returns are a copy of {twin.name}'s")
+            else:
+                kept.append(run)
+        if len(kept) > 1 and kept[0].kind == "other" and not paper_experiment(kept[0].setup):
+            log.info(f"taken for seeds of one experiment: {', '.join(run.name for run in kept)}")
+        seeds += sorted(kept, key=lambda run: run.name)
+    return {run: members[run] for run in seeds}
 
-    def describe(run: Run) -> tuple[str, Experiment]:
-        is_foreign = run.experiment.seed is None
-        return run.name, replace(run.experiment, doubts=()) if is_foreign else run.experiment
 
-    kept: list[Run] = []
-    for run in as_seeds(sorted(runs, key=lambda run: -run.end), describe, report):
-        if twin := next((other for other in kept if _is_a_copy(run, other)), None):
-            report(f"warning: leaving out {run.name}: its returns are a copy of {twin.name}'s")
-        else:
-            kept.append(run)
-    if len(kept) > 1 and "logs" in kept[0].setup and not paper_experiment(kept[0].setup):
-        report(f"taken for seeds of one experiment: {', '.join(run.name for run in kept)}")
-    return sorted(kept, key=lambda run: run.name)
-
-
-def _is_a_copy(run: Run, longer: Run) -> bool:
-    """Other programs' logs record no seed. Ten different returns do not repeat by chance."""
-    key = next(iter(run.measured), ("", ""))
-    if run.experiment.seed is not None or key not in longer.measured:
+def _is_a_copy(rows: DataFrame, longer: DataFrame) -> bool:
+    """Whether a run that records no seed repeats another. Ten returns do not repeat by chance."""
+    if rows.empty:
         return False
-    returns = run.measured[key].returns
-    is_same = np.array_equal(returns, longer.measured[key].returns[: len(returns)])
-    return is_same and len(set(returns)) >= 10
+    source, split = rows.source.iloc[0], rows.split.iloc[0]
+    returns, others = (select(each, source, split).value for each in (rows, longer))
+    return bool(returns.nunique() >= 10) and np.array_equal(returns, others.head(len(returns)))
 
 
-def _labels(setups: list[Setup]) -> list[str]:
-    """Name each setup, so that no two have the same name."""
-    paths = _without_common_part([setup["logs"] for setup in setups if "logs" in setup])
-    labels = [_label(setup, setups, paths.get(setup.get("logs", ""))) for setup in setups]
+def _names(firsts: list[Description]) -> list[str]:
+    """Name each group, given its first run, so that no two have the same name."""
+    paths = _without_common_part([str(run.title) for run in firsts if run.kind == "other"])
+    names = []
+    for run in firsts:
+        peers = [peer.setup for peer in firsts if (peer.kind, peer.title) == (run.kind, run.title)]
+        title = paths[str(run.title)] if run.kind == "other" else run.title
+        parts = filter(None, [title, *_what_sets_apart(run, peers)])
+        names.append(", ".join(parts) or "train-procgen")
     return [
-        f"{label} ({labels[: index + 1].count(label)})" if labels.count(label) > 1 else label
-        for index, label in enumerate(labels)
+        f"{name} ({names[: index + 1].count(name)})" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
     ]
 
 
+def _what_sets_apart(run: Description, peers: list[Setup]) -> list[str]:
+    """The settings that differ from the peers', and if possible only those the user chose."""
+    differing = list(dict.fromkeys(_differing(run.setup, peers)))
+    defaults = run.defaults if run.kind == "own" else _DEFAULTS
+    chosen = [name for name in differing if run.setup[name] != defaults.get(name)]
+    if not chosen and "algorithm" in differing:
+        chosen = ["algorithm"]
+    if not chosen and len(differing) > 2:
+        return ["defaults"]
+    return [f"{name} {_spell(run.setup[name])}" for name in chosen or differing]
+
+
 def _without_common_part(paths: list[str]) -> dict[str, str]:
-    """Leave out the words that all paths begin and end with, but for the one before a number."""
+    """Drop the words that all paths begin or end with, but keep the word before a number."""
     words = {path: re.findall(r"[^-_/ ]+|.", path) for path in paths}
 
     def shared(lists: list[list[str]]) -> int:
@@ -161,28 +175,9 @@ def _without_common_part(paths: list[str]) -> dict[str, str]:
 
 
 def _differing(setup: Setup, peers: list[Setup]) -> list[str]:
-    """An option of a user's part sets a run apart only from the runs that have that part."""
+    """The settings in which some peer differs. A peer that lacks a user's option does not count."""
     names = [name for name in setup if any(p.get(name, setup[name]) != setup[name] for p in peers)]
     return names + [n for n in EnvConfig.names() if n in setup and any(n not in p for p in peers)]
-
-
-def _label(setup: Setup, everyone: list[Setup], path: str | None) -> str:
-    if "published" in setup:
-        return f"OpenAI {setup['published']}"
-    names = ("published", "logs", "label")
-    differing = _differing(
-        setup, [s for s in everyone if all(s.get(n) == setup.get(n) for n in names)]
-    )
-    algorithm = ALGORITHMS.get(setup.get("algorithm", ""), PPO2)
-    usual = {**algorithm.defaults, "env_name": EnvConfig.env_name, "precision": "float32"}
-    defaults = experiment_of(usual).setup
-    defaults |= {name: field.default for name, field in options_of(algorithm).items()}
-    unusual = [name for name in differing if setup[name] != defaults.get(name)]
-    named = ["algorithm"] if "algorithm" in differing and not unusual else unusual or differing
-    parts = [f"{name} {_spell(setup[name])}" for name in dict.fromkeys(named)]
-    if len(parts) > 2 and not unusual:
-        parts = ["defaults"]
-    return ", ".join(filter(None, [setup.get("label") or path, *parts])) or "train-procgen"
 
 
 def _spell(value: Any) -> str:

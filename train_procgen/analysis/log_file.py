@@ -1,240 +1,272 @@
-"""Reads columns from a CSV log: ours or another program's, finished or not, or a spreadsheet's."""
+"""Reads a CSV log: ours or another program's, finished or not, or saved again by a spreadsheet.
 
-import csv
+Lines and cells are indexed by their line numbers, so that an error can name its line.
+"""
+
 import io
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas
+from pandas import DataFrame, Series
 
-from train_procgen.analysis.series import Series
+from train_procgen.analysis.frame import COLUMN, ROLLOUTS, TEST, TRAIN, VALIDATION, make_rows
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
-from train_procgen.settings.kinds import require_utf8
 from train_procgen.storage.files import read_at_most
 
-RETURN, EVALUATED, ON_TRAINING_LEVELS = "eprewmean", "eval_eprewmean", "eval_train_eprewmean"
-DEVIATION = "eval_eprewstd"  # only the evaluator logs it
-_GLOBAL, _PER_RANK, _UPDATE = "global_timesteps", "total_timesteps", "nupdates"
-_MEGABYTES = 256
+GLOBAL_STEPS, _UPDATES = "global_timesteps", "nupdates"
+_VALIDATION_TRAIN, _VALIDATION_STD = "eval_train_eprewmean", "eval_eprewstd"
+_DELIMITERS = ",;\t"
 _NO_VALUE = ("", "nan", "-nan", "#n/a", "#num!")
-_HEADER_LINES = 100  # the header must be among the first so many
+_THOUSANDS = re.compile(r"\d{1,3}[.,]\d{3}")
+_MEGABYTES = 256
+_HEADER_LINES = 100  # the header must be among this many first lines
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Which columns to read. Of several names for one thing, a file's first that it has counts."""
+    """The columns to read. Of several names for one thing, the first that a file has is used."""
 
-    train: Sequence[str] = (RETURN,)
-    test: Sequence[str] = (EVALUATED,)
-    steps: Sequence[str] = (_GLOBAL, _PER_RANK)
+    train: Sequence[str] = ("eprewmean",)
+    test: Sequence[str] = ("eval_eprewmean",)
+    steps: Sequence[str] = (GLOBAL_STEPS, "total_timesteps")
     steps_per_row: int | None = None
-    extra: Sequence[str] = ()
-    everything: bool = False
+    extra: str | None = None  # one more column of numbers
+    everything: bool = False  # whether to read all other columns too, which may hold text
 
 
 @dataclass(frozen=True)
-class LogFile:
-    """Its rows are in order of steps. A row that has no value in a column has nan there."""
+class Log:
+    """A log's table in order of steps, under the file's own column names."""
 
+    table: DataFrame
     steps: Array
     updates: Array
-    columns: dict[str, Array]  # under the file's own names
-    train: str | None  # the names of its returns
-    test: str | None
+    train: str | None  # the column of training returns
+    test: str | None  # the column of test returns
     counts_all_learners: bool
 
-    def series(self, column: str | None, learners: int = 1) -> Series | None:
-        values = next((v for n, v in self.columns.items() if _key(n) == _key(column or "")), None)
-        if values is None or not (known := np.isfinite(values)).any():
-            return None
-        return Series(self.all_steps(learners)[known], self.updates[known], values[known])
+    def over_learners(self, learners: int) -> "Log":
+        """The same log with its steps counted over all learners."""
+        return self if self.counts_all_learners else replace(self, steps=self.steps * learners)
 
-    def all_steps(self, learners: int) -> Array:
-        return self.steps * (1 if self.counts_all_learners else learners)
+    def values(self, column: str | None) -> Array:
+        """A column's numbers, which are nan where it has none or if there is no such column."""
+        name = _find(self.table.columns, [column] if column else [])
+        return np.asarray(self.table[name]) if name else np.full(len(self.steps), np.nan)
+
+    def has_values(self, column: str | None) -> bool:
+        return not np.isnan(self.values(column)).all()
 
 
-def read_log(path: Path, wanted: Columns = Columns()) -> LogFile:
-    """An error says what is wrong, and leaves it to the caller to name the file."""
+def read_log(path: Path, wanted: Columns = Columns()) -> Log:
+    """Read one file. An error says what is wrong, and leaves it to the caller to name the file."""
+    lines, ends_with_newline = _read_lines(path)
+    top, delimiter, header = _find_header(lines, [*wanted.train, *wanted.test])
+    train, test, clock = (_find(header, n) for n in (wanted.train, wanted.test, wanted.steps))
+    if not clock and not wanted.steps_per_row:
+        raise UsageError(
+            f"it has no column of steps. Its columns are {_listed(header)}. Name the steps with "
+            "--steps_column, or give --steps_per_row"
+        )
+    update = _find(header, [_UPDATES])
+    others = [_find(header, [n]) for n in (_VALIDATION_TRAIN, _VALIDATION_STD, wanted.extra) if n]
+    counts = [name for name in (clock, update) if name]
+    numeric = list(dict.fromkeys(filter(None, [*counts, train, test, *others])))
+
+    layout = _Layout(delimiter, header, numeric, counts)
+    body = lines[(lines.index > top) & (lines.str.strip(f"{delimiter} \t\0") != "")]
+    if not ends_with_newline and lines.index[-1] in body.index and layout.is_cut_off(body, clock):
+        body = body.iloc[:-1]
+    table = layout.parse(body, everything=wanted.everything)
+
+    positions = Series(np.arange(1.0, len(table) + 1), table.index)
+    steps = table[clock] if clock else positions * wanted.steps_per_row
+    if not steps.is_unique:  # a row that is repeated exactly does no harm
+        steps = steps[~table.duplicated(numeric)]
+    steps = steps.sort_values(kind="stable")
+    for line, step in steps[steps.duplicated()].items():
+        raise UsageError(f"line {line}: step {step:.0f} is logged twice. Keep one run in a file")
+    table = table.loc[steps.index].reset_index(drop=True)
+    updates = table[update] if update else positions.head(len(table))
+    is_global = _key(clock or "") == GLOBAL_STEPS
+    return Log(table, steps.to_numpy(), updates.to_numpy(), train, test, is_global)
+
+
+def rows_of_logs(logs: Mapping[str, Log], column: str | None, prefer_test: bool) -> DataFrame:
+    """The rows of a run's logs, which are given by split. Each return gets its source.
+
+    `column` is one more to take. With `prefer_test`, a test log's column of test returns is used
+    even if that log has a column of training returns.
+    """
+    found = {(ROLLOUTS, split): (log, log.train) for split, log in logs.items()}
+    test_log, main = logs.get(TEST), logs.get(TRAIN) or logs[TEST]
+    if test_log and (prefer_test or not test_log.train) and test_log.has_values(test_log.test):
+        found[ROLLOUTS, TEST] = test_log, test_log.test
+    found |= {(COLUMN, split): (log, column) for split, log in logs.items()}
+    found[VALIDATION, TRAIN] = main, _VALIDATION_TRAIN
+    found = {key: (log, name) for key, (log, name) in found.items() if log.has_values(name)}
+    if main.has_values(main.test):
+        # `learn` and other programs measure this column as they do eprewmean. `train` does not.
+        is_validation = main.has_values(_VALIDATION_TRAIN) or main.has_values(_VALIDATION_STD)
+        found.setdefault((VALIDATION if is_validation else ROLLOUTS, TEST), (main, main.test))
+
+    curves = [
+        make_rows(log.steps, log.updates, log.values(name), split=split, source=source)
+        for (source, split), (log, name) in found.items()
+    ]
+    return pandas.concat(curves or [make_rows([], [], [], split=TRAIN, source=ROLLOUTS)])
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """How the lines below a header are read."""
+
+    delimiter: str
+    header: list[str]
+    numeric: list[str]  # the columns that must hold numbers
+    counts: list[str]  # those of them that must hold a whole number in every row
+
+    def parse(self, lines: Series, *, everything: bool = False) -> DataFrame:
+        keys, width = list(map(_key, self.header)), len(self.header)
+        for name in self.numeric:
+            if (count := keys.count(_key(name))) > 1:
+                raise UsageError(f"it has {count} columns named {name}. Keep one of them")
+        names = filter(None, self.header) if everything else self.numeric
+        places = dict(sorted((self.header.index(name), name) for name in names))
+        # Decimal commas between commas give a line more cells, though at most twice as many.
+        most = 1 + max((line.count(self.delimiter) for line in lines.tolist()), default=0)
+        surplus = list(range(width, min(most, 2 * width)))
+        numbered = self.delimiter.join(map(str, range(width + len(surplus))))
+        cells = _read_csv(
+            [numbered, *lines.tolist()],
+            self.delimiter,
+            usecols=[*places, *surplus],
+            dtype={str(self.header.index(name)): object for name in self.numeric},
+            na_values=["", "nan"],
+        )
+        if len(cells) != len(lines):
+            raise UsageError("a cell in quotation marks spans several lines")
+        cells = cells.set_axis(lines.index).set_axis([*places.values(), *surplus], axis="columns")
+        for line in cells[surplus].dropna(how="all").index if surplus else ():
+            count = len(_cells(lines[line], self.delimiter))
+            raise UsageError(f"line {line}: it has {count} cells, but the header has {width}")
+        numbers = {name: _numbers(cells[name], name in self.counts) for name in self.numeric}
+        return DataFrame({name: cells[name] for name in places.values()} | numbers, lines.index)
+
+    def is_cut_off(self, lines: Series, clock: str | None) -> bool:
+        """Whether the last line looks half written, as in the log of a run that is going."""
+        try:
+            last_two = self.parse(lines.tail(2))
+        except UsageError:
+            return True
+        if clock == self.header[-1] and len(last_two) == 2:  # steps that lack a digit are fewer
+            return bool(last_two[clock].iloc[1] <= last_two[clock].iloc[0])
+        return len(_cells(lines.iloc[-1], self.delimiter)) < len(self.header)
+
+
+def _numbers(cells: Series, is_count: bool) -> Array:
+    """Convert a column of text. Only the cells that are not plain numbers are read one by one."""
+    text = cells.to_numpy(object, na_value="")
+    numbers: Array = pandas.to_numeric(text, errors="coerce").astype(float)
+    is_plain = np.isfinite(numbers)
+    if is_count:  # a small count, such as 16.000, may have a thousands separator
+        is_plain &= (numbers >= 1000) & (numbers == numbers.round())
+    lines, column = cells.index.tolist(), _key(cells.name)
+    for row in np.flatnonzero(~is_plain):
+        numbers[row] = _number(text[row].strip(), is_count, f"line {lines[row]}: {column}")
+    return numbers
+
+
+def _number(cell: str, is_count: bool, where: str) -> float:
+    if cell.lower() in _NO_VALUE and not is_count:
+        return math.nan
+    with suppress(ValueError):
+        number = float(cell.replace(",", "."))  # a comma within a cell is a decimal comma
+        is_whole = number >= 0 and number.is_integer() and not _THOUSANDS.fullmatch(cell)
+        if math.isfinite(number) and (is_whole or not is_count):
+            return number
+    raise UsageError(
+        f"{where} is {cell[:40]!r}, which is not a {'whole ' * is_count}number. Save numbers "
+        "without units or thousands separators"
+    )
+
+
+def _read_lines(path: Path) -> tuple[Series, bool]:
+    """The lines that are not blank, and whether a line end follows the last of them."""
     try:
         content = io.BytesIO(read_at_most(path, _MEGABYTES))
-        lines = io.TextIOWrapper(content, "utf-8-sig", errors="replace").read().split("\n")
-        return _parse(lines, wanted)
     except OSError as error:
         raise UsageError(str(error.strerror or error)) from None
-    except csv.Error as error:
-        raise UsageError(str(error)) from None
+    lines = io.TextIOWrapper(content, "utf-8-sig", errors="replace").read().split("\n")
+    filled = {number: line for number, line in enumerate(lines, 1) if line.strip()}
+    if not filled:
+        raise UsageError("it is empty")
+    if "\0" in filled[min(filled)]:
+        raise UsageError("it is not UTF-8 text. Save it as CSV in UTF-8")
+    return Series(list(filled.values()), np.array(list(filled)), dtype=object), len(
+        lines
+    ) not in filled
 
 
-def log_or_error(path: Path, wanted: Columns) -> LogFile | UsageError:
+def _find_header(lines: Series, returns: list[str]) -> tuple[int, str, list[str]]:
+    """The number, the delimiter and the cells of the first line that names one of `returns`."""
+    first_lines = lines.head(_HEADER_LINES)
+    for number, line in first_lines.items():
+        if any(_key(name) in line.lower() for name in returns):
+            for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+                if _find(header := _cells(line, delimiter), returns):
+                    return number, delimiter, header
+    first = next((line for line in first_lines if not line.startswith("#")), "")
+    columns = _listed(_cells(first, max(_DELIMITERS, key=first.count)))
+    raise UsageError(
+        f"it has no column {' or '.join(dict.fromkeys(returns))}. Its columns are {columns}. "
+        "Name the return with --train_column or --test_column"
+    )
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    """The cells of one line, or none if it is not a line of a table."""
     try:
-        require_utf8(path)
-        return read_log(path, wanted)
-    except UsageError as error:
-        return error
+        [cells] = _read_csv([line[:100_000]], delimiter, header=None, dtype=object).to_numpy()
+    except ValueError:
+        return []
+    return [cell.strip() for cell in cells]
+
+
+def _read_csv(lines: list[str], delimiter: str, **options: Any) -> DataFrame:
+    try:
+        return pandas.read_csv(
+            io.BytesIO("\n".join(lines).encode()),
+            sep=delimiter,
+            index_col=False,
+            skipinitialspace=True,
+            keep_default_na=False,
+            low_memory=False,
+            **options,
+        )
+    except ValueError as error:
+        raise UsageError(f"it is not a table: {error}") from None
+
+
+def _find(header: Sequence[str], names: Sequence[str]) -> str | None:
+    """The header's own spelling of the first of `names` that it has."""
+    spellings = {_key(own): own for own in header}
+    return next((spellings[key] for key in map(_key, names) if key in spellings), None)
 
 
 def _key(name: str) -> str:
-    """Old baselines wrote no `misc/` prefix, and some forks write capitals."""
+    """A column's name as it is compared. Old baselines wrote no `misc/`, and forks use capitals."""
     return name.strip().lower().removeprefix("misc/")
-
-
-def _parse(lines: list[str], wanted: Columns) -> LogFile:
-    top, delimiter, header = _find_header(lines, [*wanted.train, *wanted.test])
-    keys = list(map(_key, header))
-
-    def first_of(names: Sequence[str]) -> str | None:
-        return next((header[keys.index(_key(n))] for n in names if _key(n) in keys), None)
-
-    train, test, clock, update = map(first_of, (wanted.train, wanted.test, wanted.steps, [_UPDATE]))
-    if not clock and not wanted.steps_per_row:
-        raise UsageError(
-            f"its steps are missing, as its columns are {_listed(header)}: name theirs with "
-            "--steps_column, or give --steps_per_row"
-        )
-    others = [first_of([name]) for name in (ON_TRAINING_LEVELS, DEVIATION, *wanted.extra)]
-    names = list(dict.fromkeys(filter(None, [clock, update, train, test, *others])))
-    for name in (name for name in names if keys.count(_key(name)) > 1):
-        raise UsageError(f"it has {keys.count(_key(name))} columns named {name}: keep one")
-    table = _Table(lines[top:], top, delimiter, header)
-    counts = [name for name in (clock, update) if name]
-    columns = table.numbers(names, counts, clock, everything=wanted.everything)
-    rows = np.arange(1, len(table.line_numbers) + 1.0)
-    steps = columns[clock] if clock else rows * (wanted.steps_per_row or 1)
-    _, firsts, kinds = np.unique(steps, return_index=True, return_inverse=True)
-    values = np.column_stack([columns[name] for name in names])
-    bits = values.view(np.int64)  # so that nan equals nan
-    same = (bits == bits[firsts[kinds]]).all(axis=1)
-    for row in np.flatnonzero(~same):
-        raise UsageError(
-            f"line {table.line_numbers[row]}: step {steps[row]:.0f} is logged twice: keep one run "
-            "in a file"
-        )
-    updates = columns[update][firsts] if update else rows[: len(firsts)]
-    columns = {name: values[firsts] for name, values in columns.items()}
-    return LogFile(steps[firsts], updates, columns, train, test, _key(clock or "") == _GLOBAL)
-
-
-def _find_header(lines: list[str], returns: list[str]) -> tuple[int, str, list[str]]:
-    """The header's line, delimiter and columns. It is the first line that names a return."""
-
-    def cells(line: str, delimiter: str) -> list[str]:
-        [found] = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
-        return [cell.strip() for cell in found]
-
-    filled = [(i, line) for i, line in enumerate(lines[:_HEADER_LINES]) if line.strip()]
-    if not filled:
-        raise UsageError("it is empty")
-    if "\0" in filled[0][1]:
-        raise UsageError("it is not UTF-8 text: save it as CSV in UTF-8")
-    for index, line in filled:
-        for delimiter in sorted(",;\t", key=line.count, reverse=True):
-            if {*map(_key, header := cells(line, delimiter))} & {*map(_key, returns)}:
-                return index, delimiter, header
-    first = next((line for _, line in filled if not line.startswith("#")), "")
-    raise UsageError(
-        f"it has no {' or '.join(dict.fromkeys(returns))}, as its columns are "
-        f"{_listed(cells(first, max(',;' + chr(9), key=first.count)))}: name the return with "
-        "--train_column or --test_column"
-    )
 
 
 def _listed(header: list[str]) -> str:
     names = [name[:50] if name.isprintable() else ascii(name[:50]) for name in header if name]
     return ", ".join(names[:30]) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
-
-
-class _Table:
-    """The header and the lines below it. `top` lines came before them."""
-
-    def __init__(self, lines: list[str], top: int, delimiter: str, header: list[str]) -> None:
-        self._delimiter, self._header, blank = delimiter, header, f"{delimiter} \t\0"
-        numbered = [(top + n, line) for n, line in enumerate(lines, 1) if line.strip(blank)][1:]
-        # With no line end after it, the last line may be cut off anywhere.
-        self._last = numbered.pop() if numbered and lines[-1].strip(blank) else None
-        self._lines = [lines[0], *(line for _, line in numbered)]
-        self.line_numbers = [number for number, _ in numbered]
-        for number, line in numbered:
-            if line.count(delimiter) >= len(header):
-                cells = self._cells(line)
-                if "".join(cells[len(header) :]).strip():
-                    raise UsageError(
-                        f"line {number}: it has {len(cells)} cells, and the header {len(header)}"
-                    )
-
-    def numbers(
-        self, names: list[str], counts: list[str], clock: str | None, *, everything: bool
-    ) -> dict[str, Array]:
-        """Read `names`, which must hold numbers. With `everything`, other columns may hold text."""
-        if self._last and self._is_whole(self._last[1], names, counts, clock):
-            self._lines.append(self._last[1])
-            self.line_numbers.append(self._last[0])
-        columns = self._read([name for name in self._header if name] if everything else names)
-        for name in names:
-            values = columns[name]
-            is_plain = values.dtype.kind in "if" and not np.isinf(values).any()
-            if is_plain and name in counts:  # 16.000 may be a thousands separator's work
-                least = 1000 if name == clock and values.dtype.kind == "f" else 0
-                is_plain = bool(((values >= least) & (values % 1 == 0)).all())
-            if not is_plain:
-                cells = zip(self.line_numbers, self._read([name], str)[name], strict=True)
-                values = [_number(name, cell, name in counts, line) for line, cell in cells]
-            columns[name] = np.asarray(values, np.float64)
-        return columns
-
-    def _is_whole(self, line: str, names: list[str], counts: list[str], clock: str | None) -> bool:
-        cells = dict(zip(self._header, self._cells(line), strict=False))
-        try:
-            row = {name: _number(name, cells[name], name in counts, 0) for name in names}
-        except (UsageError, KeyError):
-            return False
-        if clock == self._header[-1] and len(self._lines) > 1:  # steps that are cut off are fewer
-            before = self._cells(self._lines[-1])[len(self._header) - 1 :]
-            return row[clock] > _number(clock, "".join(before), True, self.line_numbers[-1])
-        return len(self._cells(line)) >= len(self._header)
-
-    def _cells(self, line: str) -> list[str]:
-        return next(csv.reader([line], delimiter=self._delimiter, skipinitialspace=True))
-
-    def _read(self, names: list[str], dtype: type | None = None) -> dict[str, Any]:
-        import pandas  # it is slow to load
-
-        places = sorted({self._header.index(name) for name in names})
-        try:
-            frame = pandas.read_csv(
-                io.BytesIO("\n".join(self._lines).encode()),
-                sep=self._delimiter,
-                usecols=places,
-                index_col=False,
-                skipinitialspace=True,
-                dtype=dtype,
-                keep_default_na=False,
-                na_values=() if dtype else ("", "nan"),
-                low_memory=False,
-            )
-        except ValueError as error:
-            raise UsageError(f"it is not a table: {error}") from None
-        if len(frame) != len(self.line_numbers):
-            raise UsageError("a cell in quotation marks spans several lines")
-        return {self._header[p]: frame[c].to_numpy() for p, c in zip(places, frame, strict=True)}
-
-
-def _number(column: str, cell: object, is_count: bool, line: int) -> float:
-    cell = cell.strip() if isinstance(cell, str) else ""  # early rows may lack the late columns
-    if cell.lower() in _NO_VALUE and not is_count:
-        return math.nan
-    try:
-        number = float(cell.replace(",", "."))  # a comma inside a cell is a decimal comma
-    except ValueError:
-        number = math.nan
-    grouped = re.fullmatch(r"\d{1,3}[.,]\d{3}", cell)
-    if not math.isfinite(number) or (is_count and (grouped or number < 0 or number % 1)):
-        raise UsageError(
-            f"line {line}: {_key(column)} is {cell[:40]!r}, not a {'whole ' if is_count else ''}"
-            "number. Save numbers without units or thousands separators"
-        )
-    return number

@@ -18,71 +18,76 @@ _GROUP = Pattern(rf"{LABEL.expression}=.+", "NAME=PATTERN", "a name, = and part 
 class GraphConfig(Options):
     """What to show."""
 
-    published: bool = option(False, Switch(), "add OpenAI's results for the same experiment")
+    published: bool = option(False, Switch(), "add OpenAI's results for the same mode and levels")
     source: str = option(
         "auto",
         Choice(("auto", "logs", "evaluations")),
-        "where scores come from; auto is the stored evaluations if all runs have them",
+        "where the scores come from; auto uses stored evaluations if every run has them",
     )
     split: str | None = option(
         None,
         Choice(("train", "test", "gap")),
-        "show only this (default: all, and test in --latex, --markdown and --comparison)",
+        "show only this split (default: all on the screen, and test in --latex, --markdown and "
+        "--comparison)",
     )
     baseline: str | None = option(
-        None, LABEL, "compare the other methods with this one (default: a sweep's first)"
+        None, LABEL, "the method to compare the others with (default: a sweep's first method)"
     )
-    column: str | None = option(None, _COLUMN, "draw this column of the logs, and not the return")
+    column: str | None = option(None, _COLUMN, "draw this column of the logs instead of the return")
     normalize_and_reduce: bool = option(
-        False, Switch(), "draw the mean normalised return over the games, in one panel"
+        False, Switch(), "draw the mean normalised return over all games, in one panel"
     )
-    smoothing: int = option(SCORE_UPDATES, Whole(), "updates that each drawn point averages")
-    max_steps: int | None = option(None, Whole(), "end curves and table at this many steps")
+    smoothing: int = option(SCORE_UPDATES, Whole(), "number of updates averaged in a drawn point")
+    max_steps: int | None = option(None, Whole(), "end the curves and scores at this many steps")
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputConfig(Options):
     """The files to write."""
 
-    output: str = option("curves.png", _FIGURE, "the learning curves")
-    comparison: str | None = option(None, _FIGURE, "the aggregates' intervals, and the profiles")
-    latex: str | None = option(None, Location(), "the table of games and methods")
-    markdown: str | None = option(None, Location(), "the same table")
-    csv: str | None = option(None, Location(), "the scores, a row per method and game")
-    json: str | None = option(None, Location(), "the same, all aggregates and the comparisons")
-    seeds_csv: str | None = option(None, Location(), "the scores, a row per run")
+    output: str = option("curves.png", _FIGURE, "figure of the learning curves")
+    comparison: str | None = option(
+        None, _FIGURE, "figure of the aggregates' intervals and the performance profiles"
+    )
+    latex: str | None = option(None, Location(), "table of games by methods, in LaTeX")
+    markdown: str | None = option(None, Location(), "table of games by methods, in Markdown")
+    csv: str | None = option(None, Location(), "scores, with a row per method and game")
+    json: str | None = option(None, Location(), "scores, aggregates and comparisons")
+    seeds_csv: str | None = option(None, Location(), "scores, with a row per run")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingConfig(Options):
-    """How to read the logs. All but --group are for other programs', and win over their paths."""
+    """How to read the logs. All options but --group describe other programs' logs."""
 
     group: tuple[str, ...] | None = option(
         None,
         Repeated(_GROUP),
-        "the runs whose paths contain PATTERN, where * is any text, are seeds of NAME; repeatable",
+        "average the runs whose paths contain PATTERN (* is any text) as NAME; repeatable",
     )
-    env_name: str | None = option(None, GameName(), "their game")
-    learners: int | None = option(None, Whole(), "the ranks that learned in each (default: 1)")
+    env_name: str | None = option(None, GameName(), "the game (default: a game named in the path)")
+    learners: int | None = option(None, Whole(), "number of ranks that trained (default: 1)")
     distribution_mode: str | None = option(
         None,
         Choice(tuple(games.GAMES_BY_MODE)),
-        "their mode; with no PATH, that of OpenAI's results (default there: easy)",
+        "the distribution mode; with no PATH, the mode of OpenAI's results (default there: easy)",
     )
-    num_levels: int | None = option(None, Whole(0), "their training levels; 0 is unlimited")
+    num_levels: int | None = option(None, Whole(0), "number of training levels; 0 is unlimited")
     restrict_training_set: bool = option(
         False,
         Switch(),
-        "they trained on the paper's 200 easy or 500 hard levels, which a test log implies; with "
-        "no PATH, show that experiment of OpenAI's",
+        "the runs trained on the paper's 200 easy or 500 hard levels, as is assumed if there is a "
+        "test log; with no PATH, show OpenAI's results on those levels",
     )
     train_column: tuple[str, ...] | None = option(
-        None, Repeated(_COLUMN), "their return (default: eprewmean); repeat it if files differ"
+        None, Repeated(_COLUMN), "column of the training return (default: eprewmean); repeatable"
     )
     test_column: tuple[str, ...] | None = option(
-        None, Repeated(_COLUMN), "their test return (default: eval_eprewmean); repeatable"
+        None, Repeated(_COLUMN), "column of the test return (default: eval_eprewmean); repeatable"
     )
     steps_column: tuple[str, ...] | None = option(
-        None, Repeated(_COLUMN), "their steps (default: misc/total_timesteps); repeatable"
+        None, Repeated(_COLUMN), "column of the steps (default: misc/total_timesteps); repeatable"
     )
-    steps_per_row: int | None = option(None, Whole(), "for logs that have no column of steps")
+    steps_per_row: int | None = option(
+        None, Whole(), "steps between two rows, for logs that have no column of steps"
+    )

@@ -1,58 +1,97 @@
-"""OpenAI's results for the four experiments of Cobbe et al. (arXiv 1912.01588).
+"""Reads OpenAI's results for the four experiments of Cobbe et al. (arXiv 1912.01588).
 
 published.csv is computed from the logs in openai/train-procgen (MIT licence, OpenAI). For each of
 their three runs, it has the mean `eprewmean` of the ten updates that end at `update`.
 """
 
-import csv
+import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import resources
 from typing import Any
 
-import numpy as np
+import pandas
 
-from train_procgen.analysis.series import ROLLOUTS, Run, Series
-from train_procgen.settings.games import scoring_mode
-from train_procgen.settings.identity import Experiment
+from train_procgen.analysis.frame import (
+    ROLLOUTS,
+    Description,
+    Runs,
+    by,
+    make_rows,
+    name_runs,
+    until,
+)
+from train_procgen.analysis.options import ReadingConfig
+from train_procgen.errors import UsageError
+from train_procgen.settings.games import GAMES, scoring_mode
 from train_procgen.settings.presets import PRESETS
 
-_RUNS = ("run0", "run1", "run2")
+log = logging.getLogger(__name__)
 
 
 def paper_levels(mode: str | None, restricted: bool) -> int | None:
-    """The number of levels in the paper's experiment of this kind, if it has one."""
-    sizes = [p.num_levels for p in PRESETS.values() if p.distribution_mode == mode]
+    """The number of training levels in the paper's experiment of this kind, if there is one."""
+    sizes = [preset.num_levels for preset in PRESETS.values() if preset.distribution_mode == mode]
     return max(sizes, default=None) if restricted else 0
 
 
 def paper_experiment(setup: Mapping[str, Any]) -> str | None:
-    """The paper's experiment with the same mode and number of levels."""
-    ours = (scoring_mode(setup), setup.get("num_levels"))
-    return next(
-        (n for n, p in PRESETS.items() if (p.distribution_mode, p.num_levels) == ours), None
-    )
+    """The name of the paper's experiment with the same mode and number of levels."""
+    wanted = (scoring_mode(setup), setup.get("num_levels"))
+    same = (name for name, p in PRESETS.items() if (p.distribution_mode, p.num_levels) == wanted)
+    return next(same, None)
 
 
-def published_runs(experiment: str) -> list[Run]:
-    rows: dict[str, dict[str, list[dict[str, str]]]] = defaultdict(lambda: defaultdict(list))
-    with (resources.files(__package__) / "published.csv").open(encoding="utf-8") as file:
-        for row in csv.DictReader(file):
-            if row["experiment"] == experiment:
-                rows[row["game"]][row["split"]].append(row)
-    setup = {"published": experiment, "distribution_mode": PRESETS[experiment].distribution_mode}
-    return [
-        Run(
-            run,
-            Experiment(setup, game),
-            {(ROLLOUTS, split): _series(its, run) for split, its in splits.items()},
-            is_averaged=True,
+def openai_alone(config: ReadingConfig, max_steps: int | None) -> Runs:
+    """The runs that the flags choose. Without `max_steps` they end at the paper's budget."""
+    mode, levels = config.distribution_mode or "easy", config.num_levels
+    if levels is None:
+        levels = paper_levels(mode, config.restrict_training_set)
+    experiment = paper_experiment({"distribution_mode": mode, "num_levels": levels})
+    if experiment is None:
+        raise UsageError(
+            f"OpenAI published no results for --distribution_mode {mode} on this number of levels. "
+            "Use easy with 0 or 200 levels, or hard with 0 or 500"
         )
-        for game, splits in rows.items()
-        for run in _RUNS
-    ]
+    runs = _read(experiment, config.env_name.split(",") if config.env_name else GAMES)
+    return until(runs, max_steps or PRESETS[experiment].global_timesteps)
 
 
-def _series(rows: list[dict[str, str]], run: str) -> Series:
-    columns = ("global_timesteps", "update", run)
-    return Series(*(np.array([float(row[column]) for row in rows]) for column in columns))
+def openai_beside(runs: Runs) -> Runs:
+    """OpenAI's runs of the same experiments and games, cut where the longest of `runs` ends."""
+    ends: dict[str, dict[str, float]] = defaultdict(dict)  # by experiment and game
+    warnings: dict[str, list[str]] = defaultdict(list)  # the runs that each is about
+    for run, rows in runs.items():
+        if experiment := paper_experiment(run.setup):
+            ends[experiment][run.game] = max(rows.steps.max(), ends[experiment].get(run.game, 0))
+            if not run.levels_are_guessed:
+                continue
+            warning = f"the levels are a guess, those of {experiment}. Give --num_levels"
+        elif run.setup.get("distribution_mode") is None:
+            warning = "OpenAI's results cannot be found without --distribution_mode"
+        else:
+            warning = "OpenAI published no experiment with the same mode and number of levels"
+        warnings[warning].append(run.name)
+    for warning, names in warnings.items():
+        log.warning(f"for {name_runs(names)}, {warning}")
+    return {
+        run: rows[rows.steps <= max(by_game[run.game], rows.steps.min())]
+        for experiment, by_game in ends.items()
+        for run, rows in _read(experiment, by_game).items()
+    }
+
+
+def _read(experiment: str, games: Collection[str]) -> Runs:
+    with (resources.files(__package__) / "published.csv").open(encoding="utf-8") as file:
+        table = pandas.read_csv(file, float_precision="round_trip")
+    table = table[(table.experiment == experiment) & table.game.isin(list(games))]
+    setup = {"distribution_mode": PRESETS[experiment].distribution_mode}
+    runs = {}
+    for game, its in by(table, "game").items():
+        steps, updates, splits = its.global_timesteps, its["update"], its.split.to_numpy()
+        for name in ("run0", "run1", "run2"):
+            run = Description(name, game, "published", f"OpenAI {experiment}", setup)
+            runs[run] = make_rows(
+                steps, updates, its[name], split=splits, source=ROLLOUTS, averaged=True
+            )
+    return runs

@@ -1,168 +1,156 @@
-"""Each run's final scores, their aggregates over games, and comparisons with a baseline."""
+"""Reduces each curve to its final score, aggregates the scores over games, and compares groups."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas
+from pandas import DataFrame, Series
 
-from train_procgen.analysis.groups import Group
+from train_procgen.analysis import statistics
+from train_procgen.analysis.frame import ABOUT_RUN, GAP, RUN, SPLITS, TEST, TRAIN, by
 from train_procgen.analysis.options import SCORE_UPDATES
-from train_procgen.analysis.series import GAP, PAIRED, TEST, TRAIN, Run
-from train_procgen.analysis.statistics import Estimate, aggregates, compare
+from train_procgen.analysis.sources import TRAIN_FOR_GAP
 from train_procgen.arrays import Array
+from train_procgen.errors import UsageError
+from train_procgen.settings.games import normalised_return
+from train_procgen.settings.kinds import nearest
 
-Row = dict[str, Any]
-SPLITS = (TRAIN, TEST, GAP)
-COMPARISONS = ("IQM difference", "probability of improvement")
+log = logging.getLogger(__name__)
+
+_ESTIMATE = ["measure", "value", "low", "high"]
 
 
-class Scores:
-    """A group's scores. All runs of a game are scored at the step where the shortest ends."""
+class Results(NamedTuple):
+    """What the tables and the comparison figure show. Each frame has a column `split`."""
 
-    def __init__(self, group: Group) -> None:
-        self.group, self.label = group, group.label
-        self.steps = {game: min(run.end for run in runs) for game, runs in group.runs.items()}
-        self._raw = {
-            game: {
-                split: np.array([_score(run, split, self.steps[game]) for run in runs])
-                for split in (TRAIN, TEST, PAIRED)
-            }
-            for game, runs in group.runs.items()
-        }
+    scores: DataFrame  # a row per run and split: see `final_scores`
+    aggregates: DataFrame  # a row per group, split and measure: a value with its interval
+    comparisons: DataFrame  # the same, against a baseline
 
-    def of_runs(self, game: str, split: str, *, normalised: bool = False) -> Array:
-        """Each run's score, or nan if it has none."""
-        if split == GAP:
-            paired, test = (self.of_runs(game, s, normalised=normalised) for s in (PAIRED, TEST))
-            return paired - test
-        scores: Array = self._raw[game][split]
-        return np.asarray(self.group.normalise(game, scores)) if normalised else scores
+    def of(self, split: str) -> "Results":
+        """The results of one split. Whatever is made from them cannot hold another's numbers."""
+        return Results(*(frame[frame.split == split] for frame in self))
 
-    def known(self, game: str, split: str, *, normalised: bool = False) -> Array:
-        scores = (
-            self.of_runs(game, split, normalised=normalised) if game in self._raw else np.zeros(0)
+
+def results_of(scores: DataFrame, baseline: str | None) -> Results:
+    return Results(scores, _aggregates(scores), _comparisons(scores, baseline))
+
+
+def final_scores(rows: DataFrame) -> DataFrame:
+    """Return a row per run and split, with the score as `value` and as `normalised`.
+
+    A group's runs of a game are all scored at the `steps` where the shortest ends. A score that a
+    run does not have is nan. `normalisable` says whether all of the group's games have a range.
+    """
+    ends = last_points(rows)
+    runs = ends[[*ABOUT_RUN, "measured_by"]].assign(
+        steps=ends.groupby(["group", "game"]).steps.transform("min").astype(int),
+        normalisable=_has_range(ends).groupby(ends.group).transform("all"),
+    )
+    limits = rows.join(runs.set_index(RUN).steps.rename("limit"), on=RUN).limit
+    by_curve = in_window(rows[rows.steps <= limits]).groupby([*RUN, "split"], as_index=False)
+    measured = by_curve.agg(
+        value=("value", lambda values: values.to_numpy().mean()),
+        **{name: (name, "last") for name in ("scoring_mode", "source", "protocol", "biased")},
+    )
+    measured["normalised"] = normalise(measured)
+    measured = pandas.concat([measured, _gaps(measured)]).drop(columns="scoring_mode")
+    scores = runs.merge(DataFrame({"split": SPLITS}), how="cross")
+    scores = scores.merge(measured, how="left", on=[*RUN, "split"])
+    return scores.assign(normalised=scores.normalised.where(scores.normalisable))
+
+
+def last_points(rows: DataFrame) -> DataFrame:
+    """The last row of each run's training curve, or of its test curve if it has no other."""
+    lasts = rows[rows.split != TRAIN_FOR_GAP].groupby([*RUN, "split"]).tail(1)
+    return lasts[(lasts.split == TRAIN) | ~lasts.duplicated(RUN, keep=False)]
+
+
+def in_window(rows: DataFrame) -> DataFrame:
+    """The rows that each curve's score is the mean of. A curve that ended long ago has none."""
+    rows = rows.assign(curve_end=rows.groupby([*RUN, "split"]).updates.transform("last"))
+    is_current = rows.groupby(RUN).curve_end.transform("max") - rows.curve_end < SCORE_UPDATES
+    window = np.where(rows.averaged, 1, SCORE_UPDATES)
+    return rows[is_current & (rows.updates > rows.curve_end - window)]
+
+
+def _gaps(measured: DataFrame) -> DataFrame:
+    """Subtract each test score from the training score of the same run and source."""
+    same, columns = [*RUN, "source"], ["value", "normalised"]
+    test = measured[measured.split == TEST].set_index(same)
+    train = measured[measured.split.isin([TRAIN, TRAIN_FOR_GAP])].set_index(same)
+    gaps = train[columns].reindex(test.index) - test[columns]
+    return test.assign(split=GAP, value=gaps.value, normalised=gaps.normalised).reset_index()
+
+
+def normalise(rows: DataFrame) -> Series:
+    """The rows' values on the paper's scale, or nan for a game and mode that have no range."""
+    normalised = Series(np.nan, rows.index)
+    for (game, mode), its in by(rows, ["game", "scoring_mode"]).items():
+        if (values := normalised_return(game, mode, its.value)) is not None:
+            normalised[its.index] = values
+    return normalised
+
+
+def require_ranges(rows: DataFrame) -> None:
+    """Refuse runs whose returns cannot be normalised."""
+    runs = rows.drop_duplicates(RUN)
+    for run in runs[~_has_range(runs)].itertuples():
+        advice = "Leave it out" if run.scoring_mode else "Give --distribution_mode"
+        raise UsageError(
+            "normalised returns are defined for single Procgen games in easy or hard mode, but "
+            f"{run.run} is {run.game} in {run.scoring_mode or 'an unknown'} mode. {advice}"
         )
-        result: Array = scores[np.isfinite(scores)]
-        return result
-
-    def has(self, split: str) -> bool:
-        return any(len(self.known(game, split)) for game in self.steps)
-
-    def normalised(self, split: str, games: Sequence[str] = ()) -> list[Array] | None:
-        """An array per game, or None unless all of them have scores that can be normalised."""
-        if not self.group.can_normalise():
-            return None
-        arrays = [self.known(game, split, normalised=True) for game in games or self.steps]
-        return arrays if all(map(len, arrays)) else None
-
-    @cached_property
-    def aggregates(self) -> dict[str, dict[str, Estimate]]:
-        """By split and name. A gap has no best value, and so no optimality gap."""
-        found = {s: aggregates(games) if (games := self.normalised(s)) else {} for s in SPLITS}
-        found[GAP].pop("optimality gap", None)
-        return found
-
-    def rows(self) -> list[Row]:
-        """One row per game in raw returns, then rows over all games in normalised returns."""
-        rows, source = [], {"source": self.group.source}
-        for game, runs in self.group.runs.items():
-            known = {split: self.known(game, split) for split in SPLITS}
-            ranges = {s: Estimate(v.mean(), v.min(), v.max()) for s, v in known.items() if len(v)}
-            row = self._row(game, "return", len(runs), self.steps[game], ranges)
-            rows.append(row | _deviations(known) | source)
-        if not self.group.can_normalise():
-            return rows
-        ends = set(self.steps.values())
-        steps, count = min(ends) if len(ends) == 1 else None, len(self.group.all_runs)
-        counts = {f"{s}_runs": sum(len(self.known(g, s)) for g in self.steps) for s in SPLITS}
-        for name in ("mean", "IQM"):
-            found = {s: each[name] for s, each in self.aggregates.items() if name in each}
-            row = self._row("all", f"normalised {name.lower()}", count, steps, found)
-            rows.append(dict.fromkeys(rows[0]) | row | counts | source)
-        return rows
-
-    def rows_of_aggregates(self) -> list[Row]:
-        about = {"group": self.label, "games": list(self.steps)}
-        return [
-            about | {"split": split, "measure": name, **estimate._asdict()}
-            for split, estimates in self.aggregates.items()
-            for name, estimate in estimates.items()
-        ]
-
-    def rows_of_runs(self) -> list[Row]:
-        rows = []
-        for game, runs in self.group.runs.items():
-            columns = {split: self.of_runs(game, split) for split in SPLITS}
-            for split in SPLITS:
-                can = self.group.can_normalise()
-                scores = self.of_runs(game, split, normalised=True) if can else [np.nan] * len(runs)
-                columns[f"normalised_{split}"] = np.asarray(scores)
-            for index, run in enumerate(runs):
-                row = {"group": self.label, "game": game, "seed": run.experiment.seed}
-                row |= {"run": run.name, "steps": self.steps[game], "source": self.group.source}
-                rows.append(row | {name: _plain(its[index]) for name, its in columns.items()})
-        return rows
-
-    def _row(
-        self, game: str, measure: str, runs: int, steps: int | None, found: dict[str, Estimate]
-    ) -> Row:
-        row = {"group": self.label, "game": game, "measure": measure, "runs": runs, "steps": steps}
-        for split in SPLITS:
-            figures = zip(("", "_low", "_high"), found.get(split, Estimate(None)), strict=True)
-            row |= {split + suffix: _plain(value) for suffix, value in figures}
-        return row
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """A method against the baseline, on the games that both have scores for."""
-
-    label: str
-    baseline: str
-    split: str
-    games: list[str]
-    estimates: dict[str, Estimate]  # by the names in COMPARISONS
-
-    def rows(self) -> list[Row]:
-        about = {"group": self.label, "baseline": self.baseline, "split": self.split}
-        return [
-            about | {"games": self.games, "measure": name, **estimate._asdict()}
-            for name, estimate in self.estimates.items()
-        ]
+def _has_range(rows: DataFrame) -> Series:
+    return normalise(rows.assign(value=0.0)).notna()
 
 
-def comparisons(everyone: Sequence[Scores], baseline: Scores) -> list[Comparison]:
-    found = []
-    for scores in everyone:
-        for split in (TRAIN, TEST) if scores is not baseline else ():
-            pair = (scores, baseline)
-            games = [game for game in scores.steps if all(len(s.known(game, split)) for s in pair)]
-            ours, theirs = (each.normalised(split, games) for each in pair)
-            if games and ours and theirs:
-                estimates = dict(zip(COMPARISONS, compare(ours, theirs), strict=True))
-                found.append(Comparison(scores.label, baseline.label, split, games, estimates))
-    return found
+def by_game(scores: DataFrame, column: str = "value") -> dict[str, Array]:
+    """The scores that one group has in one split, as an array per game. An array may be empty."""
+    games, values = scores.game.to_numpy(), scores[column].to_numpy()
+    return {game: values[(games == game) & ~np.isnan(values)] for game in dict.fromkeys(games)}
 
 
-def _score(run: Run, split: str, end: int) -> float:
-    """The run's score at `end`, or nan if it has no value in the ten updates that end there."""
-    cuts = {name: each.where(each.steps <= end) for name, each in run.series.items()}
-    if not (cut := cuts.get(split)):
-        return np.nan
-    if max(each.updates[-1] for each in cuts.values() if each) - cut.updates[-1] >= SCORE_UPDATES:
-        return np.nan
-    window = 1 if run.is_averaged else SCORE_UPDATES
-    return float(cut.returns[cut.updates > cut.updates[-1] - window].mean())
+def first_method(scores: DataFrame, methods: Sequence[str]) -> str | None:
+    """The group of a sweep's first method, which is the baseline unless the user names one."""
+    groups: list[str] = scores[scores.method.isin(methods[:1])].group.unique().tolist()
+    if len(groups) > 1:
+        log.warning(
+            f"nothing is compared with {methods[0]}, because its runs differ in their settings. "
+            f"Give --baseline one of: {'; '.join(groups)}"
+        )
+    return groups[0] if len(groups) == 1 else None
 
 
-def _deviations(known: dict[str, Array]) -> Row:
-    deviations = {
-        f"{s}_std": float(v.std(ddof=1)) if len(v) > 1 else None for s, v in known.items()
-    }
-    return deviations | {f"{split}_runs": len(values) for split, values in known.items()}
+def _aggregates(scores: DataFrame) -> DataFrame:
+    """Aggregate over games wherever a group has a normalised score in each of its games."""
+    rows: list[tuple[Any, ...]] = []
+    for (group, split), its in by(scores, ["group", "split"]).items():
+        games = by_game(its, "normalised")
+        if all(map(len, games.values())):
+            estimates = statistics.aggregates(list(games.values()))
+            if split == GAP:  # a gap has no best value to fall short of
+                del estimates["optimality gap"]
+            rows += [(group, list(games), split, name, *e) for name, e in estimates.items()]
+    return DataFrame(rows, columns=["group", "games", "split", *_ESTIMATE], dtype=object)
 
 
-def _plain(value: float | None) -> float | None:
-    return None if value is None or np.isnan(value) else float(value)
+def _comparisons(scores: DataFrame, baseline: str | None) -> DataFrame:
+    """Compare each other group with the baseline, on the games that both have scores for."""
+    groups = scores.group.unique().tolist()
+    if baseline and baseline not in groups:
+        hint = nearest(baseline, groups)
+        raise UsageError(f"--baseline {baseline} is not one of: {'; '.join(groups)}{hint}")
+    parts = by(scores[scores.split != GAP], ["group", "split"])
+    rows: list[tuple[Any, ...]] = []
+    for group, split in (key for key in parts if baseline and key[0] != baseline):
+        ours, theirs = (by_game(parts[name, split], "normalised") for name in (group, baseline))
+        if games := [game for game in ours if len(ours[game]) and len(theirs.get(game, ()))]:
+            found = statistics.compare([ours[g] for g in games], [theirs[g] for g in games])
+            rows += [(group, baseline, split, games, name, *e) for name, e in found.items()]
+    columns = ["group", "baseline", "split", "games", *_ESTIMATE]
+    return DataFrame(rows, columns=columns, dtype=object)

@@ -1,212 +1,124 @@
-"""Finds and reads the runs under a user's paths. A file that cannot be used stops no other."""
+"""Chooses which source of returns gives a group's scores and curves.
 
-import os
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+The sources differ: `eprewmean` averages the last 100 episodes of weights that were still changing,
+whereas an evaluation plays fixed weights on planned levels. The chosen rows have one curve per run
+and split, and a column `measured_by` that names the group's sources for a caption.
+"""
 
-import joblib
+import logging
+from functools import reduce
+
 import numpy as np
+import pandas
+from pandas import DataFrame
 
-from train_procgen.analysis.foreign import ForeignRuns, split_of
-from train_procgen.analysis.log_file import (
-    DEVIATION,
-    ON_TRAINING_LEVELS,
-    Columns,
-    LogFile,
-    log_or_error,
-)
-from train_procgen.analysis.options import ReadingConfig
-from train_procgen.analysis.series import (
+from train_procgen.analysis.frame import (
     COLUMN,
     EVALUATIONS,
     ROLLOUTS,
+    RUN,
     TEST,
     TRAIN,
     VALIDATION,
-    Run,
-    Series,
+    by,
+    name_runs,
+    runs_without,
+    select,
 )
+from train_procgen.analysis.options import GraphConfig
+from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
-from train_procgen.settings.identity import UNKNOWN_GAME, experiment_of
-from train_procgen.settings.kinds import require_utf8
-from train_procgen.storage.evaluations import (
-    PROTOCOL,
-    Entry,
-    read_evaluations,
-    read_report,
-    require_own_score,
-)
-from train_procgen.storage.lookup import Report, walk
-from train_procgen.storage.record import RunMetadata, read_metadata
 
-_OWN_LOGS = ("progress.csv", "progress-test.csv")
-_SPLITS = {"train": TRAIN, "all": TRAIN, "test": TEST}  # by evaluate's names of levels
-_MOST_LISTED = 10
-_BYTES_PER_PROCESS = 60_000_000  # take about as long to read as a process takes to start
+log = logging.getLogger(__name__)
+
+# The training returns of the test returns' source, where another source gives the training score.
+TRAIN_FOR_GAP = "train, for the gap"
 
 
-@dataclass
-class RunFinder:
-    config: ReadingConfig
-    report: Report
-    column: str | None = None  # one more to read
-    everything: bool = False  # whether to read all columns
-    files: list[Path] = field(default_factory=list)  # those that turned out to be logs
-    _problems: list[str] = field(default_factory=list)
-
-    def find(self, paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
-        """Refuse a file that is named and cannot be used, and paths that hold no run at all."""
-        named = [Path(path).expanduser() for path in paths]
-        evaluated: dict[Path, list[Entry]] = defaultdict(list)
-        for path in [path for path in named if path.suffix.lower() == ".json"]:
-            named.remove(path)
-            for folder, entries in read_report(path).items():
-                evaluated[folder.resolve()] += entries
-                named.append(folder)
-        tables = {file.resolve(): file for path in named for file in self._tables(path)}
-        by_run: dict[Path, dict[str, LogFile]] = defaultdict(dict)
-        for file, log in self._read_all(list(tables.values()), named).items():
-            stem, split = split_of(file)
-            if by_run[stem].setdefault(split, log) is not log:
-                self._pass_over(file, f"its run has another {split} log")
-
-        runs, foreign = [], ForeignRuns(self.config, by_run)
-        for stem, logs in by_run.items():
-            try:
-                if _is_ours(stem, logs):
-                    run = self._own(stem.parent, logs, evaluated.get(stem.parent.resolve()))
-                else:
-                    run = foreign.describe(stem, logs)
-                if not (measured := self._logged(run) | run.measured) and not self.everything:
-                    raise UsageError("it has logged no return yet")
-                runs.append(replace(run, measured=measured))
-            except UsageError as error:
-                self._pass_over(stem.parent if stem.name == "progress" else stem, error)
-        self._tell_problems(bool(runs), named)
-        foreign.tell_guesses(self.report)
-        return runs
-
-    def _tables(self, path: Path) -> list[Path]:
-        require_utf8(path)
-        if not os.path.isdir(path):
-            return [path]
-        tables = []
-        for folder, names in walk(path):
-            own = [name for name in names if name.lower().endswith(".csv")]
-            if "config.json" in names and _OWN_LOGS[0] in own and _is_a_run(folder):
-                for name in own:  # the others are copies, or results that were written there
-                    if name.startswith("progress") and name not in _OWN_LOGS:
-                        self._pass_over(folder / name, "it is not one of its run's two logs")
-                own = [name for name in own if name in _OWN_LOGS]
-            elif "config.json" in names and not own:
-                self._pass_over(folder, "it has no log yet")
-            tables += [folder / name for name in own]
-        return tables
-
-    def _read_all(self, files: list[Path], named: list[Path]) -> dict[Path, LogFile]:
-        config, usual = self.config, Columns()
-        wanted = Columns(
-            (*(config.train_column or ()), *usual.train),
-            (*(config.test_column or ()), *usual.test),
-            (*(config.steps_column or ()), *usual.steps),
-            config.steps_per_row,
-            [self.column] if self.column else [],
-            self.everything,
+def choose_sources(rows: DataFrame, config: GraphConfig) -> tuple[DataFrame, DataFrame]:
+    """Return the rows to score and the rows to draw."""
+    ours, groups = rows[~rows.published], by(rows, "group").values()
+    scored = drawn = pandas.concat(map(_from_logs, groups))
+    if len(ours) and _uses_evaluations(ours, config.source):
+        scored = pandas.concat(
+            _from_logs(its) if its.published.any() else _from_evaluations(its) for its in groups
         )
-        ours = replace(usual, extra=wanted.extra, everything=self.everything)
-
-        def columns(file: Path) -> Columns:
-            is_ours = wanted != ours and file.name in _OWN_LOGS and _is_a_run(file.parent)
-            return ours if is_ours else wanted
-
-        size, logs = sum(file.stat().st_size for file in files if os.path.isfile(file)), {}
-        in_parallel = joblib.Parallel(min(joblib.cpu_count(), 1 + size // _BYTES_PER_PROCESS))
-        read = in_parallel(joblib.delayed(log_or_error)(file, columns(file)) for file in files)
-        for file, log in zip(files, read, strict=True):
-            if isinstance(log, LogFile):
-                logs[file] = log
-            elif file in named:
-                raise UsageError(f"cannot read {file}: {log}")
-            else:
-                self._pass_over(file, log)
-        self.files += logs
-        return logs
-
-    def _own(self, folder: Path, logs: dict[str, LogFile], entries: list[Entry] | None) -> Run:
-        metadata = read_metadata(folder / "config.json")
-        experiment = experiment_of(metadata.settings, metadata.launches)
-        if experiment.game == UNKNOWN_GAME and self.config.env_name:
-            experiment = replace(experiment, game=self.config.env_name)
-        has_test = TEST in logs or logs[TRAIN].test
-        if has_test and (why := metadata.launches[-1].get("test_levels_not_unseen")):
-            self.report(f"warning: the test levels of {folder} may not be unseen: {why}")
-        for entry in entries or ():
-            require_own_score(entry, metadata)
-        try:
-            entries = entries or read_evaluations(folder, metadata)
-        except UsageError as error:
-            self.report(f"warning: {error}")
-        if not entries:
-            return Run(str(folder), experiment, {}, logs=logs)
-        protocol = {name: entries[-1].get(name) for name in PROTOCOL}
-        # The scores of an extended run's earlier ends are no curve.
-        newest = {e["update"] for e in entries if e.get("launches") == entries[-1].get("launches")}
-        measured, is_curve = _evaluated(entries, metadata), len(newest) > 1
-        return Run(str(folder), experiment, measured, protocol, logs, has_evaluated_curve=is_curve)
-
-    def _logged(self, run: Run) -> dict[tuple[str, str], Series]:
-        """Name each column of returns by how it was measured."""
-        found = {(ROLLOUTS, s): log.series(log.train, run.learners) for s, log in run.logs.items()}
-        if (log := run.logs.get(TEST)) and (not log.train or self.config.test_column):
-            found[ROLLOUTS, TEST] = log.series(log.test, run.learners) or found[ROLLOUTS, TEST]
-        found |= {(COLUMN, s): log.series(self.column, run.learners) for s, log in run.logs.items()}
-        main = run.logs.get(TRAIN) or run.logs[TEST]
-        on_training_levels = main.series(ON_TRAINING_LEVELS, run.learners)
-        # `learn` and other programs measure this column as they do eprewmean. `train` does not.
-        is_validation = on_training_levels or main.series(DEVIATION)
-        found[VALIDATION, TRAIN] = on_training_levels
-        if not found.get(key := (VALIDATION if is_validation else ROLLOUTS, TEST)):
-            found[key] = main.series(main.test, run.learners)
-        return {key: series for key, series in found.items() if series}
-
-    def _pass_over(self, path: Path, why: object) -> None:
-        self._problems.append(f"{path}: {why}")
-
-    def _tell_problems(self, has_runs: bool, paths: list[Path]) -> None:
-        shown, more = self._problems[:_MOST_LISTED], len(self._problems) - _MOST_LISTED
-        shown += [f"{more} more"] if more > 0 else []
-        if paths and not has_runs:
-            reasons = "".join(f"\n  {problem}" for problem in shown)
-            raise UsageError(f"there is no log to use in {', '.join(map(str, paths))}{reasons}")
-        for problem in shown:
-            self.report(f"warning: passing over {problem}")
+        evaluated = select(scored, EVALUATIONS, TRAIN)
+        are_curves = evaluated.on_curve.all() and evaluated.groupby(RUN).size().min() > 1
+        if config.source == "evaluations" or are_curves or drawn.empty:
+            drawn = scored
+    for group in scored[scored.biased & (scored.split == TRAIN)].group.unique():
+        log.warning(f"level replay biases the training returns of {group}")
+    return scored, _from_column(ours, config.column) if config.column else drawn
 
 
-def _is_a_run(folder: Path) -> bool:
-    """Whether this program wrote the folder's log. Others write a config.json too."""
-    try:
-        with (folder / _OWN_LOGS[0]).open("rb") as log:
-            return b"global_timesteps" in log.read(2**16) and os.path.exists(folder / "config.json")
-    except OSError:
+def _from_logs(group: DataFrame) -> DataFrame:
+    """Use the test workers' returns if there are any, and else the evaluations while training.
+
+    Where the learners' own returns are biased, those evaluations come first.
+    """
+    test_sources = set(group[group.split == TEST].source.unique())
+    has_validation = VALIDATION in test_sources
+    test = VALIDATION if has_validation and ROLLOUTS not in test_sources else ROLLOUTS
+    all_are_validated = not runs_without(group, select(group, VALIDATION, TRAIN))
+    if all_are_validated and (test == VALIDATION or group.biased.any()):
+        return _take(group, train=VALIDATION, test=VALIDATION if has_validation else ROLLOUTS)
+    return _take(group, train=ROLLOUTS, test=test)
+
+
+def _from_evaluations(group: DataFrame) -> DataFrame:
+    """Use the stored evaluations of those checkpoints that all runs of a game have them for."""
+    games = by(_take(group, train=EVALUATIONS, test=EVALUATIONS), "game").values()
+    return pandas.concat(game[game.steps.isin(_evaluated_steps(game))] for game in games)
+
+
+def _from_column(ours: DataFrame, column: str) -> DataFrame:
+    drawn = _take(ours, train=COLUMN, test=COLUMN)
+    if drawn.empty:
+        raise UsageError(f"--column {column} is not allowed: no log has a value in that column")
+    if lacking := runs_without(ours, drawn):
+        log.warning(f"there is no {column} in {name_runs(lacking)}")
+    return drawn
+
+
+def _take(rows: DataFrame, train: str, test: str) -> DataFrame:
+    """Keep the training returns of the source `train`, and the test returns of `test`."""
+    if train == test:
+        return rows[rows.source == train].assign(measured_by=train)
+    shown = pandas.concat([select(rows, train, TRAIN), select(rows, test, TEST)])
+    for_gap = select(rows, test, TRAIN).assign(split=TRAIN_FOR_GAP)
+    taken = pandas.concat([shown, for_gap[for_gap.run.isin(shown.run)]]).sort_index()
+    return taken.assign(measured_by=f"{train}, and for test and gap {test}")
+
+
+def _uses_evaluations(ours: DataFrame, source: str) -> bool:
+    """Whether the stored evaluations give the scores, given the value of --source."""
+    if source == "logs":
         return False
-
-
-def _is_ours(stem: Path, logs: dict[str, LogFile]) -> bool:
-    counts_as_we_do = all(log.counts_all_learners for log in logs.values())
-    return counts_as_we_do and stem.name == "progress" and stem.with_name("config.json").exists()
-
-
-def _evaluated(entries: list[Entry], metadata: RunMetadata) -> dict[tuple[str, str], Series]:
-    returns: dict[str, dict[int, float]] = defaultdict(dict)
-    for entry in entries:
-        if split := _SPLITS.get(entry["levels"]):
-            returns[split][entry["update"]] = entry["mean_return"]
-    measured = {}
-    for split, by_update in returns.items():
-        updates, values = np.array(sorted(by_update.items())).T
-        measured[EVALUATIONS, split] = Series(
-            updates * metadata.plan().global_batch, updates, values
+    why_not = _why_no_evaluations(ours, must_reach_the_end=source == "auto")
+    if why_not and source == "evaluations":
+        raise UsageError(
+            f"--source evaluations needs evaluate --store for every run, but {why_not}"
         )
-    return measured
+    if why_not and len(select(ours, EVALUATIONS, TRAIN)):
+        log.warning(f"the stored evaluations are not used, because {why_not}")
+    return not why_not
+
+
+def _why_no_evaluations(ours: DataFrame, *, must_reach_the_end: bool) -> str | None:
+    if lacking := runs_without(ours, select(ours, EVALUATIONS, TRAIN)):
+        return f"there is no evaluation of {name_runs(lacking)}"
+    for game in by(ours, ["group", "game"]).values():
+        steps, names = _evaluated_steps(game), name_runs(game.run.unique())
+        if not len(steps):
+            return f"the evaluations of {names} are of different updates"
+        if must_reach_the_end and steps[-1] < game.groupby("run").steps.max().min():
+            return f"the evaluations of {names} end before the logs do"
+    return None
+
+
+def _evaluated_steps(game: DataFrame) -> Array:
+    """The steps at which all of these runs were evaluated."""
+    runs = by(select(game, EVALUATIONS, TRAIN), "run").values()
+    steps: Array = reduce(np.intersect1d, (run.steps.to_numpy() for run in runs))
+    return steps

@@ -5,7 +5,7 @@ Games weigh the same, however many runs they have.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ _BATCH = 1000  # resamples at a time
 
 
 class Estimate(NamedTuple):
-    """The ends of its 95% interval are None if a game has only one run."""
+    """A value and the ends of its 95% interval, which are None if a game has only one run."""
 
     value: Any
     low: Any = None
@@ -33,7 +33,7 @@ def median_over_games(*games: Array) -> Any:
 
 
 def interquartile_mean(*games: Array) -> Any:
-    """The mean of the middle half of all runs. A game with fewer runs has each count for more."""
+    """The mean of the middle half of all runs. Runs count for more in a game that has fewer."""
     each = min(math.lcm(*map(len, games)), 120)
     copies = np.concatenate([[max(1, round(each / len(runs)))] * len(runs) for runs in games])
     scores, cut = np.concatenate(games).T, copies.sum() // 4
@@ -53,19 +53,23 @@ AGGREGATES: dict[str, Statistic] = {
     "IQM": interquartile_mean,
     "optimality gap": optimality_gap,
 }
+COMPARISONS = ("IQM difference", "probability of improvement")
 
 
 def aggregates(games: Sequence[Array]) -> dict[str, Estimate]:
+    """Estimate each of the `AGGREGATES`."""
+
     def all_of_them(*samples: Array) -> Array:
         return np.array([statistic(*samples) for statistic in AGGREGATES.values()])
 
-    return dict(zip(AGGREGATES, _each(bootstrap(games, all_of_them)), strict=True))
+    return _by_name(AGGREGATES, bootstrap(games, all_of_them))
 
 
-def compare(ours: Sequence[Array], theirs: Sequence[Array]) -> list[Estimate]:
+def compare(ours: Sequence[Array], theirs: Sequence[Array]) -> dict[str, Estimate]:
     """The difference in IQM, and the probability of improvement.
 
-    That is the chance that one of our runs beats one of theirs on a random game. A tie is half.
+    The latter is the chance that one of our runs beats one of theirs on a random game. A tie
+    counts as half a win.
     """
 
     def both(*samples: Array) -> Array:
@@ -74,7 +78,7 @@ def compare(ours: Sequence[Array], theirs: Sequence[Array]) -> list[Estimate]:
         difference = interquartile_mean(*first) - interquartile_mean(*second)
         return np.array([difference, (np.mean(leads, axis=0) + 1) / 2])
 
-    return _each(bootstrap([*ours, *theirs], both, 2000))
+    return _by_name(COMPARISONS, bootstrap([*ours, *theirs], both, 2000))
 
 
 def performance_profile(games: Sequence[Array], thresholds: Array) -> Estimate:
@@ -97,8 +101,9 @@ def bootstrap(games: Sequence[Array], statistic: Statistic, count: int = 10_000)
     return Estimate(statistic(*games), *np.percentile(np.concatenate(found, -1), (2.5, 97.5), -1))
 
 
-def _each(estimate: Estimate) -> list[Estimate]:
-    return [
-        Estimate(*(None if part is None else float(part[index]) for part in estimate))
-        for index in range(len(estimate.value))
-    ]
+def _by_name(names: Iterable[str], estimate: Estimate) -> dict[str, Estimate]:
+    """Split an estimate of several statistics into an estimate of each."""
+    return {
+        name: Estimate(*(None if part is None else float(part[index]) for part in estimate))
+        for index, name in enumerate(names)
+    }

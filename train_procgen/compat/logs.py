@@ -1,14 +1,12 @@
 """`read_logs`: what the graph command reads, as a table for one's own analysis."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import pandas
 
-from train_procgen.analysis.groups import group_runs
+from train_procgen.analysis import reading
 from train_procgen.analysis.options import ReadingConfig
-from train_procgen.analysis.sources import RunFinder
 from train_procgen.cli.arguments import PathLike, public, require_path
 from train_procgen.errors import UsageError
 
@@ -26,18 +24,4 @@ def read_logs(paths: PathLike | Sequence[PathLike], **options: Any) -> pandas.Da
         require_path("paths", path)
     if not several:
         raise UsageError("paths is empty: give a run folder, a folder of them or a CSV log")
-    config, frames = ReadingConfig(**options), []
-    runs = RunFinder(config, _warn, everything=True).find(several)
-    for group in group_runs(runs, config.group or (), _warn):
-        for run in group.all_runs:
-            about = {"group": group.label, "game": run.game, "seed": run.experiment.seed}
-            for split, log in sorted(run.logs.items(), reverse=True):
-                steps = log.all_steps(run.learners).astype(int)
-                ours = about | {"run": run.name, "split": split, "steps": steps}
-                frames.append(pandas.DataFrame(ours | log.columns | ours))
-    return pandas.concat(frames, ignore_index=True)
-
-
-def _warn(message: str) -> None:
-    if message.startswith("warning: "):
-        warnings.warn(message.removeprefix("warning: "), stacklevel=1)
+    return reading.read_logs(several, ReadingConfig(**options))

@@ -1,0 +1,117 @@
+"""The one DataFrame of measurements. It has a row for each return that a run measured.
+
+A reader gives these columns for each of its runs:
+
+    value      the return
+    steps      when it was measured, in steps over all learners
+    updates    the same moment, in updates
+    split      the levels that it was measured on: TRAIN or TEST
+    source     how it was measured: ROLLOUTS, VALIDATION, EVALUATIONS or COLUMN
+    protocol   the episodes, cap and add-ons of a stored evaluation, as JSON
+    biased     whether level replay chose the levels
+    averaged   whether it is a score already, which is neither smoothed nor averaged again
+    on_curve   whether it is one of several points that together make a learning curve
+
+groups.py then adds the columns that are the same in all rows of a run:
+
+    group, game, run, seed     which run it is. A group holds the seeds of one experiment
+    method                     the label that the user gave the run, if any
+    scoring_mode, num_levels   what it trained on
+    published                  whether it is one of OpenAI's runs
+
+Rows are in order of group, game and run, and the rows of a curve are in order of steps.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pandas import DataFrame
+
+TRAIN, TEST, GAP = "train", "test", "gap"
+SPLITS = (TRAIN, TEST, GAP)
+
+ROLLOUTS = "the episodes of training"
+VALIDATION = "evaluation while training"
+EVALUATIONS = "stored evaluations"
+COLUMN = "a column of the logs"
+
+RUN = ["group", "game", "run"]  # together these columns tell one run from all others
+ABOUT_RUN = [*RUN, "seed", "method", "scoring_mode", "num_levels", "published"]
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """What a reader knows about a run. Runs with the same kind, title and setup are one group."""
+
+    name: str
+    game: str
+    kind: Literal["own", "other", "published", "named"]  # "named" runs were matched by --group
+    title: str | None  # a label, a path without its game and seed, or OpenAI's experiment
+    setup: dict[str, Any]  # the settings that change the training
+    seed: int | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)  # the setup if the user chose nothing
+    transfer_setup: dict[str, Any] | None = None  # its setup, naming the game it was tuned from
+    doubts: tuple[str, ...] = ()  # what may differ between runs although their setups are equal
+    levels_are_guessed: bool = False
+
+    @property
+    def method(self) -> str | None:
+        """The label that the user gave the run."""
+        return self.title if self.kind in ("own", "named") else None
+
+
+Runs = dict[Description, DataFrame]  # what a reader returns: the rows of each run
+
+
+def make_rows(
+    steps: ArrayLike,
+    updates: ArrayLike,
+    values: ArrayLike,
+    *,
+    split: ArrayLike,
+    source: str,
+    protocol: Mapping[str, Any] | None = None,
+    averaged: bool = False,
+    on_curve: bool = True,
+) -> DataFrame:
+    """Make the rows of returns that were all measured in one way, leaving out any that is nan."""
+    numbers = np.array([steps, updates, values], float)
+    how = {"split": split, "source": source, "protocol": json.dumps(protocol or {})}
+    flags = {"biased": False, "averaged": averaged, "on_curve": on_curve}
+    rows = DataFrame(dict(zip(("steps", "updates", "value"), numbers, strict=True)) | how | flags)
+    return rows[~np.isnan(numbers[2])]
+
+
+def by(rows: DataFrame, columns: str | list[str]) -> dict[Any, DataFrame]:
+    """Split the rows by their values in `columns`, and keep their order."""
+    return dict(iter(rows.groupby(columns, sort=False)))
+
+
+def select(rows: DataFrame, source: str, split: str) -> DataFrame:
+    return rows[(rows.source == source) & (rows.split == split)]
+
+
+def runs_without(rows: DataFrame, some: DataFrame) -> list[str]:
+    """The names of the runs that have `rows`, but none among `some`."""
+    present = set(some.run.unique())
+    return [name for name in rows.run.unique() if name not in present]
+
+
+def until(runs: Runs, steps: float) -> Runs:
+    """Cut the runs at `steps`, and leave out those that measured nothing until then."""
+    cut = {run: rows[rows.steps <= steps] for run, rows in runs.items()}
+    return {run: rows for run, rows in cut.items() if len(rows)}
+
+
+def name_runs(names: Sequence[str]) -> str:
+    """Name some runs in a message."""
+    return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} other runs"
+
+
+def name_sources(sources: Iterable[str]) -> str:
+    """Name the sources in a caption, each once."""
+    return " and from ".join(dict.fromkeys(sources))

@@ -1,0 +1,86 @@
+"""Describes other programs' runs, whose logs record no settings.
+
+Flags say what the runs are. Without a flag, a game's or a preset's name in the path is used.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from train_procgen.analysis.frame import TEST, TRAIN, Description
+from train_procgen.analysis.log_file import Log
+from train_procgen.analysis.options import ReadingConfig
+from train_procgen.analysis.published import paper_levels
+from train_procgen.errors import UsageError
+from train_procgen.settings.games import GAMES
+from train_procgen.settings.presets import PRESETS
+
+_ENVS_PER_LEARNER = 64  # in OpenAI's published runs
+_SPLIT = re.compile(r"(?:^|[-_])(train|test|rank\d+)$")
+_GAME = re.compile(rf"(?<![a-z])({'|'.join(GAMES)})(?![a-z])", re.IGNORECASE)
+_SEED = re.compile(r"(?<![a-z])(run|seed|s)[-_= ]?\d+|(?<![^/])\d(?![^/])", re.IGNORECASE)
+
+
+def stem_and_split(file: Path) -> tuple[Path, str]:
+    """The name that a run's training log and test log share, and which of the two `file` is."""
+    found = _SPLIT.search(file.stem)
+    split = TEST if found and found[1] != "train" else TRAIN
+    return file.with_name(_SPLIT.sub("", file.stem) or "progress"), split
+
+
+def run_name(stem: Path) -> str:
+    return str(stem.parent if stem.name == "progress" else stem)
+
+
+def describe_other_run(
+    stem: Path, logs: Mapping[str, Log], config: ReadingConfig, any_has_test_log: bool
+) -> tuple[Description, int, list[str]]:
+    """Return the run's description, its number of learners, and warnings about what is assumed."""
+    in_path, warnings = _settings_in_path(stem), []
+    flags = {name: value for name, value in config.as_dict().items() if value is not None}
+    for name, guess in in_path.items():
+        if flags.get(name, guess) != guess:
+            warnings.append(f"--{name} {flags[name]} is used, though the path says {guess}")
+    settings = in_path | flags
+    if "env_name" not in settings:
+        raise UsageError("it does not record its game: give --env_name")
+    if "learners" not in settings and not all(log.counts_all_learners for log in logs.values()):
+        warnings.append("one learner is assumed, unless you give --learners")
+
+    game, mode = settings["env_name"], settings.get("distribution_mode")
+    usual_levels = paper_levels(mode, config.restrict_training_set or any_has_test_log)
+    description = Description(
+        run_name(stem),
+        game,
+        kind="other",
+        title=_title(stem, without_game=game == in_path.get("env_name")),
+        setup={"distribution_mode": mode, "num_levels": settings.get("num_levels", usual_levels)},
+        levels_are_guessed="num_levels" not in settings and not config.restrict_training_set,
+    )
+    return description, settings.get("learners", 1), warnings
+
+
+def _settings_in_path(stem: Path) -> dict[str, Any]:
+    """The settings that the names of the file and its folders imply. The nearest name counts."""
+    folders = Path(os.path.relpath(stem.parent)).parts
+    names = [stem.name, *reversed(folders), stem.resolve().parent.name]
+    settings: dict[str, Any] = {}
+    if games := next(filter(None, map(_GAME.findall, names)), None):
+        settings["env_name"] = ",".join(dict.fromkeys(games)).lower()
+    if preset := next((PRESETS[key] for name in names for key in PRESETS if key in name), None):
+        settings |= {"distribution_mode": preset.distribution_mode, "num_levels": preset.num_levels}
+        if _GAME.search(stem.name):  # this is OpenAI's layout, so their learners are assumed
+            settings["learners"] = preset.global_envs // _ENVS_PER_LEARNER
+    return settings
+
+
+def _title(stem: Path, *, without_game: bool) -> str:
+    """The path without the words that differ between the runs of one experiment.
+
+    A game's name stays if a flag overrules it, or runs of different games would become seeds.
+    """
+    path = str(stem.with_name(stem.name.removeprefix("progress") or "_"))
+    path = _SEED.sub("", _GAME.sub("", path) if without_game else path)
+    return "/".join(filter(None, (part.strip("-_ .") for part in path.split("/")))) or "other logs"

@@ -1,0 +1,168 @@
+"""Finds the logs under a user's paths and reads them. A file that cannot be used stops no other."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import joblib
+import pandas
+from pandas import DataFrame
+
+from train_procgen.analysis import own_runs
+from train_procgen.analysis.frame import TEST, Runs, name_runs, until
+from train_procgen.analysis.groups import group_runs, join_groups
+from train_procgen.analysis.log_file import Columns, Log, read_log, rows_of_logs
+from train_procgen.analysis.options import GraphConfig, ReadingConfig
+from train_procgen.analysis.other_runs import describe_other_run, run_name, stem_and_split
+from train_procgen.analysis.published import openai_alone, openai_beside
+from train_procgen.errors import UsageError
+from train_procgen.settings.kinds import require_utf8
+from train_procgen.storage.lookup import walk
+
+log = logging.getLogger(__name__)
+
+Paths = Sequence[str | os.PathLike[str]]
+_MOST_LISTED = 10  # of the files that are skipped
+_BYTES_PER_PROCESS = 60_000_000  # take about as long to read as a process takes to start
+
+
+def read_study(
+    paths: Paths, reading: ReadingConfig, config: GraphConfig
+) -> tuple[DataFrame, list[Path], list[str]]:
+    """Return the frame of all measurements, the logs that were read, and a sweep's methods.
+
+    With no paths, the frame holds OpenAI's results.
+    """
+    reader = _Reader(reading, Columns(extra=config.column))
+    runs = reader.read(paths) if paths else openai_alone(reading, config.max_steps)
+    if config.max_steps:
+        runs = until(runs, config.max_steps)
+    if not runs:
+        raise UsageError(f"--max_steps {config.max_steps} is before the first score of every run")
+    if config.published and paths:
+        runs |= openai_beside(runs)
+    methods = own_runs.methods_of_sweeps([Path(path) for path in paths])
+    groups = group_runs(runs, reading.group or (), order=() if reading.group else methods)
+    return join_groups(groups), reader.files, methods
+
+
+def read_logs(paths: Paths, config: ReadingConfig) -> DataFrame:
+    """Return a row for each row of each log, with all of its columns after those of its run."""
+    reader, tables = _Reader(config, Columns(everything=True)), []
+    for group, runs in group_runs(reader.read(paths), config.group or ()).items():
+        for run in runs:
+            about = {"group": group, "game": run.game, "seed": run.seed, "run": run.name}
+            for split, its in sorted(reader.logs[run.name, run.game].items(), reverse=True):
+                ours = about | {"split": split, "steps": its.steps.astype(int)}
+                tables.append(DataFrame(ours | dict(its.table.items()) | ours))
+    return pandas.concat(tables, ignore_index=True)
+
+
+@dataclass
+class _Reader:
+    config: ReadingConfig
+    columns: Columns  # those to read in our own logs. The flags add to them for other programs'
+    files: list[Path] = field(default_factory=list)  # the files that turned out to be logs
+    logs: dict[tuple[str, str], dict[str, Log]] = field(default_factory=dict)  # by run and game
+    skipped: list[str] = field(default_factory=list)  # the files that cannot be used, with reasons
+
+    def read(self, paths: Paths) -> Runs:
+        """Read all runs. Refuse a named file that cannot be used, and paths with no run at all."""
+        named, reports = own_runs.open_reports([Path(path).expanduser() for path in paths])
+        by_stem = self._read_files(named)
+        has_test_log = any(
+            TEST in logs and not logs[TEST].counts_all_learners for logs in by_stem.values()
+        )
+        runs: Runs = {}
+        warnings: dict[str, list[str]] = defaultdict(list)  # the runs that each is about
+        for stem, logs in by_stem.items():
+            try:
+                if stem.name == "progress" and own_runs.is_run_folder(stem.parent):
+                    rows, game = self._rows(logs), self.config.env_name
+                    run, rows = own_runs.read_own_run(stem.parent, rows, reports, game)
+                else:
+                    run, learners, said = describe_other_run(stem, logs, self.config, has_test_log)
+                    logs = {split: its.over_learners(learners) for split, its in logs.items()}
+                    rows = self._rows(logs)
+                    for warning in said:
+                        warnings[warning].append(run.name)
+                if rows.empty and not self.columns.everything:
+                    raise UsageError("it has logged no return yet")
+                runs[run], self.logs[run.name, run.game] = rows, logs
+            except UsageError as error:
+                self.skipped.append(f"{run_name(stem)}: {error}")
+        self._report_skipped(named, has_runs=bool(runs))
+        for warning, names in warnings.items():
+            log.warning(f"for {name_runs(names)}, {warning}")
+        return runs
+
+    def _rows(self, logs: dict[str, Log]) -> DataFrame:
+        return rows_of_logs(logs, self.columns.extra, prefer_test=bool(self.config.test_column))
+
+    def _read_files(self, named: list[Path]) -> dict[Path, dict[str, Log]]:
+        """Read the logs at these paths, and return them by their run's stem and their split."""
+        files = {file.resolve(): file for path in named for file in self._csv_files(path)}.values()
+        size = sum(file.stat().st_size for file in files if os.path.isfile(file))
+        in_parallel = joblib.Parallel(min(joblib.cpu_count(), 1 + size // _BYTES_PER_PROCESS))
+        results = in_parallel(joblib.delayed(_log_or_error)(f, self._columns(f)) for f in files)
+        by_stem: dict[Path, dict[str, Log]] = defaultdict(dict)
+        for file, result in zip(files, results, strict=True):
+            if isinstance(result, Log):
+                self.files.append(file)
+                stem, split = stem_and_split(file)
+                if by_stem[stem].setdefault(split, result) is not result:
+                    self.skipped.append(f"{file}: its run has another {split} log")
+            elif file in named:
+                raise UsageError(f"cannot read {file}: {result}")
+            else:
+                self.skipped.append(f"{file}: {result}")
+        return by_stem
+
+    def _csv_files(self, path: Path) -> list[Path]:
+        require_utf8(path)
+        if not os.path.isdir(path):
+            return [path]
+        files = []
+        for folder, names in walk(path):
+            tables = [name for name in names if name.lower().endswith(".csv")]
+            if own_runs.is_run_folder(folder):  # its other tables are copies, or results
+                for name in tables:
+                    if name.startswith("progress") and name not in own_runs.LOGS:
+                        self.skipped.append(f"{folder / name}: it is not one of its run's two logs")
+                tables = [name for name in tables if name in own_runs.LOGS]
+            elif own_runs.RECORD in names and not tables:
+                self.skipped.append(f"{folder}: it has no log yet")
+            files += [folder / name for name in tables]
+        return files
+
+    def _columns(self, file: Path) -> Columns:
+        if file.name in own_runs.LOGS and own_runs.is_run_folder(file.parent):
+            return self.columns
+        return replace(
+            self.columns,
+            train=(*(self.config.train_column or ()), *self.columns.train),
+            test=(*(self.config.test_column or ()), *self.columns.test),
+            steps=(*(self.config.steps_column or ()), *self.columns.steps),
+            steps_per_row=self.config.steps_per_row,
+        )
+
+    def _report_skipped(self, paths: list[Path], *, has_runs: bool) -> None:
+        listed, rest = self.skipped[:_MOST_LISTED], self.skipped[_MOST_LISTED:]
+        if rest:
+            listed.append(f"{len(rest)} more")
+        if not has_runs:
+            reasons = "".join(f"\n  {reason}" for reason in listed)
+            raise UsageError(f"there is no log to use in {', '.join(map(str, paths))}{reasons}")
+        for reason in listed:
+            log.warning(f"skipping {reason}")
+
+
+def _log_or_error(file: Path, columns: Columns) -> Log | UsageError:
+    try:
+        require_utf8(file)
+        return read_log(file, columns)
+    except UsageError as error:
+        return error
