@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 
 from benchmarks.contenders import Measure, on_ranks, ours
+from train_procgen.core.worker import make_worker
 from train_procgen.envs.procgen import make_procgen
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import play_episodes
@@ -28,8 +29,6 @@ from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import FRAME_SHAPE
 from train_procgen.settings.network import DEPTHS
 from train_procgen.settings.training import TrainConfig
-from train_procgen.settings.user_code import UserCode
-from train_procgen.storage.build import build
 
 STARPILOT = EnvConfig(env_name="starpilot")
 
@@ -101,18 +100,12 @@ def evaluation() -> dict[str, Measure]:
     """Frames per second of the evaluator, of its forward pass alone, and of it on TensorFlow."""
     workers, tasks = WorkerGroup(Ranks.alone()), plan_episodes(LevelSet("all", STARPILOT), 512, 0)
     native, other = (
-        build(
-            TrainConfig(device="cpu", seed=0, precision="float32", kernel=kernel),
-            NetworkSpec(),
-            workers,
-            UserCode({}),
-            learning=False,
-        )
+        make_worker(TrainConfig(device="cpu", seed=0, kernel=kernel), NetworkSpec(), workers).policy
         for kernel in ("auto", "tensorflow")
     )
     frames = np.random.default_rng(0).integers(256, size=(256, *FRAME_SHAPE), dtype="u1")
-    for agent in (native, other):
-        play_episodes(tasks[:4], Actor(agent))
+    for policy in (native, other):
+        play_episodes(tasks[:4], Actor(policy))
 
     def evaluate(actor: Actor) -> float:
         start = time.perf_counter()

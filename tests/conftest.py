@@ -6,6 +6,7 @@ from hypothesis import settings
 from reference import seeded_weights
 from support import train
 
+from train_procgen.cli.screen import show_messages
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 
@@ -32,6 +33,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     support.prepare_for_many_commands()
+    show_messages()
 
 
 def pytest_sessionfinish():

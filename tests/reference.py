@@ -3,13 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+from toys import make_agent
 
-from train_procgen.methods.assembly import with_method
 from train_procgen.networks.spec import NetworkSpec
-from train_procgen.runtime.workers import WorkerGroup
-from train_procgen.settings.training import TrainConfig
-from train_procgen.settings.user_code import UserCode
-from train_procgen.storage.build import build
 
 DATA = Path(__file__).parent / "data" / "reference"
 ONE_RANK = dict(np.load(DATA / "update_one_rank.npz"))
@@ -61,15 +57,9 @@ def as_batch():
 
 def ppg_rollout_errors(ranks, case):
     """The largest difference from the authors' scaled rewards, returns and advantages."""
-    code = UserCode(
-        {"algorithm": "ppg", "num_envs": 3, "nminibatches": 1, "ppg_architecture": "detach"}
-    )
-    spec = NetworkSpec("mlp", (1,), 2, latent=1, value_network="detached")
-    config, theirs = (
-        TrainConfig(**with_method(code.settings, code)),
-        np.load(DATA / "ppg_rollout.npz"),
-    )
-    scaler, ppg = (build(config, spec, WorkerGroup(ranks), code).algorithm for _ in range(2))
+    config = {"algorithm": "ppg", "num_envs": 3, "nminibatches": 1, "ppg_architecture": "detach"}
+    spec, theirs = NetworkSpec("mlp", (1,), 2, latent=1), np.load(DATA / "ppg_rollout.npz")
+    scaler, ppg = (make_agent(spec=spec, config=config, ranks=ranks).algorithm for _ in range(2))
     raw, dones, values = (theirs[name][ranks.rank].T for name in ("raw_rewards", "dones", "values"))
     errors = []
     for steps in (slice(0, 48), slice(48, 96)):

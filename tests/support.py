@@ -214,7 +214,7 @@ def timeless(path):
 
 
 def latest(folder):
-    return next(find_checkpoints(Path(folder), "latest", print))[1]
+    return next(find_checkpoints(Path(folder), "latest"))[1]
 
 
 def assert_same_arrays(first, second):

@@ -2,11 +2,12 @@
 
 import json
 import signal
+import time
 
 import gymnasium
 import numpy as np
 import pytest
-from reference import ONE_RANK
+from reference import ONE_RANK, minibatch
 from sticky_actions import StickyActions
 from support import (
     assert_same_arrays,
@@ -19,15 +20,13 @@ from support import (
     run,
     train,
 )
-from toys import make_agent, outputs_of, small_network
+from toys import make_agent, model_around, outputs_of, small_network
 
 from train_procgen import Addon, evaluate_policy, learn, load_model, run_experiment
-from train_procgen.compat.model import model_around
 from train_procgen.envs.procgen import make_procgen
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runtime.backend import tf
 from train_procgen.settings.environment import EnvConfig
-from train_procgen.settings.user_code import UserCode
 
 pytestmark = needs_procgen
 TINY = {"env_name": "starpilot", "distribution_mode": "easy", "num_levels": 200, "num_envs": 2}
@@ -50,6 +49,15 @@ def test_run_experiment_is_the_train_command(tmp_path):
     ):
         with pytest.raises(ValueError, match=words):
             run_experiment(**again | bad)
+
+
+def test_the_time_limit_ends_with_the_run(tmp_path, monkeypatch):
+    model = run_experiment(log_dir=tmp_path, total_timesteps=32, max_hours=1, **TINY)
+    later = time.time() + 7200
+    monkeypatch.setattr(time, "time", lambda: later)
+    before = model.get_weights()["pi/w"]
+    model.train(1e-3, 0.2, *minibatch(slice(4)))
+    assert (model.get_weights()["pi/w"] != before).any()
 
 
 def test_ctrl_c_saves_the_run_and_reaches_the_caller(tmp_path):
@@ -109,7 +117,7 @@ def test_a_model_brings_its_own_code_to_evaluate_policy(tmp_path):
 @pytest.mark.parametrize("path", ["direct", "native"])
 def test_forward_agrees_with_step_and_is_differentiable_in_the_frames(path):
     agent, obs = make_agent(path, spec=NetworkSpec(depths=(16, 16), latent=8)), ONE_RANK["obs"][:2]
-    model, frames = model_around(agent, {}), tf.constant(obs, tf.float32)
+    model, frames = model_around(agent), tf.constant(obs, tf.float32)
     with tf.GradientTape() as tape:
         tape.watch(frames)
         logits, values, features = model.forward(frames)
@@ -142,10 +150,10 @@ def test_an_export_runs_without_this_package(tmp_path):
     options = {"total_timesteps": 16, "nsteps": 4, "nminibatches": 1, "normalize_obs": True}
     cases = {
         "impala": (
-            model_around(make_agent("native", config={"algorithm": "ppg"}), {}),
+            model_around(make_agent("native", config={"algorithm": "ppg"})),
             ONE_RANK["obs"],
         ),
-        "own": (model_around(own, {}, UserCode({"network": small_network})), ONE_RANK["obs"]),
+        "own": (model_around(own, network=small_network), ONE_RANK["obs"]),
         "lstm": (
             learn(network="mlp", env=gymnasium.make_vec("CartPole-v1", 2), lstm=3, **options),
             np.float32([[0.1, 0, -0.2, 1]]),

@@ -85,7 +85,7 @@ def test_rad_paints_one_rectangle_per_environment_and_rollout():
 @pytest.mark.xla
 def test_mixreg_blends_pairs_before_standardising_on_every_path():
     batch, config = as_batch(), {"addon": [MixReg]}
-    mixed = MixReg(make_agent(spec=SMALL).config).transform(batch, np.random.default_rng(0))
+    mixed = MixReg(make_agent(spec=SMALL).worker.config).transform(batch, np.random.default_rng(0))
     rng = np.random.default_rng(0)
     partners, weights = rng.permutation(32), rng.beta(0.2, 0.2, 32)
     for row, (partner, weight) in enumerate(zip(partners, weights, strict=True)):
@@ -126,7 +126,7 @@ def test_inverse_dynamics_is_a_cross_entropy_that_trains_the_head_and_the_trunk(
     agent = make_agent(spec=SMALL, config={"addon": [InverseDynamics], "inverse_coef": 2})
     batch = as_batch() | {"next_obs": ONE_RANK["obs"][::-1].copy(), "dones": np.arange(32) < 8}
     gradient, terms = gradient_of(agent, batch)
-    latents = [agent.network({"obs": batch[name]}).latent for name in ("obs", "next_obs")]
+    latents = [agent.worker.network({"obs": batch[name]}).latent for name in ("obs", "next_obs")]
     logps = log_softmax(agent.addons[0].head(np.hstack(latents)), axis=1)
     assert terms[-1] == pytest.approx(-logps[np.arange(32), batch["actions"]][8:].sum() / 32)
     expected = 2 * (np.exp(logps) - np.eye(15)[batch["actions"]])[8:].sum(0) / 32
@@ -176,10 +176,10 @@ def test_an_agent_is_scored_only_inside_the_wrappers_that_it_needs(tmp_path):
 @pytest.mark.long
 def test_batch_norm_moves_its_statistics_toward_the_minibatchs():
     agent = make_agent(spec=NetworkSpec(CUSTOM), config={"network": batch_norm.trunk})
-    first = agent.network.trunk.module.layer.layers[2]
+    first = agent.worker.network.trunk.module.layer.layers[2]
     convolved = first(ONE_RANK["obs"] / np.float32(255)).numpy()
     agent.algorithm.learner.step(as_batch(), lr=0)
-    weights = agent.network.get_weights()
+    weights = agent.worker.network.get_weights()
     np.testing.assert_allclose(
         weights["trunk_3/moving_mean"], 0.1 * convolved.mean((0, 1, 2)), atol=1e-5
     )

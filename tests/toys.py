@@ -7,16 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from train_procgen.methods.assembly import make_parts, with_method
+from train_procgen import Model
+from train_procgen.core.worker import make_worker
+from train_procgen.methods.agent import Agent
+from train_procgen.methods.parts import make_method
 from train_procgen.networks.compute import CPU, Compute
 from train_procgen.networks.kernel.library import usable_builds
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.workers import WorkerGroup
-from train_procgen.settings.plan import plan_for_roles
-from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.resolve import resolve
 from train_procgen.settings.user_code import UserCode
-from train_procgen.storage.build import build
 from train_procgen.training.trainer import Trainer
 
 needs_kernel = pytest.mark.skipif(
@@ -32,27 +33,34 @@ PATHS = {
 }
 
 
-def make_agent(path="direct", *, weights=None, spec=None, config=None, **compute):
+def make_agent(path="direct", *, weights=None, spec=None, config=None, ranks=None, **compute):
     """`config` is a dict of settings, and `compute` overrides the path's."""
     base = {"precision": "float32", "threads": 1, "microbatch_size": 16}
     hardware = Compute(CPU, **base | {"xla": False} | PATHS[path] | compute)
-    code, workers = UserCode({"seed": 0} | (config or {})), WorkerGroup(Ranks.alone())
-    settings = TrainConfig(**with_method(code.settings, code))
-    spec = replace(spec or NetworkSpec(), value_network=make_parts(settings, code)[0].value_network)
-    agent = build(settings, spec, workers, code, compute=hardware)
+    run, spec = resolve([{"seed": 0}, config or {}], 1), spec or NetworkSpec()
+    method, group = make_method(run, spec.spaces), WorkerGroup(ranks or Ranks.alone())
+    spec = replace(spec, value_network=method.algorithm.value_network)
+    agent = Agent(make_worker(run.config, spec, group, run.code.trunk, compute=hardware), method)
     if weights:
-        agent.network.set_weights(weights)
+        agent.worker.network.set_weights(weights)
     return agent
 
 
 def make_trainer(path, config, env=None, **options):
-    agent = make_agent(path, config=config, **options)
-    return Trainer(agent, plan_for_roles(agent.config.as_dict(), ["learner"]), env)
+    return Trainer(
+        make_agent(path, config=config, **options), resolve([{"seed": 0}, config], 1), env
+    )
+
+
+def model_around(agent, **code):
+    return Model.__new__(Model)._adopt(agent.worker, agent, UserCode(code), {}, [])
 
 
 def outputs_of(agent, obs, dropout_keys=None):
     """The logits and the value of each observation, side by side."""
-    return np.column_stack(agent.forward({"obs": obs, "dropout_keys": dropout_keys})[:2])
+    return np.column_stack(
+        agent.worker.policy.forward({"obs": obs, "dropout_keys": dropout_keys})[:2]
+    )
 
 
 def gradient_of(agent, minibatch, learner="policy"):

@@ -8,9 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from train_procgen.api import evaluate_policy, run_experiment
+    from train_procgen.api import evaluate_policy, read_logs, run_experiment
     from train_procgen.compat.learn import learn
-    from train_procgen.compat.logs import read_logs
     from train_procgen.compat.model import Model, load_model
     from train_procgen.compat.runner import Runner
     from train_procgen.envs.vec_env import EnvWrapper
@@ -50,7 +49,7 @@ _HOMES = {
     "option": "settings.options.part_option",
     "policy_terms": "methods.ppo2.policy_terms",
     "value_loss": "methods.ppo2.value_loss",
-    "read_logs": "compat.logs.read_logs",
+    "read_logs": "api.read_logs",
     "run_experiment": "api.run_experiment",
 }
 

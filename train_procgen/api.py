@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from train_procgen.analysis.options import ReadingConfig
 from train_procgen.cli.arguments import PathLike, public, require_path
 from train_procgen.cli.screen import progress_bar
 from train_procgen.cli.train import showing_updates
@@ -21,6 +22,9 @@ from train_procgen.settings.options import convert
 from train_procgen.settings.training import FLAGS, SCHEDULED, ComputeConfig
 from train_procgen.storage.settings_file import layers_of
 from train_procgen.training.launch import launch
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _EVALUATE_GROUPS = (EvaluateConfig, AgentConfig, EnvConfig, ComputeConfig)
 _EVALUATE_OPTIONS = [name for group in _EVALUATE_GROUPS for name in group.names()]
@@ -93,6 +97,19 @@ def evaluate_policy(
         sources = _paths("model_or_path", model)
     evaluator = Evaluator(given, world, progress_bar)
     return world.broadcast(evaluate(evaluator, sources, keep_trajectories=trajectories is True))
+
+
+@public(ReadingConfig.names(), ReadingConfig().as_dict())
+def read_logs(paths: PathLike | Sequence[PathLike], **options: Any) -> "DataFrame":
+    """Read the logs of the runs at `paths`, which are found and grouped as by the graph command.
+
+    There is a row for each row of each log. Its columns are "group", "game", "seed", "run", "split"
+    ("train", or "test" for the test workers' log) and "steps" over all learners, and then the logs'
+    own. The options are graph's flags for reading logs.
+    """
+    from train_procgen.analysis import reading  # pandas is slow to load
+
+    return reading.read_logs(_paths("paths", paths), ReadingConfig(**options))
 
 
 def _paths(argument: str, paths: Any) -> list[PathLike]:

@@ -5,12 +5,12 @@ import shutil
 
 import gymnasium
 import pytest
-from studies import BATCH, report_of, write_run
+from studies import BATCH, new_run, report_of, write_run
 from support import call, needs_procgen, train
 
 from train_procgen import learn
 from train_procgen.envs.factory import describe_origin
-from train_procgen.settings.identity import describe_start
+from train_procgen.settings.identity import describe_weights
 
 
 def learned(folder, name="CartPole-v1", wrappers=(), **options):
@@ -113,9 +113,9 @@ def test_seeds_that_are_fine_tuned_from_their_own_runs_are_one_group_for_both(tm
 
 
 def test_one_games_weights_fine_tuned_on_it_and_on_others_are_one_method(tmp_path):
-    parent = {"env_name": "maze", "seed": 0}
+    parent = new_run("--env_name maze --seed 0")
     for game in ("maze", "miner"):
-        origin = {"started_from": describe_start(parent, 2, game)}
+        origin = {"started_from": describe_weights(parent, 2)}
         write_run(tmp_path / game, env_name=game, label="Tuned", load_path="a", origin=origin)
     assert [row["group"] for row in report_of(tmp_path, ".").rows] == ["Tuned"] * 2
 

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from reference import seeded_weights
 from support import needs_procgen
-from toys import SMALL, make_agent, make_trainer
+from toys import SMALL, make_agent, make_trainer, model_around
 
 from train_procgen import Runner
-from train_procgen.compat.model import model_around
 from train_procgen.envs.procgen import make_procgen
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.settings.environment import EnvConfig
@@ -21,7 +20,7 @@ NETWORK = {"spec": SPEC, "weights": seeded_weights(SPEC)}
 
 def share_off_one(masks="rollout", path="direct", **compute):
     config = {"dropout": 0.3, "dropout_masks": masks}
-    model = model_around(make_agent(path, **NETWORK, config=config, **compute), {})
+    model = model_around(make_agent(path, **NETWORK, config=config, **compute))
     # In a maze many frames repeat exactly, each time under another mask.
     env = make_procgen(EnvConfig(env_name="maze", num_levels=1), 4, 0).env
     runner = Runner(env=env, model=model, nsteps=6, gamma=0.99, lam=0.95)
@@ -43,7 +42,7 @@ def test_by_hand(path, size):
 
 
 def test_a_runner_can_play_without_dropout_and_training_on_that_warns():
-    model = model_around(make_agent(**NETWORK, config={"dropout": 0.3}), {})
+    model = model_around(make_agent(**NETWORK, config={"dropout": 0.3}))
     env = make_procgen(EnvConfig(), 2, 0).env
     batch = Runner(env=env, model=model, nsteps=2, gamma=1, lam=1, training=False).run()[:6]
     np.testing.assert_allclose(batch[4], model.value(batch[0]), atol=1e-5)

@@ -5,10 +5,9 @@ import pytest
 from reference import relative_error
 from scipy.special import expit
 from support import needs_procgen
-from toys import CueGame, make_agent, make_trainer
+from toys import CueGame, make_agent, make_trainer, model_around
 
 from train_procgen import Model, Runner, learn, load_model
-from train_procgen.compat.model import model_around
 from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.factory import adapt
 from train_procgen.envs.procgen import make_procgen
@@ -30,7 +29,7 @@ def test_a_stack_has_the_newest_last_and_zeros_from_before_the_episode():
 
 
 def test_the_lstm_is_baselines():
-    rng, policy = np.random.default_rng(0), make_agent(spec=RECURRENT).network
+    rng, policy = np.random.default_rng(0), make_agent(spec=RECURRENT).worker.network
     weights = policy.get_weights()
     np.testing.assert_allclose(weights["lstm/wh"] @ weights["lstm/wh"].T, np.eye(3), atol=1e-6)
     assert not weights["lstm/b"].any()
@@ -49,7 +48,7 @@ def test_the_lstm_is_baselines():
 def test_microbatches_keep_sequences_whole_on_every_path():
     runner = Runner(
         env=CueGame(6, delay=2),
-        model=model_around(make_agent(spec=RECURRENT), {}),
+        model=model_around(make_agent(spec=RECURRENT)),
         **{"nsteps": 4, "gamma": 0.9, "lam": 0.9},
     )
     runner.run()
@@ -72,7 +71,7 @@ def test_microbatches_keep_sequences_whole_on_every_path():
 def test_the_trainer_replays_each_sequence_from_its_own_state(path):
     flags = {"num_envs": 6, "nsteps": 4, "nminibatches": 3, "lr": 0, "cliprange": 1e-6, "lstm": 3}
     trainer = make_trainer(path, flags, adapt(CueGame(6, delay=2)), spec=RECURRENT)
-    head = trainer.agent.network.variables["pi/w"]
+    head = trainer.agent.worker.network.variables["pi/w"]
     head.assign(100 * head)
     assert all(trainer.run_update()["loss/approxkl"] < 1e-12 for _ in range(3))
 
@@ -119,8 +118,8 @@ def test_the_evaluator_remembers_as_training_does():
     agent = make_agent(spec=NetworkSpec(depths=(2, 2), latent=8, lstm=3, frame_stack=2))
     [task] = plan_episodes(LevelSet("chosen", EnvConfig(env_name="starpilot")), 1, 0)
     env = make_procgen(task.single_level(), 1, 0).env
-    batch = Runner(env=env, model=model_around(agent, {}), nsteps=6, gamma=1, lam=1).run()
-    actor = Actor(agent)
+    batch = Runner(env=env, model=model_around(agent), nsteps=6, gamma=1, lam=1).run()
+    actor = Actor(agent.worker.policy)
     running = actor.start(task, render=True)  # which gives it a game of its own to step
     for action, value in zip(batch[3][:, None], batch[4], strict=True):
         assert actor.forward([running])[1] == pytest.approx(value, abs=1e-6)

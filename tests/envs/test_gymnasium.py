@@ -159,10 +159,9 @@ def test_games_are_restored_in_mid_episode(name):
 
     play(first)
     state = first.export_state()
-    second.restore_state(state)
+    assert second.restore_state(state)
     assert play(first) == play(second)
-    with pytest.warns(UserWarning, match="not exact"):
-        second.restore_state(state | {"frames": state["frames"] + 1})
+    assert not second.restore_state(state | {"frames": state["frames"] + 1})
 
 
 def test_images_get_impala_and_other_observations_are_refused_by_it():

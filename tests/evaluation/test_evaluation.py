@@ -179,7 +179,7 @@ def test_disagreements():
 )
 def test_one_range_and_why_there_is_no_gap(tmp_path, stored, flags, levels, reason):
     path = variant(tmp_path / "model", restrict_themes=True, **stored)
-    [target] = open_targets({"paths": [str(path)], **flags}, {})
+    [target] = open_targets([path], flags)
     [played] = target.level_sets
     assert played.env.levels == levels and played.env.restrict_themes
     assert reason in target.no_gap
@@ -199,13 +199,13 @@ def test_all_checkpoints_are_not_held_at_once_and_pruned_ones_are_passed_over(tm
         write_checkpoint(
             checkpoint_path(tmp_path, update), replace(latest(STORED_RUN), update=update)
         )
-    flags = {"paths": [str(tmp_path)], "checkpoint": "all"}
-    listing = find_checkpoints(tmp_path, "all", print)
+    flags = {"checkpoint": "all"}
+    listing = find_checkpoints(tmp_path, "all")
     assert next(listing)[1].update == 11
     checkpoint_path(tmp_path, 1).unlink()
     assert [checkpoint.update for _, checkpoint in listing] == list(range(10, 1, -1))
 
-    targets = open_targets(flags, {})
+    targets = open_targets([tmp_path], flags)
     assert [target.update for target in targets if not target.checkpoint] == [2, 3]
     for update in (2, 4):
         checkpoint_path(tmp_path, update).unlink()
@@ -214,7 +214,7 @@ def test_all_checkpoints_are_not_held_at_once_and_pruned_ones_are_passed_over(tm
 
 
 def test_all_checkpoints_come_oldest_first():
-    targets = open_targets({"paths": [str(STORED_RUN)], "checkpoint": "all"}, {})
+    targets = open_targets([STORED_RUN], {"checkpoint": "all"})
     assert [target.update for target in targets] == [2, 4]
 
 

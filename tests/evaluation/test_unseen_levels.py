@@ -17,7 +17,7 @@ pytestmark = needs_procgen
 
 
 def target_of(path, **flags):
-    [target] = open_targets({"paths": [str(path)], **flags}, {})
+    [target] = open_targets([path], flags)
     return target
 
 

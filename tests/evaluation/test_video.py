@@ -50,8 +50,10 @@ def distance(first, second):
 @pytest.mark.learning
 def test_a_plain_video_is_the_episodes_frames_and_no_others(tmp_path, agent):
     path = tmp_path / "a:b.mp4"
-    episodes = record_video(Actor(agent), TASKS[:2], RenderConfig(plain=True, episodes=2), path)
-    assert episodes == play_episodes(TASKS[:2], Actor(agent))
+    episodes = record_video(
+        Actor(agent.worker.policy), TASKS[:2], RenderConfig(plain=True, episodes=2), path
+    )
+    assert episodes == play_episodes(TASKS[:2], Actor(agent.worker.policy))
     frames, cut = decode(path), episodes[0].length
     assert len(frames) == cut + episodes[1].length and frames[0].shape == (512, 512, 3)
     starts = [make_episode_env(task, render=True).env.get_info()[0]["rgb"] for task in TASKS[:2]]
@@ -65,7 +67,9 @@ def test_a_plain_video_is_the_episodes_frames_and_no_others(tmp_path, agent):
 
 def test_a_grid_as_gif(tmp_path, agent):
     config = RenderConfig(output="grid.gif", grid="2x3")
-    record_video(Actor(agent, AgentConfig(max_steps=15)), TASKS, config, tmp_path / "grid.gif")
+    record_video(
+        Actor(agent.worker.policy, AgentConfig(max_steps=15)), TASKS, config, tmp_path / "grid.gif"
+    )
     frames = decode(tmp_path / "grid.gif")
     assert (len(frames), frames[0].shape) == (15, (680, 1020, 3))
     assert distance(frames[0][:340, :340], frames[0][340:, 680:]) > 4

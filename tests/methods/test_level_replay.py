@@ -16,7 +16,9 @@ def replayed(num_envs, **settings):
     easy = {"env_name": "starpilot", "distribution_mode": "easy", "curriculum": "plr"}
     agent = make_agent(spec=SMALL, config=easy | settings | {"num_envs": num_envs})
     [addon] = agent.addons
-    return addon, addon.wrap_env(make_procgen(agent.config, num_envs, 0), np.random.default_rng(0))
+    return addon, addon.wrap_env(
+        make_procgen(agent.worker.config, num_envs, 0), np.random.default_rng(0)
+    )
 
 
 def test_the_two_distributions():

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from reference import as_batch, relative_error
 from support import (
+    CARTPOLE,
     PROGRAMS,
     assert_same_run,
     call,
@@ -22,11 +23,9 @@ from support import (
 from toys import SMALL, ColourGame, gradient_of, joined, make_agent, make_trainer
 
 from train_procgen import PPO2, Addon, EnvWrapper, evaluate_policy, learn, option, run_experiment
-from train_procgen.methods.assembly import with_method
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runtime.backend import tf
-from train_procgen.settings.plan import plan_new_run
-from train_procgen.settings.user_code import UserCode
+from train_procgen.settings.user_code import ALGORITHMS
 
 QUICK = {"network": "mlp", "nsteps": 4, "total_timesteps": 64, "seed": 0}
 MINE = """
@@ -211,11 +210,20 @@ def test_two_functions_of_one_name_do_not_replace_each_other(tmp_path):
     assert [float(value) for name, value in row.items() if "lambda" in name] == [7]
 
 
-def test_a_preset_overrides_an_algorithms_defaults():
-    mine = type("Mine", (PPO2,), {"defaults": {"num_envs": 8, "num_levels": 7, "lr": 1}})
-    code = UserCode({"algorithm": mine, "preset": "easy-200"})
-    config = plan_new_run(with_method(code.settings, code), 1).config
-    assert (config.num_envs, config.num_levels, config.lr) == (64, 200, 1)
+def test_a_new_entry_in_the_table_of_algorithms_is_a_built_in_one(tmp_path, monkeypatch):
+    (tmp_path / "extra.py").write_text(
+        "from train_procgen import PPO2, option\n"
+        "class Extra(PPO2):\n"
+        "    extra_size = option(1, 'an option of its own')\n"
+        "    defaults = {'lr': 0.25}\n"
+    )
+    monkeypatch.setitem(ALGORITHMS, "extra", "extra:Extra")
+    options = {"cwd": tmp_path}
+    train("run", 1, "--algorithm", "extra", "--extra_size", 3, base=CARTPOLE, **options)
+    call("train", "--resume", "--log_dir", "run", "--total_timesteps", 64, **options)
+    stored = latest(tmp_path / "run")
+    assert (stored.update, stored.settings["lr"]) == (2, 0.25)
+    assert stored.settings["part_options"] == {"extra_size": 3}
 
 
 class Noisy(EnvWrapper):
@@ -319,19 +327,17 @@ def keras_agent(trunk, path="direct", threads=1, **config):
 
 
 @pytest.mark.xla
-def test_a_trunk_keeps_its_results_until_it_or_its_user_opts_in():
+def test_a_trunks_own_losses_act_unless_training_mode_is_off():
     trunk = keras_trunk(kernel_regularizer=keras.regularizers.L2(0.5))
     plain = gradient_of(keras_agent(keras_trunk()), as_batch())[0]
-    with pytest.warns(UserWarning, match="set the option training_mode"):
-        np.testing.assert_array_equal(
-            joined(gradient_of(keras_agent(trunk), as_batch())[0]), joined(plain)
-        )
-    by_user = keras_agent(trunk, training_mode=True)
+    without = gradient_of(keras_agent(trunk, training_mode=False), as_batch())[0]
+    np.testing.assert_array_equal(joined(without), joined(plain))
+    by_default = [keras_agent(trunk), keras_agent(trunk, "xla")]
     trunk.training_mode = True
-    for agent in (by_user, keras_agent(trunk), keras_agent(trunk, "xla")):
+    for agent in (*by_default, keras_agent(trunk, training_mode=False)):
         (gradient, terms), kernel = (
             gradient_of(agent, as_batch()),
-            agent.network.get_weights()["trunk_0/kernel"],
+            agent.worker.network.get_weights()["trunk_0/kernel"],
         )
         np.testing.assert_allclose(
             gradient["trunk_0/kernel"] - plain["trunk_0/kernel"], kernel.ravel(), atol=1e-5
@@ -341,18 +347,20 @@ def test_a_trunk_keeps_its_results_until_it_or_its_user_opts_in():
 
 def test_keras_dropout_acts_in_training_only_whatever_the_threads():
     trunk = keras_trunk(lambda: keras.layers.Dropout(0.5))
-    one, two = (keras_agent(trunk, threads=count, training_mode=True) for count in (1, 2))
+    one, two = (keras_agent(trunk, threads=count) for count in (1, 2))
     first, second = (joined(gradient_of(one, as_batch())[0]) for _ in range(2))
     assert relative_error(first, second) > 0.01  # new masks for each minibatch
     np.testing.assert_array_equal(joined(gradient_of(two, as_batch())[0]), first)
     obs = {"obs": as_batch()["obs"]}
-    np.testing.assert_array_equal(one.forward(obs)[1], keras_agent(keras_trunk()).forward(obs)[1])
+    np.testing.assert_array_equal(
+        one.worker.policy.forward(obs)[1], keras_agent(keras_trunk()).worker.policy.forward(obs)[1]
+    )
 
 
 @needs_procgen
 def test_a_trunk_in_training_mode_resumes_exactly(tmp_path):
     trunk = keras_trunk(lambda: keras.layers.GaussianNoise(1), keras.layers.BatchNormalization)
-    settings = {"network": trunk, "training_mode": True, "num_envs": 2, "nsteps": 8, "seed": 0}
+    settings = {"network": trunk, "num_envs": 2, "nsteps": 8, "seed": 0}
     settings |= {"nminibatches": 2, "total_timesteps": 48, "save_interval": 1, "resume": True}
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

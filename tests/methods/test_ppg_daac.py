@@ -41,7 +41,7 @@ DAAC = ("--algorithm", "daac", "--daac_value_epochs", 2, "--daac_value_interval"
 
 
 def test_ppg_scales_each_units_initial_weights_to_its_norm():
-    weights = make_agent(config={"algorithm": "ppg"}).network.get_weights()
+    weights = make_agent(config={"algorithm": "ppg"}).worker.network.get_weights()
     norms = {"pi/w": 0.1, "vf/w": 0.1, "parts/aux_0/kernel": 0.1}
     for trunk in ("", "value/"):
         convolutions = [1, *[0.6389] * 4] * 3
@@ -53,7 +53,7 @@ def test_ppg_scales_each_units_initial_weights_to_its_norm():
 
 
 def test_daacs_dense_layers_are_orthogonal():
-    weights = make_agent(spec=SMALL, config={"algorithm": "daac"}).network.get_weights()
+    weights = make_agent(spec=SMALL, config={"algorithm": "daac"}).worker.network.get_weights()
     dense = dict.fromkeys(("layer_5/kernel", "value/layer_5/kernel"), 2**0.5)
     for name, gain in (dense | {"pi/w": 0.01, "vf/w": 1, "parts/adv_0/kernel": 1}).items():
         values = np.linalg.svd(weights[name], compute_uv=False)
@@ -81,12 +81,12 @@ def test_ppgs_minibatches_buffer_and_old_logits(monkeypatch):
     assert sequences(seen) == sequences(collected) and len(seen) == 4  # whole environments, once
     buffer = trainer.agent.algorithm.buffer
     assert all(kept["obs"] is own["obs"] for kept, own in zip(buffer, collected, strict=True))
-    before = trainer.agent.network.get_weights()
+    before = trainer.agent.worker.network.get_weights()
     assert trainer.run_update()["loss/aux_kl"] > 0 and len(buffer) == 1
     aux = seen[4:8]
     assert [len(minibatch["obs"]) for minibatch in aux] == [12] * 4
     assert sequences(aux[:2]) == sequences(aux[2:]) == sequences(collected[:2])
-    trainer.agent.network.set_weights(before)
+    trainer.agent.worker.network.set_weights(before)
     for minibatch in aux:  # those of the weights at the phase's start, in every epoch
         expected = outputs_of(trainer.agent, minibatch["obs"])[:, :-1]
         np.testing.assert_allclose(minibatch["old_logits"], expected, atol=1e-6)

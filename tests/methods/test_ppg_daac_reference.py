@@ -31,11 +31,11 @@ class Case:
         self.names, self.start = list(map(our_name, theirs["names"])), {}
         rng = np.random.RandomState(theirs["weight_seed"])
         for name in self.names:
-            shape = tuple(self.agent.network.variables[name].shape)
+            shape = tuple(self.agent.worker.network.variables[name].shape)
             fans = np.prod(shape[:-2]) * sum(shape[-2:])
             limit = 0.05 if len(shape) == 1 else np.sqrt(6 / fans)
             self.start[name] = rng.uniform(-limit, limit, shape).astype(np.float32)
-        self.agent.network.set_weights(self.start)
+        self.agent.worker.network.set_weights(self.start)
         sums = [weight.sum(dtype=float) for weight in self.start.values()]
         np.testing.assert_allclose(sums, theirs["weight_sums"], atol=1e-6)
         rng = np.random.RandomState(theirs["frame_seed"])
@@ -69,7 +69,7 @@ class Case:
             self.check("gradient", relative_error(ours, self.theirs[f"{learner}_grad_{key}"]), 2e-3)
 
     def weight_change(self, allowed):
-        weights = self.agent.network.get_weights()
+        weights = self.agent.worker.network.get_weights()
         change = samples([weights[name] - start for name, start in self.start.items()])
         self.check("change", relative_error(change, self.theirs["weight_change_samples"]), allowed)
 
@@ -122,7 +122,7 @@ def test_at_each_step_of_ppgs_cycle_the_kernel_has_tensorflows_gradient():
     batch = case.batch | {"old_logits": case.theirs["old_logits"]}
     frames = [{k: v[i : i + 1] if np.ndim(v) else v for k, v in batch.items()} for i in range(16)]
     for learner in ("policy", "policy", "aux", "aux", "policy"):
-        oracle.network.set_weights(case.agent.network.get_weights())
+        oracle.worker.network.set_weights(case.agent.worker.network.get_weights())
         ours, theirs = (
             [joined(gradient_of(agent, frame, learner)[0]) for frame in frames]
             for agent in (case.agent, oracle)

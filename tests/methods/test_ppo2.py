@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from reference import SCALARS, minibatch
 from support import latest, rows
-from toys import SMALL, ColourGame, joined, make_agent
+from toys import SMALL, ColourGame, joined, make_agent, model_around
 
 from train_procgen import learn
-from train_procgen.compat.model import model_around
 from train_procgen.errors import RunError
 from train_procgen.methods.ppo2 import PPO2, gae
 from train_procgen.networks.distributions import Categorical
@@ -53,11 +52,11 @@ def test_value_clipping_can_be_turned_off(clip_vf, expected):
 @pytest.mark.parametrize("path", ["direct", "xla"])
 def test_a_non_finite_loss_never_reaches_the_weights(path):
     agent = make_agent(path, spec=SMALL)
-    before, batch = joined(agent.network.get_weights()), minibatch()
+    before, batch = joined(agent.worker.network.get_weights()), minibatch()
     batch[1] = np.where(np.arange(32) == 3, np.inf, batch[1])
     with pytest.raises(RunError, match="not finite"), np.errstate(all="ignore"):
-        model_around(agent, {}).train(5e-4, 0.2, *batch)
-    np.testing.assert_array_equal(joined(agent.network.get_weights()), before)
+        model_around(agent).train(5e-4, 0.2, *batch)
+    np.testing.assert_array_equal(joined(agent.worker.network.get_weights()), before)
     state = agent.algorithm.learner.optimizer.export_state()
     assert state["step"] == 0 and not state["m"]["pi/w"].any()
 
@@ -81,12 +80,12 @@ def test_a_test_worker_reads_off_the_terms_that_the_loss_gives_at_unmoved_weight
 def test_rmsprop_starts_at_one_and_has_epsilon_inside_the_root():
     config = {"optimizer": "rmsprop", "max_grad_norm": None}
     agent = make_agent(spec=NetworkSpec("mlp", (1,), 2, latent=1), config=config)
-    expected, square = joined(agent.network.get_weights()).astype(float), 1.0
+    expected, square = joined(agent.worker.network.get_weights()).astype(float), 1.0
     for gradient in np.random.default_rng(0).normal(0, 1e-3, (1200, len(expected))):
         agent.algorithm.learner.optimizer.apply(gradient.astype("f4"), 0.01)
         square = 0.99 * square + 0.01 * gradient**2
         expected -= 0.01 * gradient / np.sqrt(square + 1e-5)
-    np.testing.assert_allclose(joined(agent.network.get_weights()), expected, atol=1e-4)
+    np.testing.assert_allclose(joined(agent.worker.network.get_weights()), expected, atol=1e-4)
 
 
 def test_a2c_has_the_plain_loss():

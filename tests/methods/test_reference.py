@@ -16,10 +16,9 @@ from reference import (
     seeded_weights,
 )
 from support import PROGRAMS, assert_same_arrays, call
-from toys import SMALL, gradient_of, joined, make_agent, outputs_of
+from toys import SMALL, gradient_of, joined, make_agent, model_around, outputs_of
 
 from train_procgen import Runner
-from train_procgen.compat.model import model_around
 from train_procgen.methods.ppo2 import scale_rewards
 
 pytestmark = pytest.mark.reference
@@ -51,7 +50,7 @@ def test_forward_pass_gradient_and_three_adam_steps(path):
     allowed = TOLERANCES.get(path, TOLERANCES["float32"])
     assert_forward_pass_and_gradient(agent, allowed)
 
-    model = model_around(agent, {})
+    model = model_around(agent)
     stats = [model.train(5e-4, 0.2, *minibatch()) for _ in range(3)]
     np.testing.assert_allclose(stats, ONE_RANK["stats"][0], rtol=0, atol=allowed["stats"])
     change = change_samples(model.get_weights())
@@ -71,7 +70,7 @@ def test_forward_pass_and_gradient_on_the_paths_that_are_slow_on_a_cpu(path):
 def test_adam_takes_the_same_steps_under_xla():
     def three_steps(path):
         start = seeded_weights(SMALL)
-        model = model_around(make_agent(path, spec=SMALL, weights=start), {})
+        model = model_around(make_agent(path, spec=SMALL, weights=start))
         stats = [model.train(5e-4, 0.2, *minibatch(slice(8))) for _ in range(3)]
         return stats, joined(model.get_weights()) - joined(start)
 

@@ -45,9 +45,11 @@ def test_l2_adds_the_weighted_kernels_to_the_gradient():
 def test_drac_is_the_papers_two_terms_on_every_path():
     agent = small_agent(size=5, regularizer="drac")
     gradient, terms = gradient_of(agent, as_batch())
-    seeds = small_agent(regularizer="drac").draw_noise(as_batch())["seeds"]
+    seeds = small_agent(regularizer="drac").algorithm.learner.draw_noise(as_batch())["seeds"]
     cropped = random_crop(tf.constant(ONE_RANK["obs"]), seeds).numpy()
-    (p, v, _), (q, w, _) = (agent.forward({"obs": obs}) for obs in (ONE_RANK["obs"], cropped))
+    (p, v, _), (q, w, _) = (
+        agent.worker.policy.forward({"obs": obs}) for obs in (ONE_RANK["obs"], cropped)
+    )
     kl = stats.entropy(special.softmax(p, 1), special.softmax(q, 1), axis=1)
     assert terms[-1] == pytest.approx(np.mean(kl + (v - w) ** 2), rel=1e-3)
 
@@ -90,7 +92,7 @@ def test_ones_own_term_steers_is_logged_and_is_never_imported(tmp_path):
 
     zeros = np.zeros(100)
     batch = (0, 0.2, frames, zeros, None, zeros, zeros, zeros)
-    with pytest.raises(ValueError, match="test_regularizers:toward_action_zero again"):
+    with pytest.raises(ValueError, match="regularizer test_regularizers:toward_action_zero again"):
         load_model(tmp_path).train(*batch)
     assert len(load_model(tmp_path, regularizer=toward_action_zero).train(*batch)) == 5
     with pytest.raises(ValueError, match="not builtins:sum"):

@@ -152,12 +152,12 @@ def test_a_nan_in_any_weight_or_pixel_reaches_the_output(library):
 
 def test_a_nan_stops_the_run_before_the_weights():
     agent = make_agent("native", spec=SPEC)
-    before, batch = joined(agent.network.get_weights()), as_batch()
+    before, batch = joined(agent.worker.network.get_weights()), as_batch()
     batch["obs"] = np.float32(batch["obs"])
     batch["obs"][3, 5, 7, 0] = np.nan
     with pytest.raises(RunError, match="not finite"):
         agent.algorithm.learner.step(batch, lr=1e-3)
-    np.testing.assert_array_equal(joined(agent.network.get_weights()), before)
+    np.testing.assert_array_equal(joined(agent.worker.network.get_weights()), before)
 
 
 def test_shapes_and_types_are_checked_before_c_sees_them():
@@ -231,7 +231,7 @@ def test_any_loss_has_the_gradient_that_it_has_in_tensorflow(term):
 def test_an_agent_that_is_dropped_takes_its_activations_along():
     agent = make_agent("native", spec=SPEC)
     gradient_of(agent, as_batch())
-    [trunk] = map(weakref.ref, agent.network.trunk._native._trunks)
+    [trunk] = map(weakref.ref, agent.worker.network.trunk._native._trunks)
     del agent
     gc.collect()
     assert trunk() is None

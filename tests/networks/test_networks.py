@@ -13,7 +13,7 @@ from train_procgen.runtime.backend import tf
 
 
 def test_initial_weights():
-    weights = make_agent().network.get_weights()
+    weights = make_agent().worker.network.get_weights()
     for name, gain in (("pi/w", 0.01), ("vf/w", 1)):
         head = weights.pop(name) / gain
         np.testing.assert_allclose(head.T @ head, np.eye(head.shape[1]), atol=1e-5)

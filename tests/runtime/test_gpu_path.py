@@ -19,6 +19,7 @@ from toys import SMALL, gradient_of, make_agent, make_trainer, outputs_of
 
 from train_procgen import Addon
 from train_procgen.core import engines
+from train_procgen.core.device_frames import DeviceRows, LazyBatch
 from train_procgen.core.learner import Learner
 from train_procgen.runtime.backend import tf
 from train_procgen.training.self_check import TOLERANCES
@@ -100,7 +101,8 @@ class Blinding(Addon):
 
 @pytest.mark.xla
 def test_frames_go_up_once_and_stay_unless_a_part_reads_them(monkeypatch):
-    lean_call, uploaded = engines.lean_call, []
+    lean_call, uploaded, downloads, read = engines.lean_call, [], [], DeviceRows.read
+    monkeypatch.setattr(DeviceRows, "read", lambda rows: downloads.append(0) or read(rows))
 
     def counting(traced):
         def call(values):
@@ -113,8 +115,8 @@ def test_frames_go_up_once_and_stay_unless_a_part_reads_them(monkeypatch):
     def trained(**settings):
         trainer = make_trainer("xla", SHORT | settings, spec=SMALL)
         trainer.run_update(), trainer.run_update()
-        assert ("obs" in trainer.runner.run()) == bool(settings)
-        return trainer.agent.network.get_weights()
+        assert "obs" not in trainer.runner.run() and bool(downloads) == bool(settings)
+        return trainer.agent.worker.network.get_weights()
 
     monkeypatch.setattr(engines, "lean_call", counting)
     on_device = trained()
@@ -122,8 +124,50 @@ def test_frames_go_up_once_and_stay_unless_a_part_reads_them(monkeypatch):
     assert_same_arrays(trained(addon=(Blinding,)), on_device)
     blind = trained(addon=(Blinding,), dropout=1e-9)["layer_0/kernel"]
     np.testing.assert_array_equal(
-        blind, make_agent(spec=SMALL).network.get_weights()["layer_0/kernel"]
+        blind, make_agent(spec=SMALL).worker.network.get_weights()["layer_0/kernel"]
     )
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda batch: batch["obs"],
+        lambda batch: batch.get("obs"),
+        lambda batch: batch.pop("obs"),
+        lambda batch: dict(batch)["obs"],
+        lambda batch: {**batch}["obs"],
+        lambda batch: ({"x": 1} | batch.copy() | {"y": 2})["obs"],
+        lambda batch: next(iter(batch.values())),
+        lambda batch: next(iter(batch.items()))[1],
+    ],
+)
+def test_however_a_batch_is_read_its_frames_are_a_numpy_array(read):
+    source = tf.constant([[1], [2], [3]])
+    found = read(LazyBatch(obs=DeviceRows(source, np.array([2, 0]), source.numpy)))
+    assert type(found) is np.ndarray and found.tolist() == [[3], [1]]
+
+
+class Keeping(Addon):
+    """It passes for a built-in add-on, and reads each rollout's frames only after the next one."""
+
+    __module__ = "train_procgen.methods.keeping"
+
+    def transform(self, minibatch, rng):
+        assert type(minibatch["obs"]) is np.ndarray
+        return minibatch
+
+    def after_update(self, rollout):
+        self.rollouts = [*getattr(self, "rollouts", []), rollout]
+
+
+@pytest.mark.xla
+def test_any_addon_gets_numpy_frames_and_may_keep_them():
+    def frames(path):
+        trainer = make_trainer(path, SHORT | {"addon": Keeping, "lr": 0}, spec=SMALL)
+        trainer.run_update(), trainer.run_update()
+        return [rollout["obs"] for rollout in trainer.agent.addons[0].rollouts]
+
+    np.testing.assert_array_equal(frames("xla"), frames("direct"))
 
 
 @pytest.mark.xla
@@ -132,7 +176,9 @@ def test_evaluation_compiles_few_sizes(monkeypatch):
     monkeypatch.setattr(
         engines, "lean_call", lambda f: sizes.append(f.inputs[0].shape[0]) or lean_call(f)
     )
-    double = engines.XlaEngine(make_agent("xla", spec=SMALL).compute).compile(lambda b: 2 * b["x"])
+    double = engines.XlaEngine(make_agent("xla", spec=SMALL).worker.policy.compute).compile(
+        lambda b: 2 * b["x"]
+    )
     for count in [*range(256, 0, -1), 2500]:
         assert double.concatenate({"x": np.arange(count)}, pad=True).tolist() == [
             *range(0, 2 * count, 2)
@@ -141,7 +187,7 @@ def test_evaluation_compiles_few_sizes(monkeypatch):
 
 
 @pytest.mark.xla
-def test_a_minibatch_that_does_not_fit_is_halved_until_it_does(monkeypatch):
+def test_a_minibatch_that_does_not_fit_is_halved_until_it_does(monkeypatch, capsys):
     def with_room_for(frames):
         def lean_call(traced):
             if traced.inputs[0].shape[0] > frames:
@@ -151,12 +197,15 @@ def test_a_minibatch_that_does_not_fit_is_halved_until_it_does(monkeypatch):
         monkeypatch.setattr(engines, "lean_call", lean_call)
         return engine.compile(lambda batch: tf.reduce_sum(batch["x"]))
 
-    real, engine = engines.lean_call, engines.XlaEngine(make_agent("xla", spec=SMALL).compute)
-    with pytest.warns(UserWarning, match="goes on with --microbatch_size") as warned:
-        assert with_room_for(30).sum({"x": np.arange(100)}) == 4950
-        with pytest.raises(tf.errors.ResourceExhaustedError):
-            with_room_for(0).sum({"x": np.arange(2)})
-    assert [str(warning.message).split()[-1] for warning in warned] == ["50", "25", "1"]
+    real, engine = (
+        engines.lean_call,
+        engines.XlaEngine(make_agent("xla", spec=SMALL).worker.policy.compute),
+    )
+    assert with_room_for(30).sum({"x": np.arange(100)}) == 4950
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        with_room_for(0).sum({"x": np.arange(2)})
+    warnings = capsys.readouterr().err
+    assert re.findall(r"--microbatch_size (\d+)", warnings) == ["50", "25", "1"]
 
 
 def to_tf32(x):
@@ -213,7 +262,7 @@ def test_check_has_a_row_for_each_rank():
 @pytest.mark.learning
 def test_check_fails_on_a_gradient_that_is_one_percent_off(monkeypatch):
     def faulty(self, minibatch):
-        is_oracle = self._agent.compute.microbatch_size is None
+        is_oracle = self._worker.policy.compute.microbatch_size is None
         return gradient(self, minibatch) * np.float32(1 if is_oracle else 1.01)
 
     gradient = Learner.gradient

@@ -49,7 +49,6 @@ def dumped(value):
 THEIRS = dumped(as_baselines(seeded_weights(SMALL)))
 
 
-@pytest.mark.filterwarnings("ignore:.*ReLU is assumed")
 def test_baselines_checkpoint_goes_on_with_its_adam(tmp_path):
     (tmp_path / "00001").write_bytes(dumped(as_baselines(seeded_weights())))
     model = load_model(tmp_path / "00001", precision="float32")
@@ -110,11 +109,11 @@ def fork(tmp_path):
 
 
 @pytest.mark.parametrize("named", [True, False])
-def test_baselines_weights_go_into_the_network_that_is_given(fork, named):
+def test_baselines_weights_go_into_the_network_that_is_given(fork, named, capsys):
     source, obs = {}, ONE_RANK["obs"][:4]
     exec(SIGMOID_FORK, source)
-    with pytest.warns(UserWarning, match="ReLU is assumed"):
-        assumed = load_model(fork, precision="float32").value(obs)
+    assumed = load_model(fork, precision="float32").value(obs)
+    assert "ReLU is assumed" in capsys.readouterr().err
 
     def values():
         model = load_model(fork, precision="float32", network=lambda: source["Trunk"](named))

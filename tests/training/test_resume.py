@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from support import (
     CARTPOLE,
+    CARTPOLE,
     STORED_RUN,
+    TINY,
     assert_same_run,
     call,
     cut_back,
@@ -143,6 +145,49 @@ def test_other_ranks_keep_the_global_batch_and_budget(tmp_path, full_run):
 
 
 @pytest.mark.long
+FORGETFUL = """
+import itertools, gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+from train_procgen import Addon, EnvWrapper
+
+calls = itertools.count()  # state that no checkpoint holds
+
+class Drifting(CartPoleEnv):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=next(calls))
+
+gymnasium.register("Drifting-v0", Drifting)
+
+class Flicker(EnvWrapper):
+    def observation(self, obs):
+        return obs // 2 + next(calls) % 100
+
+class Flickering(Addon):
+    def wrap_env(self, env, rng):
+        return Flicker(env, rng)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+@pytest.mark.parametrize(
+    ("base", "flags", "cause"),
+    [
+        (CARTPOLE, "--env_name forgetful:Drifting-v0", "environment"),
+        (TINY, "--addon forgetful:Flickering --algorithm ppg", "buffer replay"),
+    ],
+)
+def test_what_a_resume_cannot_repeat_is_recorded_and_its_rows_kept(tmp_path, base, flags, cause):
+    (tmp_path / "forgetful.py").write_text(FORGETFUL)
+    flags, options = (*flags.split(), "--save_interval", 2, "--resume"), {"cwd": tmp_path}
+    train("whole", 3, *flags, base=base, **options)
+    cut = cut_back(tmp_path / "whole", 2, tmp_path / "cut")
+    assert "not exact" in train(cut, 3, *flags, base=base, **options).stderr
+    first, second = json.loads((cut / "config.json").read_text())["launches"]
+    assert (first["inexact"], [each["cause"] for each in second["inexact"]]) == ([], [cause])
+    [copy] = cut.glob("set-aside-*/progress.csv")
+    assert rows(copy) == rows(tmp_path / "whole" / "progress.csv")
+
+
 def test_generated_assets_restart_and_no_checkpoint_starts_afresh(tmp_path, small_checkpoint):
     train(tmp_path, 1, "--use_generated_assets", "--load_path", small_checkpoint)
     result = resume(tmp_path, "--timesteps_per_proc", 64)

@@ -15,11 +15,7 @@ from pandas import DataFrame
 from train_procgen.analysis.frame import EVALUATIONS, ROLLOUTS, TEST, TRAIN, Description, make_rows
 from train_procgen.analysis.log_file import GLOBAL_STEPS
 from train_procgen.errors import UsageError
-from train_procgen.methods import ALGORITHMS
-from train_procgen.methods.base import options_of
-from train_procgen.methods.ppo2 import PPO2
-from train_procgen.settings.environment import EnvConfig
-from train_procgen.settings.identity import UNKNOWN_GAME, Experiment, as_seeds, experiment_of
+from train_procgen.settings.identity import UNKNOWN_GAME, Identity, as_seeds, identity, usual_setup
 from train_procgen.storage.evaluations import (
     PROTOCOL,
     Entry,
@@ -27,12 +23,12 @@ from train_procgen.storage.evaluations import (
     read_report,
     require_own_score,
 )
-from train_procgen.storage.record import read_metadata
+from train_procgen.storage.record import RECORD_NAME, read_record
 from train_procgen.storage.study import read_methods
 
 log = logging.getLogger(__name__)
 
-RECORD, LOGS = "config.json", ("progress.csv", "progress-test.csv")
+RECORD, LOGS = RECORD_NAME, ("progress.csv", "progress-test.csv")
 Reports = dict[Path, list[Entry]]  # the results of `evaluate --json`, by resolved run folder
 _SPLITS = {"train": TRAIN, "all": TRAIN, "test": TEST}  # by evaluate's names for the levels
 
@@ -71,11 +67,11 @@ def read_own_run(
     A report's evaluations take the place of the stored ones. `env_name` is the game of a run that
     does not record one.
     """
-    metadata = read_metadata(folder / RECORD)
-    experiment = experiment_of(metadata.settings, metadata.launches)
+    record = read_record(folder)
+    experiment = identity(record.spec)
     if experiment.game == UNKNOWN_GAME and env_name:
         experiment = replace(experiment, game=env_name)
-    why = metadata.launches[-1].get("test_levels_not_unseen")
+    why = record.launches[-1].test_levels_not_unseen
     if why and (logged.split == TEST).any():
         log.warning(f"the test levels of {folder} may not be unseen: {why}")
     if experiment.setup.get("curriculum") == "plr":
@@ -83,26 +79,27 @@ def read_own_run(
 
     entries = reports.get(folder.resolve(), [])
     for entry in entries:
-        require_own_score(entry, metadata)
+        require_own_score(entry, record)
     try:
-        entries = entries or read_evaluations(folder, metadata)
+        entries = entries or read_evaluations(folder, record)
     except UsageError as error:
         log.warning(str(error))
-    evaluated = _rows_of_evaluations(entries, metadata.plan().global_batch)
-    return _describe(str(folder), experiment), pandas.concat([logged, *evaluated])
+    evaluated = _rows_of_evaluations(entries, record.spec.global_batch)
+    description = _describe(str(folder), experiment, usual_setup(record.spec))
+    return description, pandas.concat([logged, *evaluated])
 
 
 def one_per_seed(runs: Sequence[Description]) -> list[Description]:
     """Of one group's runs of a game, keep the first of each seed, by the rule `evaluate` uses."""
 
-    def describe(run: Description) -> tuple[str, Experiment]:
+    def describe(run: Description) -> tuple[str, Identity]:
         setup = run.setup | {"label": run.title}
-        return run.name, Experiment(setup, run.game, run.seed, run.doubts)
+        return run.name, Identity(setup, run.game, run.seed, run.doubts)
 
-    return as_seeds(runs, describe, lambda text: log.warning(text.removeprefix("warning: ")))
+    return as_seeds(runs, describe)
 
 
-def _describe(name: str, experiment: Experiment) -> Description:
+def _describe(name: str, experiment: Identity, defaults: dict[str, Any]) -> Description:
     def without_label(setup: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in setup.items() if name != "label"}
 
@@ -113,18 +110,10 @@ def _describe(name: str, experiment: Experiment) -> Description:
         title=experiment.setup["label"],
         setup=without_label(experiment.setup),
         seed=experiment.seed,
-        defaults=_defaults(experiment.setup["algorithm"]),
+        defaults=defaults,
         transfer_setup=without_label(experiment.as_transfer().setup),
         doubts=experiment.doubts,
     )
-
-
-def _defaults(algorithm_name: str) -> dict[str, Any]:
-    """The setup that a run would have if the user had chosen only its algorithm."""
-    algorithm = ALGORITHMS.get(algorithm_name, PPO2)
-    settings = {**algorithm.defaults, "env_name": EnvConfig.env_name, "precision": "float32"}
-    options = {name: field.default for name, field in options_of(algorithm).items()}
-    return experiment_of(settings).setup | options
 
 
 def _rows_of_evaluations(entries: list[Entry], steps_per_update: int) -> list[DataFrame]:
