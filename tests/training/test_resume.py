@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from support import (
     CARTPOLE,
-    CARTPOLE,
     STORED_RUN,
     TINY,
     assert_same_run,
@@ -144,7 +143,6 @@ def test_other_ranks_keep_the_global_batch_and_budget(tmp_path, full_run):
     assert updates(folder, "progress-test.csv") == [*range(1, 13), 15]
 
 
-@pytest.mark.long
 FORGETFUL = """
 import itertools, gymnasium
 from gymnasium.envs.classic_control import CartPoleEnv
@@ -188,6 +186,7 @@ def test_what_a_resume_cannot_repeat_is_recorded_and_its_rows_kept(tmp_path, bas
     assert rows(copy) == rows(tmp_path / "whole" / "progress.csv")
 
 
+@pytest.mark.long
 def test_generated_assets_restart_and_no_checkpoint_starts_afresh(tmp_path, small_checkpoint):
     train(tmp_path, 1, "--use_generated_assets", "--load_path", small_checkpoint)
     result = resume(tmp_path, "--timesteps_per_proc", 64)
