@@ -132,4 +132,5 @@ def test_a_complete_run_takes_a_new_label(tmp_path):
     copy = shutil.copytree(tmp_path / "a", tmp_path / "b")
     call("train", "--resume", "--log_dir", copy, "--label", "New")
     assert json.loads((copy / "config.json").read_text())["settings"]["label"] == "New"
-    assert "leaving out" not in call("evaluate", tmp_path, "--episodes", 1).stderr
+    result = call("evaluate", tmp_path, "--episodes", 1, "--max_steps", 2)
+    assert "leaving out" not in result.stderr

@@ -25,6 +25,7 @@ Rows are in order of group, game and run, and the rows of a curve are in order o
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -57,6 +58,7 @@ class Description:
     transfer_setup: dict[str, Any] | None = None  # its setup, naming the game it was tuned from
     doubts: tuple[str, ...] = ()  # what may differ between runs although their setups are equal
     levels_are_guessed: bool = False
+    stem: Path = Path()  # the path that its logs' names begin with
 
     @property
     def method(self) -> str | None:

@@ -55,7 +55,7 @@ def read_logs(paths: Paths, config: ReadingConfig) -> DataFrame:
     for group, runs in group_runs(reader.read(paths), config.group or ()).items():
         for run in runs:
             about = {"group": group, "game": run.game, "seed": run.seed, "run": run.name}
-            for split, its in sorted(reader.logs[run.name, run.game].items(), reverse=True):
+            for split, its in sorted(reader.logs[run.stem].items(), reverse=True):
                 ours = about | {"split": split, "steps": its.steps.astype(int)}
                 tables.append(DataFrame(ours | dict(its.table.items()) | ours))
     return pandas.concat(tables, ignore_index=True)
@@ -66,7 +66,7 @@ class _Reader:
     config: ReadingConfig
     columns: Columns  # those to read in our own logs. The flags add to them for other programs'
     files: list[Path] = field(default_factory=list)  # the files that turned out to be logs
-    logs: dict[tuple[str, str], dict[str, Log]] = field(default_factory=dict)  # by run and game
+    logs: dict[Path, dict[str, Log]] = field(default_factory=dict)  # by stem and split
     skipped: list[str] = field(default_factory=list)  # the files that cannot be used, with reasons
 
     def read(self, paths: Paths) -> Runs:
@@ -91,7 +91,7 @@ class _Reader:
                         warnings[warning].append(run.name)
                 if rows.empty and not self.columns.everything:
                     raise UsageError("it has logged no return yet")
-                runs[run], self.logs[run.name, run.game] = rows, logs
+                runs[replace(run, stem=stem)], self.logs[stem] = rows, logs
             except UsageError as error:
                 self.skipped.append(f"{run_name(stem)}: {error}")
         self._report_skipped(named, has_runs=bool(runs))
