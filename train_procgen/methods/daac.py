@@ -79,9 +79,10 @@ class DAAC(PPO2):
     def loss(self, outputs: Outputs, batch: Batch) -> Terms:
         """The loss of the policy's network."""
         terms = policy_terms(outputs, batch)
+        # Computing the entropy here fixes the order, and so the rounding, of the gradient's sum.
+        bonus = batch["ent_coef"] * outputs.policy.entropy()
         predicted = self.predicted_advantages(outputs, batch["actions"])
         advantage_loss = tf.square(predicted - batch["advantages"])
-        bonus = batch["ent_coef"] * terms["policy_entropy"]
         loss = terms["policy_loss"] - bonus + self.daac_advantage_coef * advantage_loss
         return {"loss": loss, "advantage_loss": advantage_loss, **terms}
 
