@@ -53,6 +53,7 @@ def test_under_nohup_sighup_is_ignored_and_a_closed_pipe_changes_nothing(tmp_pat
     assert latest(tmp_path).update == 20
 
 
+@pytest.mark.slow  # test_stopping.py has a job go on without its reader, though not to its end
 def test_mpiexec_is_given_nothing_that_it_cannot_pass_on(tmp_path):
     with started(training(tmp_path, 3, base=CARTPOLE, ranks=2)) as job:
         job.stdout.close()

@@ -203,6 +203,7 @@ def test_learners_on_gpus_do_not_wait_for_a_slow_test_worker(tmp_path):
     assert result.stderr.count("their returns lag") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.shared_ranks
 def test_check_has_a_row_for_each_rank():
     shown = call("check", ranks=2).stdout
@@ -219,4 +220,5 @@ def test_check_fails_on_a_gradient_that_is_one_percent_off(monkeypatch):
     gradient = Learner.gradient
     monkeypatch.setattr(Learner, "gradient", faulty)
     result = call("check", code=1)
+    assert "MPICH" in result.stdout and result.stdout.count("WRONG") == 1
     assert "0.01 WRONG" in result.stdout and result.stderr.endswith("rank 0: gradient\n")

@@ -31,6 +31,7 @@ def test_wandb_offline_gets_settings_columns_and_videos_once(tmp_path, with_wand
     assert video.read_bytes() == (tmp_path / "run" / "videos" / "best-000002.mp4").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_resume_does_not_send_its_repeated_updates_again(tmp_path, with_wandb, capfd):
     with_wandb(3, "--save_interval", 1, WANDB_MODE="offline")
     [first] = (tmp_path / "run" / "wandb").glob("offline-run-*")

@@ -24,7 +24,7 @@ from support import (
     wait_until,
 )
 
-pytestmark = [needs_procgen, pytest.mark.usefixtures("all_cores")]
+pytestmark = needs_procgen
 TINY = "num_envs = 2\nnsteps = 16\nnminibatches = 2\nnoptepochs = 1\ndepths = [2, 2]\n"
 QUICK = "[evaluate]\nepisodes = 2\nmax_steps = 60\n"
 
@@ -78,18 +78,20 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
 
 
 @pytest.mark.process
-def test_a_failed_run_stops_no_other_and_is_reported_at_the_end(tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_failed_run_stops_no_other_and_is_reported_at_the_end(tmp_path, ranks):
     (tmp_path / "study.toml").write_text(
         f'log_dir = "logs"\ngames = "starpilot"\nseeds = [0]\n[settings]\n{TINY}'
         "num_levels = 5\ntotal_timesteps = 96\nsave_interval = 1\n"
         "[methods.Bad]\nlr = 1e30\n[methods.Good]\n"
-        f"ranks = 2\n{QUICK}checkpoint = 'all'"
+        f"ranks = {ranks}\n{QUICK}checkpoint = 'all'"
     )
     result = run(command("sweep", "study.toml"), 1, cwd=tmp_path)
     assert "1 of 2 run(s) failed" in result.stderr and "not finite" in result.stderr
     assert list(states(tmp_path).values()) == ["failed", "done"]
     graph = report_of(tmp_path, "logs/Good", "--split", "test")
-    assert "curves are from stored evaluations" in graph.stdout and graph.rows[0]["steps"] == 192
+    assert "curves are from stored evaluations" in graph.stdout
+    assert graph.rows[0]["steps"] == 96 * ranks
 
 
 @needs_slurm

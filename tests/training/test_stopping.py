@@ -105,6 +105,8 @@ def test_max_hours(tmp_path, monkeypatch):
 )
 def test_a_kill_leaves_no_process_and_no_lock(tmp_path, victim, base):
     with running(tmp_path, "--save_interval", 1, until=has_logged(tmp_path, 2), base=base) as job:
+        job.stdout.close()  # which the job outlives, unlike the kill
+        wait_until(has_logged(tmp_path, len(rows(tmp_path / "progress.csv")) + 20), job)
         again = call("train", "--resume", "--log_dir", tmp_path, code=2)
         assert "being written by another job" in again.stderr
         rank = ranks_of(job)[1]

@@ -1,11 +1,8 @@
 """The options beyond the baseline, all at once, through the real commands."""
 
 import json
-import os
 import re
 import shlex
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,11 +14,10 @@ from support import (
     latest,
     needs_procgen,
     rows,
-    run,
     train,
 )
 
-pytestmark = [needs_procgen, pytest.mark.process]
+pytestmark = needs_procgen
 EVERYTHING = shlex.split(
     "--network impoola --depths 1 2 --width 2 --lstm 4 --frame_stack 2 --dropout 0.1 "
     "--curriculum plr --num_levels 6 --regularizer l2 --regularizer drac --optimizer rmsprop "
@@ -81,12 +77,14 @@ def test_the_path_alone_is_enough_to_play_it(tmp_path, everything):
     assert "3 frames" in call("render", everything, "--max_steps", 3, cwd=tmp_path).stdout
 
 
+@pytest.mark.long
 def test_the_page_on_ones_own_idea(tmp_path):
     page = (ROOT / "docs" / "extending.md").read_text().partition("## A regularizer")[2]
     code, shell = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("python", "sh"))
     (tmp_path / "idea.py").write_text(code)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    assert run(["sh", "-ec", shell], cwd=tmp_path, env=os.environ | {"PATH": path}).stderr == ""
+    for line in shell.replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(line)
+        assert program == "train-procgen" and call(*arguments, cwd=tmp_path).stderr == ""
     terms = [float(row["loss/dimming"]) for row in rows(tmp_path / "logs/idea/progress.csv")]
     assert len(terms) == 2 and terms[-1] > 0
 
