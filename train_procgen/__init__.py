@@ -12,17 +12,23 @@ if TYPE_CHECKING:
     from train_procgen.compat.learn import learn
     from train_procgen.compat.model import Model, load_model
     from train_procgen.compat.runner import Runner
+    from train_procgen.core.optimizers import Optimizer
     from train_procgen.envs.vec_env import EnvWrapper
     from train_procgen.methods.base import Addon, Algorithm
+    from train_procgen.methods.daac import DAAC
+    from train_procgen.methods.ppg import PPG
     from train_procgen.methods.ppo2 import PPO2, gae, policy_terms, value_loss
     from train_procgen.settings.options import part_option as option
 
 __all__ = [
+    "DAAC",
+    "PPG",
     "PPO2",
     "Addon",
     "Algorithm",
     "EnvWrapper",
     "Model",
+    "Optimizer",
     "Runner",
     "evaluate_policy",
     "gae",
@@ -36,11 +42,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DAAC": "methods.daac.DAAC",
+    "PPG": "methods.ppg.PPG",
     "PPO2": "methods.ppo2.PPO2",
     "Addon": "methods.base.Addon",
     "Algorithm": "methods.base.Algorithm",
     "EnvWrapper": "envs.vec_env.EnvWrapper",
     "Model": "compat.model.Model",
+    "Optimizer": "core.optimizers.Optimizer",
     "Runner": "compat.runner.Runner",
     "evaluate_policy": "api.evaluate_policy",
     "gae": "methods.ppo2.gae",
@@ -48,9 +57,9 @@ _HOMES = {
     "load_model": "compat.model.load_model",
     "option": "settings.options.part_option",
     "policy_terms": "methods.ppo2.policy_terms",
-    "value_loss": "methods.ppo2.value_loss",
     "read_logs": "api.read_logs",
     "run_experiment": "api.run_experiment",
+    "value_loss": "methods.ppo2.value_loss",
 }
 
 

@@ -36,7 +36,7 @@ from train_procgen.settings.network import CONVOLUTIONAL, NetworkConfig
 from train_procgen.settings.resolve import resolve
 from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.training import STAT_NAMES, ComputeConfig, LossConfig, UpdateConfig
-from train_procgen.settings.user_code import UserCode
+from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.storage.lookup import find_checkpoints, open_checkpoint
 from train_procgen.storage.outputs import belongs_to_a_run
@@ -51,7 +51,7 @@ from train_procgen.training.launch import Run
 from train_procgen.training.start import settings_of_weights
 
 log = logging.getLogger(__name__)
-_LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer"]
+_LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer", "optimizer"]
 _OPTIONS = [*LossConfig.names(), *NetworkConfig.names(), *_LOAD_OPTIONS]
 _OPTIONS.remove("normalize_obs")  # only a run updates those statistics
 _OF_THE_WEIGHTS = (*EnvConfig.names(), "algorithm", "addon", "part_options", "evaluation_addons")
@@ -201,8 +201,9 @@ class Model:
         ppo = self._agent and self._agent.algorithm
         if type(ppo) is not PPO2 or worker.config.addon:
             raise UsageError(
-                "train takes a step of plain PPO2, and this model has another algorithm or "
-                "add-ons. To continue training, pass it as load_path to run_experiment or learn"
+                "train takes a step of plain PPO2, and this model has another algorithm, add-ons, "
+                "or an optimizer that was not passed to load_model. To continue training, pass "
+                "the model's path as load_path to run_experiment or learn"
             )
         columns = {"returns": returns, "actions": actions, "values": values}
         minibatch = self._minibatch(obs, columns | {"neglogpacs": neglogpacs}, masks, states)
@@ -324,13 +325,13 @@ class Model:
         return np.asarray(states, np.float32)
 
 
-@public(_LOAD_OPTIONS, {"network": None})
+@public(_LOAD_OPTIONS, {"network": None, "optimizer": None})
 def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> Model:
     """Open a run folder's latest checkpoint, a checkpoint file, or one of baselines'.
 
     With `comm`, its ranks call this together and `train` averages over them. Without, the model is
     this rank's alone. A checkpoint of your own network needs its function again, as `network`.
-    Your own `regularizer` is needed only to train on.
+    Your own `regularizer` and `optimizer` are needed only to continue training.
     """
     group = WorkerGroup(Ranks.alone() if comm is None else join_job(comm))
     code = UserCode(options)
@@ -345,11 +346,14 @@ def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> M
             f"{path} was trained with {loss.regularizer or 'no regularizer'}, not {name}"
         )
     # The stored names of regularizers are settings here, and never code to import.
-    own = {name: value for name, value in options.items() if name != "regularizer"}
-    spec = resolve([own], group.roles, weights=settings_of_weights(checkpoint) | loss.as_dict())
+    own, stored = {n: v for n, v in options.items() if n != "regularizer"}, checkpoint.settings
+    inherited = settings_of_weights(checkpoint) | loss.as_dict()
+    spec = resolve(
+        [own], group.roles, weights=inherited | {"part_options": stored.get("part_options")}
+    )
     worker, agent = make_worker(spec.config, network, group, code.trunk), None
-    stored = checkpoint.settings
-    if stored.get("algorithm", "ppo2") == "ppo2" and not stored.get("addon"):
+    has_optimizer = code_in(spec.config.optimizer) == code.names("optimizer")
+    if stored.get("algorithm", "ppo2") == "ppo2" and not stored.get("addon") and has_optimizer:
         agent = Agent(worker, make_method(replace(spec, code=code), network.spaces))
     model = Model.__new__(Model)._adopt(worker, agent, code, {}, [])
     model._restore(checkpoint, path)

@@ -35,10 +35,17 @@ class Runner:
         gamma: float,
         lam: float,
         reward_gamma: float = UpdateConfig.reward_gamma,
+        scale_rewards: bool = True,
         training: bool = True,
         seed: int | None = None,
     ) -> None:
-        self._config = UpdateConfig(nsteps=nsteps, gamma=gamma, lam=lam, reward_gamma=reward_gamma)
+        self._config = UpdateConfig(
+            nsteps=nsteps,
+            gamma=gamma,
+            lam=lam,
+            reward_gamma=reward_gamma,
+            scale_rewards=scale_rewards,
+        )
         if not all(callable(getattr(model, method, None)) for method in ("step", "value")):
             raise UsageError(f"model must have the methods step and value, and {model!r} does not")
         self.env, self.model = env, model
@@ -52,7 +59,8 @@ class Runner:
         The arrays are flattened environment by environment: all of the first one's steps first.
         """
         config, state, rollout = self._config, self._scaler_state, self._runner.run()
-        rollout["rewards"] = scale_rewards(rollout, config.reward_gamma, state, state)
+        if config.scale_rewards:
+            rollout["rewards"] = scale_rewards(rollout, config.reward_gamma, state, state)
         flat = flatten(rollout | gae(rollout, config.gamma, config.lam))
         names = ("obs", "returns", "masks", "actions", "values", "neglogps")
         obs, returns, masks, actions, values, neglogps = (flat[name] for name in names)

@@ -15,7 +15,7 @@ import numpy as np
 from train_procgen.arrays import Array, Batch, Metrics
 from train_procgen.core.batch import flatten, leading_shape, per_sample, take
 from train_procgen.core.device_frames import LazyBatch, unread
-from train_procgen.core.optimizers import Optimizer
+from train_procgen.core.stepper import Stepper
 from train_procgen.core.worker import Worker
 from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.dropout import draw_keys
@@ -43,7 +43,7 @@ class Learners(dict[str, "Learner"]):
         self,
         name: str,
         losses: Sequence[Loss],
-        optimizer: Optimizer,
+        optimizer: Stepper,
         transforms: Sequence[Transform],
         rng: np.random.Generator,
         claims: Iterable[str],
@@ -91,11 +91,12 @@ class Learner:
         self,
         group: Learners,
         losses: Sequence[Loss],
-        optimizer: Optimizer,
+        optimizer: Stepper,
         transforms: Sequence[Transform],
         rng: np.random.Generator,
     ) -> None:
         self.variables, self.optimizer, self.steps = optimizer.variables, optimizer, 0
+        self.gradient_norm_sum = 0.0  # over its steps, before clipping, until the caller resets it
         self.unreached: set[str] = set()  # the variables that the traced loss does not depend on
         self._group, self._worker = group, group.worker
         self._losses, self._transforms, self._rng = losses, transforms, rng
@@ -162,7 +163,7 @@ class Learner:
         self, minibatches: Iterable[Batch], lr: float, stop: Callable[[Metrics], bool] | None = None
     ) -> Metrics:
         workers, timing = self._worker.group, self._worker.stopwatch.timing
-        own_terms, was_finite = [], list[Any]()
+        own_terms, norms = [], list[Any]()
         for minibatch in minibatches:
             with timing("allreduce"):
                 with workers.peers.together(), timing("gradient"):
@@ -170,21 +171,22 @@ class Learner:
                     own_terms.append(self._terms_in(flat))
                 if workers.peers.size > 1:
                     flat = workers.peers.sum(np.asarray(flat) * np.float32(workers.gradient_share))
-            if stop and was_finite:  # rank 0 decides, as hosts may round the mean differently
+            if stop and norms:  # rank 0 decides, as hosts may round the mean differently
                 verdict: bool = workers.peers.broadcast(stop(self._name(self._terms_in(flat))))
                 if verdict:
                     break
             with timing("optimizer"):
-                was_finite.append(self.optimizer.apply(flat, lr))
+                norms.append(self.optimizer.apply(flat, lr))
                 self.steps += 1
         with timing("gradient"):  # on a GPU, this is the first wait for the device
-            if not all(was_finite):
+            if np.isnan(total := sum(map(float, norms))):
                 raise RunError(
                     "a loss or gradient was not finite, so the step was not applied. "
                     "The learning rate may be too high"
                 )
+        self.gradient_norm_sum += total
         means = self._name(np.mean([np.asarray(terms) for terms in own_terms], 0, dtype=np.float64))
-        steps = {"misc/optimizer_steps": len(was_finite)} if stop else {}
+        steps = {"misc/optimizer_steps": len(norms)} if stop else {}
         return steps | {f"loss/{name}": mean for name, mean in means.items()}
 
     def _terms_in(self, flat: Any) -> Any:

@@ -27,7 +27,7 @@ class Agent:
         self.learners = Learners(worker, "seeds" in self.needs)
         self.schedules = Schedules(worker.config, functions or {})
         self._parts = method.parts
-        services = Services(worker, self.learners, self.schedules, self.addons)
+        services = Services(worker, self.learners, self.schedules, self.addons, method.code)
         for part in self._parts:
             with seeded_keras(random_stream(worker.config.seed, "weights", key_of(part))):
                 part._attach(services)

@@ -19,6 +19,7 @@ from train_procgen.core.buffer import RolloutBuffer
 from train_procgen.core.learner import MAIN_LEARNER, Learner, Learners, Loss, Terms, Transform
 from train_procgen.core.optimizers import Optimizer
 from train_procgen.core.schedules import Schedules
+from train_procgen.core.stepper import Stepper
 from train_procgen.core.worker import Worker
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
@@ -28,6 +29,7 @@ from train_procgen.networks.spec import PARTS_PREFIX
 from train_procgen.runtime.backend import tf
 from train_procgen.settings.options import convert, options_of
 from train_procgen.settings.training import FLAGS, TrainConfig
+from train_procgen.settings.user_code import UserCode
 
 T = TypeVar("T")
 _AS_CONFIGURED: Any = object()
@@ -41,6 +43,7 @@ class Services:
     learners: Learners
     schedules: Schedules
     addons: Sequence[Addon]
+    code: UserCode
 
 
 class Part:
@@ -100,7 +103,7 @@ class Part:
         *,
         addons: bool = False,
         prepare: Transform | None = None,
-        optimizer: str | None = None,
+        optimizer: str | type[Optimizer] | None = None,
         epsilon: float = 1e-5,
         max_grad_norm: float | None = _AS_CONFIGURED,
     ) -> Learner:
@@ -111,7 +114,7 @@ class Part:
                     An add-on's learner shares the network's own variables with the algorithm's
         addons      whether the add-ons' transforms and losses apply to it
         prepare     a function that makes the last change to each minibatch
-        optimizer   "adam", "torch_adam" or "rmsprop". The default is the run's
+        optimizer   a built-in optimizer's name, or an `Optimizer` class. The default is the run's
         """
         services, config = self._services, self.config
         trained = dict(services.learners.unclaimed if variables is None else variables)
@@ -120,13 +123,14 @@ class Part:
                 f"the learner {name} must train some of the variables of the network, or of the "
                 "layers from add_layer, under their own names"
             )
-        rule = Optimizer(
+        code = UserCode({"optimizer": optimizer}) if optimizer else services.code
+        kind = code.part("optimizer", convert(FLAGS["optimizer"], optimizer or config.optimizer))
+        rule = Stepper(
             trained,
             self.network.statistics_beside(trained),
             services.worker.policy.compute,
-            convert(FLAGS["optimizer"], optimizer or config.optimizer),
+            kind(config, epsilon),
             config.max_grad_norm if max_grad_norm is _AS_CONFIGURED else max_grad_norm,
-            epsilon,
         )
         included = services.addons if addons else []
         # Only the main learner logs the add-ons' terms, so the others need not compute them all.
@@ -176,6 +180,11 @@ class Algorithm(Part):
     def value_network(self) -> str:
         """What the value head reads: "shared", "detached" (no gradient) or "separate" features."""
         return "shared"
+
+    @property
+    def value_support(self) -> Sequence[float]:
+        """The values of the bins, if the value is to be learned as a distribution over them."""
+        return ()
 
     @property
     def buffer_size(self) -> int:

@@ -45,11 +45,16 @@ _NEEDS = ("next_obs", "level_seeds", "seeds")
 class Method:
     algorithm: Algorithm
     addons: tuple[Addon, ...]
+    code: UserCode  # in which a learner finds the run's optimizer
 
     @property
     def parts(self) -> list[Part]:
         """The add-ons come first, as the algorithm's learners include their losses."""
         return [*self.addons, self.algorithm]
+
+    @property
+    def value_support(self) -> tuple[float, ...]:
+        return tuple(map(float, self.algorithm.value_support))
 
     def needs(self, *, is_learner: bool = True) -> set[str]:
         """The optional entries that a rank's batches must have. Test workers run no add-on."""
@@ -65,9 +70,11 @@ def make_method(spec: RunSpec, spaces: Spaces) -> Method:
     addons += [_make_part(spec.code, "addon", n, config, spec.defaults) for n in config.addon or ()]
     if config.regularizer:
         addons.append(Regularizers(config, spec.code, spaces))
+    for name in spec.code.names("optimizer"):
+        _with_free_names(spec.code.part("optimizer", name))
     if len({key_of(addon) for addon in addons}) < len(addons):
         raise UsageError("two add-ons have the same class name: rename one of them")
-    return Method(algorithm, tuple(addons))
+    return Method(algorithm, tuple(addons), spec.code)
 
 
 def evaluation_addons(stored: Mapping[str, Any], code: UserCode) -> dict[str, type[Addon]]:

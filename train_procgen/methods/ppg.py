@@ -71,7 +71,7 @@ class PPG(PPO2):
         return 0.1 if name in ("pi/w", "vf/w", "parts/aux_0/kernel") else None
 
     def advantages(self, rollout: Batch) -> Batch:
-        rewards = self.scale_rewards(rollout)
+        rewards = self.scale_rewards(rollout) if self.config.scale_rewards else rollout["rewards"]
         return gae(rollout | {"rewards": rewards}, self.config.gamma, self.config.lam)
 
     def scale_rewards(self, rollout: Batch) -> Array:

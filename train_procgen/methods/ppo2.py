@@ -23,8 +23,9 @@ class PPO2(Algorithm):
 
     def advantages(self, rollout: Batch) -> Batch:
         """Scale the rewards, and estimate advantages and returns from them."""
-        config = self.config
-        rewards = scale_rewards(rollout, config.reward_gamma, self.state, self.env_state)
+        config, rewards = self.config, rollout["rewards"]
+        if config.scale_rewards:
+            rewards = scale_rewards(rollout, config.reward_gamma, self.state, self.env_state)
         return gae(rollout | {"rewards": rewards}, config.gamma, config.lam)
 
     def update(self, rollout: Batch) -> Metrics:

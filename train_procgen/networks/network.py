@@ -176,20 +176,28 @@ class Outputs:
     @cached_property
     def logits(self) -> tf.Tensor:
         """The policy's logits. For continuous actions: the means, then the log deviations."""
-        is_shared = self._network.spec.value_network == "shared"
-        logits = self._both_heads[:, :-1] if is_shared else self._head("pi", self._head_input)
-        if not self._network.spec.continuous:
+        spec = self._network.spec
+        if spec.value_network == "shared":
+            logits = self._both_heads[:, : spec.actions]
+        else:
+            logits = self._head("pi", self._head_input)
+        if not spec.continuous:
             return logits
         return tf.concat([logits, tf.zeros_like(logits) + self._network.variables["pi/logstd"]], 1)
 
     @cached_property
     def values(self) -> tf.Tensor:
-        network = self._network
-        if network.spec.value_network == "shared":
-            return self._both_heads[:, -1]
-        if network.value_trunk:
-            return self._head("vf", self._features(network.value_trunk))[:, 0]
-        return self._head("vf", tf.stop_gradient(self._head_input))[:, 0]
+        """The values, as [sample]. Where the value is a distribution, they are its means."""
+        if support := self._network.spec.value_support:
+            return tf.reduce_sum(tf.nn.softmax(self._value_head) * np.float32(support), axis=1)
+        return self._value_head[:, 0]
+
+    @property
+    def value_logits(self) -> tf.Tensor:
+        """The logits of the value's distribution, as [sample, bin]."""
+        if not self._network.spec.value_support:
+            raise UsageError("outputs.value_logits needs an algorithm that has a value_support")
+        return self._value_head
 
     @cached_property
     def policy(self) -> Distribution:
@@ -198,6 +206,15 @@ class Outputs:
     def kl_from(self, old_logits: tf.Tensor) -> tf.Tensor:
         """KL(the policy of `old_logits` || this policy), for each sample."""
         return self._network.distribution(old_logits).kl(self.logits)
+
+    @cached_property
+    def _value_head(self) -> tf.Tensor:
+        network = self._network
+        if network.spec.value_network == "shared":
+            return self._both_heads[:, network.spec.actions :]
+        if network.value_trunk:
+            return self._head("vf", self._features(network.value_trunk))
+        return self._head("vf", tf.stop_gradient(self._head_input))
 
     @cached_property
     def _head_input(self) -> tf.Tensor:

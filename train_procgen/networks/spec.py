@@ -41,6 +41,7 @@ class NetworkSpec:
     frame_stack: int = 1
     normalize_obs: bool = False
     value_network: str = "shared"  # one of VALUE_NETWORKS
+    value_support: tuple[float, ...] = ()  # if the value is a distribution, its bins' values
 
     def __post_init__(self) -> None:
         sizes = (*self.obs_shape, self.actions, *self.depths, self.latent, self.frame_stack)
@@ -55,6 +56,8 @@ class NetworkSpec:
             )
         if self.value_network not in VALUE_NETWORKS:
             raise UsageError(f"value_network must be one of {VALUE_NETWORKS}")
+        if len(self.value_support) == 1 or not np.isfinite(self.value_support).all():
+            raise UsageError("value_support must be empty, or two or more finite numbers")
         if self.lstm and self.value_network == "separate":
             raise UsageError("--lstm is not allowed with a separate value network")
         if self.normalize_obs and self.dtype == "uint8":
@@ -62,7 +65,11 @@ class NetworkSpec:
 
     @classmethod
     def of(
-        cls, config: NetworkConfig, spaces: Spaces, value_network: str = "shared"
+        cls,
+        config: NetworkConfig,
+        spaces: Spaces,
+        value_network: str = "shared",
+        value_support: tuple[float, ...] = (),
     ) -> "NetworkSpec":
         if config.network in CONVOLUTIONAL and spaces.has_channels_first:
             spaces = spaces.with_channels_last()
@@ -74,6 +81,7 @@ class NetworkSpec:
             frame_stack=config.frame_stack,
             normalize_obs=config.normalize_obs,
             value_network=value_network,
+            value_support=value_support,
             **spaces._asdict(),
         )
 
@@ -95,6 +103,10 @@ class NetworkSpec:
     @property
     def spaces(self) -> Spaces:
         return Spaces(self.obs_shape, self.dtype, self.actions, self.continuous)
+
+    @property
+    def value_outputs(self) -> int:
+        return len(self.value_support) or 1
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -143,7 +155,7 @@ class NetworkSpec:
         shapes |= {"pi/w": (inputs, self.actions), "pi/b": (self.actions,)}
         if self.continuous:
             shapes["pi/logstd"] = (self.actions,)
-        return shapes | {"vf/w": (inputs, 1), "vf/b": (1,)}
+        return shapes | {"vf/w": (inputs, self.value_outputs), "vf/b": (self.value_outputs,)}
 
     def statistics_shapes(self) -> Shapes:
         shapes = {"obs/mean": self.input_shape, "obs/variance": self.input_shape, "obs/count": ()}

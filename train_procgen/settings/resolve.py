@@ -90,7 +90,8 @@ def resolve(
     if "global_envs" in settings:
         settings["num_envs"] = _divide_envs(settings["global_envs"], learners)
     addons = {name: code.part("addon", name) for name in settings.get("addon") or ()}
-    fields = part_fields([code.part("algorithm", algorithm), *addons.values()])
+    optimizers = [code.part("optimizer", name) for name in code.names("optimizer")]
+    fields = part_fields([code.part("algorithm", algorithm), *addons.values(), *optimizers])
     settings["part_options"] = _part_options(fields, settings, asked, is_resumed=bool(stored))
     settings["evaluation_addons"] = [name for name, kind in addons.items() if kind.wraps_evaluation]
     spec = RunSpec(

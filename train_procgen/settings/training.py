@@ -21,12 +21,11 @@ from train_procgen.settings.kinds import (
 from train_procgen.settings.network import CONVOLUTIONAL, MLP, NetworkConfig
 from train_procgen.settings.options import Options, Scope, option
 from train_procgen.settings.presets import PresetNames
-from train_procgen.settings.user_code import ALGORITHMS, ChoiceOrFunction
+from train_procgen.settings.user_code import ALGORITHMS, OPTIMIZERS, ChoiceOrFunction
 
 STAT_NAMES = ("policy_loss", "value_loss", "policy_entropy", "approxkl", "clipfrac")
 SCHEDULED = ("lr", "cliprange", "ent_coef")
 BUDGETS = ("timesteps_per_proc", "global_timesteps")
-OPTIMIZERS = ("adam", "torch_adam", "rmsprop")
 DERIVED = ("part_options", "evaluation_addons", "origin")  # the settings that have no flag
 ADDON = ChoiceOrFunction((), "Class")
 DROP_RATE = Real(0, 1, "[)")
@@ -143,6 +142,9 @@ class UpdateConfig(Options):
     cliprange: float = option(0.2, Real(), "PPO's clipping parameter, also used to clip the value")
     gamma: float = option(0.999, Real(0, 1), "the discount factor")
     lam: float = option(0.95, Real(0, 1), "the lambda of generalized advantage estimation")
+    scale_rewards: bool = option(
+        True, Truth(), "divide rewards by the running deviation of the return, and clip them to 10"
+    )
     reward_gamma: float = option(0.99, Real(0, 1), "the discount factor used to scale rewards")
     lr_schedule: str = option(
         "constant", _SCHEDULE, "the schedule of the learning rate; linear decays to 0"
@@ -186,8 +188,12 @@ class LossConfig(Options):
     )
     optimizer: str = option(
         "adam",
-        Choice(OPTIMIZERS),
-        "adam and rmsprop compute as in TensorFlow 1, and torch_adam as in PyTorch",
+        ChoiceOrFunction(OPTIMIZERS, "Class"),
+        "adam and rmsprop compute as in TensorFlow 1, and torch_adam as in PyTorch; muon "
+        "orthogonalizes the steps of the trunk's kernels",
+    )
+    weight_decay: float = option(
+        0.0, Real(), "each step shrinks all weights but the biases by this times the learning rate"
     )
     policy_loss: str = option(
         "clipped",

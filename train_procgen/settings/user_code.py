@@ -15,13 +15,21 @@ from train_procgen.settings.games import GAMES
 from train_procgen.settings.kinds import Choice, nearest
 from train_procgen.silence import quietly
 
-# The built-in algorithms. They are found as a user's are, so each needs only its line here.
+# The built-in classes. They are found as a user's are, so each needs only its line here.
 ALGORITHMS = {
     "ppo2": "train_procgen.methods.ppo2:PPO2",
     "ppg": "train_procgen.methods.ppg:PPG",
     "daac": "train_procgen.methods.daac:DAAC",
 }
-CODE_FLAGS = ("network", "regularizer", "algorithm", "addon", "env_name")
+OPTIMIZERS = {
+    "adam": "train_procgen.core.optimizers:Adam",
+    "torch_adam": "train_procgen.core.optimizers:TorchAdam",
+    "rmsprop": "train_procgen.core.optimizers:RMSprop",
+    "muon": "train_procgen.core.optimizers:Muon",
+}
+_BUILT_IN = {"algorithm": ALGORITHMS, "optimizer": OPTIMIZERS}
+_CLASS_FLAGS = ("algorithm", "addon", "optimizer")
+CODE_FLAGS = ("network", "regularizer", *_CLASS_FLAGS, "env_name")
 Function = Callable[..., Any]
 
 
@@ -50,6 +58,10 @@ class GameName:
     metavar = "NAME[,NAME...]"
 
     def convert(self, value: Any) -> str:
+        if (found := re.fullmatch(r"(procgen:)?procgen-(\w+)-v0", str(value))) and found[
+            2
+        ] in GAMES:
+            raise ValueError(f"write {found[2]}, as Procgen's games go by their own names here")
         if is_gymnasium_id(str(value)):
             return str(value)
         try:
@@ -61,7 +73,7 @@ class GameName:
 class UserCode:
     """The code that the user has named in flags, or passed as objects in Python.
 
-    Nothing else is ever imported, besides the built-in algorithms.
+    Nothing else is ever imported, besides the built-in algorithms and optimizers.
     """
 
     def __init__(self, given: Mapping[str, Any] | None = None) -> None:
@@ -78,8 +90,8 @@ class UserCode:
 
     def get(self, flag: str, name: str) -> Function:
         """Return the function or class of this name. It is imported when it is first needed."""
-        if flag == "algorithm" and name in ALGORITHMS:
-            return _import(flag, ALGORITHMS[name])
+        if name in _BUILT_IN.get(flag, {}):
+            return _import(flag, _BUILT_IN[flag][name])
         if name not in self.names(flag):
             raise UsageError(f"to continue training, pass --{flag} {name} again")
         if (flag, name) not in self._objects:
@@ -87,7 +99,7 @@ class UserCode:
         return self._objects[flag, name]
 
     def part(self, flag: str, name: str) -> Any:
-        """Return the class that `--algorithm` or `--addon` names."""
+        """Return the class that `--algorithm`, `--addon` or `--optimizer` names."""
         kind = self.get(flag, name)
         if not (isinstance(kind, type) and getattr(kind, "_flag", None) == flag):
             raise UsageError(f"--{flag} {name} is not a subclass of train_procgen.{flag.title()}")
@@ -95,8 +107,8 @@ class UserCode:
 
     @property
     def parts(self) -> list[Any]:
-        """The classes of the user's own algorithm and add-ons."""
-        return [self.part(f, name) for f in ("algorithm", "addon") for name in self.names(f)]
+        """The classes of the user's own algorithm, add-ons and optimizer."""
+        return [self.part(f, name) for f in _CLASS_FLAGS for name in self.names(f)]
 
     @property
     def trunk(self) -> Function | None:

@@ -71,6 +71,7 @@ def _settings_to_4(settings: State, *, is_custom: bool) -> None:
         envs = parent.pop(f"{prefix}num_envs") * parent.pop(f"{prefix}learners")
         parent[f"{prefix}num_envs over all learners"] = envs
         parent[f"{prefix}training_mode"] |= ":" not in parent[f"{prefix}network"]
+        parent |= {f"{prefix}weight_decay": 0.0, f"{prefix}scale_rewards": True}
         prefix += "first run's "
 
 

@@ -90,9 +90,11 @@ def find_start(
         checkpoint.network.require_spaces(spaces, path)
         return Start(spec, method, spaces, checkpoint.network, record, path, checkpoint, done)
     if parent:
-        checkpoint = _fitted(*parent, spec, spaces, method.algorithm.value_network)
+        checkpoint = _fitted(*parent, spec, spaces, method)
         return Start(spec, method, spaces, checkpoint.network, record, parent[0], checkpoint)
-    network = NetworkSpec.of(spec.config, spaces, method.algorithm.value_network)
+    network = NetworkSpec.of(
+        spec.config, spaces, method.algorithm.value_network, method.value_support
+    )
     return Start(spec, method, spaces, network, record)
 
 
@@ -163,12 +165,12 @@ def _read_weights(load_path: Any) -> Found | None:
 
 
 def _fitted(
-    path: Path, checkpoint: Checkpoint, spec: RunSpec, spaces: Spaces, value_network: str
+    path: Path, checkpoint: Checkpoint, spec: RunSpec, spaces: Spaces, method: Method
 ) -> Checkpoint:
     """Refuse weights that do not fit the run, and say where the run's value head gets its input."""
     checkpoint.network.require_spaces(spaces, path)
     checkpoint, config = with_trunk(path, checkpoint, spec.code), spec.config
-    network = checkpoint.network
+    network, value_network = checkpoint.network, method.algorithm.value_network
     for flag, asked, found in (
         ("network", CUSTOM if code_in(config.network) else config.network, network.trunk),
         ("depths", config.channels, network.depths),
@@ -177,6 +179,11 @@ def _fitted(
     ):
         if asked != found:
             raise UsageError(f"--{flag} {asked} does not fit {path}, whose network has {found}")
+    if network.value_support != method.value_support:
+        raise UsageError(
+            f"the value head of {path} has another value_support than --algorithm "
+            f"{config.algorithm}: use the algorithm and the options that it was trained with"
+        )
     if network.value_network == "separate":
         if value_network == "detached":
             raise UsageError(f"{path} has a separate value network, where this algorithm has none")

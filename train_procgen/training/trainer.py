@@ -11,6 +11,7 @@ import numpy as np
 from train_procgen.arrays import Array, Batch, Metrics, State
 from train_procgen.core.batch import in_32_bits
 from train_procgen.core.device_frames import FrameStore, LazyBatch
+from train_procgen.core.learner import MAIN_LEARNER
 from train_procgen.core.runner import Runner, Sampler
 from train_procgen.core.worker import Worker
 from train_procgen.envs.factory import make_env
@@ -145,7 +146,11 @@ class Trainer:
             rollout["rewards"] = rewards
         rollout |= self._algorithm.advantages(rollout)
         metrics: Metrics = {}
+        learner = self.agent.learners[MAIN_LEARNER]
+        learner.gradient_norm_sum, steps_before = 0.0, learner.steps
         _add_columns(metrics, self._algorithm.update(rollout), self._algorithm)
+        if steps := learner.steps - steps_before:
+            metrics.setdefault("misc/grad_norm", learner.gradient_norm_sum / steps)
         for addon in self.agent.addons:
             _add_columns(metrics, addon.after_update(rollout), addon)
         self._worker.network.normalizer.pool(self._worker.gather)
