@@ -22,9 +22,8 @@ def stepped(spec, steps, lr, path="direct", **config):
     gradients = [{n: rng.normal(size=w.shape) for n, w in first.items()} for _ in range(steps)]
     for gradient in gradients:
         flat = np.concatenate([part.ravel() for part in gradient.values()], dtype="f4")
-        assert agent.algorithm.learner.optimizer.apply(flat, lr) == pytest.approx(
-            np.linalg.norm(flat), rel=1e-5
-        )
+        norm = float(agent.algorithm.learner.optimizer.apply(flat, lr))
+        assert norm == pytest.approx(np.linalg.norm(flat), rel=1e-5)
     return first, gradients, agent.worker.network.get_weights()
 
 
