@@ -55,7 +55,7 @@ def write_run(
         for levels, value in zip(("train", "test"), pair, strict=True)
     ]
     if results:
-        store_evaluations(folder, record, results, {"seed": 0})
+        store_evaluations(folder, record, results, {"seed": 0}, "default")
     return folder
 
 

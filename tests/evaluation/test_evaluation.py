@@ -230,7 +230,7 @@ def test_evaluate(tmp_path):
     assert shown.stderr == "" and shown.stdout.count("[b] at update 4: starpilot, easy") == 1
     report, episodes = json.loads((tmp_path / "out.json").read_text()), rows(tmp_path / "out.csv")
     assert [entry["levels"] for entry in report["results"]] == ["train", "test"] * 3
-    assert episodes[0]["run"] == "./=a" and len(episodes) == 42
+    assert episodes[0]["run"] == "'=a" and len(episodes) == 42
     train, test = report["results"][:2]
     for entry, played in ((train, episodes[:7]), (test, episodes[7:14])):
         assert entry["mean_return"] == pytest.approx(np.mean([float(e["return"]) for e in played]))

@@ -156,7 +156,7 @@ def test_checkpoints_that_are_scored_are_not_evaluated_again(tmp_path):
     for path in paths:
         path.touch()
     scored = [{"update": 2, "levels": "train", "mean_return": 1}]
-    store_evaluations(run.folder, read_record(run.folder), scored, run.evaluation)
+    store_evaluations(run.folder, read_record(run.folder), scored, run.evaluation, "default")
     evaluate = local.commands_of(check_run(run, None))[1]
     assert [word for word in evaluate if not word.startswith("--")] == ["evaluate", str(paths[0])]
 

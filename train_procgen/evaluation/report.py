@@ -49,7 +49,7 @@ def evaluate(
         pairs.append((target, sets))
         if config.store and target.record and world.is_root:
             run_folder, results = target.path.parent.parent, _results(target, sets)
-            store_evaluations(run_folder, target.record, results, evaluator.method())
+            store_evaluations(run_folder, target.record, results, evaluator.method(), config.name)
     if not world.is_root:
         return {}
     report = {

@@ -11,6 +11,8 @@ from train_procgen.settings.training import ADDON, DROP_RATE, EPISODES, SEED
 from train_procgen.settings.user_code import ChoiceOrFunction
 
 STEP_CAP = 10_000
+DEFAULT_NAME = "default"  # of a stored evaluation
+EVALUATION_NAME = Pattern(r"[\w.+-]{1,50}", "NAME", "up to 50 letters, digits and _ . + -")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,17 @@ class EvaluateConfig(Options):
     csv: str | None = option(None, Location(), "write a row per episode to this file")
     store: bool = option(
         False, Switch(), "save the scores in each run folder, where graph finds them"
+    )
+    name: str = option(
+        DEFAULT_NAME,
+        EVALUATION_NAME,
+        "with --store, the name by which graph --evaluation finds them",
+    )
+    replace: bool = option(
+        False, Switch(), "with --store, replace scores of that name that have another protocol"
+    )
+    levels: tuple[int, ...] | None = option(
+        None, Listed(LEVEL), "play only these levels, and share the episodes among them"
     )
     trajectories: str | None = option(
         None, Location(), "write each episode's steps to a file in this new or empty folder"

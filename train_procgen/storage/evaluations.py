@@ -1,4 +1,8 @@
-"""The scores that `evaluate` writes: to a run's evaluations.json, or to a report of its own."""
+"""The scores that `evaluate` writes: to a run's evaluations.json, or to a report of its own.
+
+A stored entry has the "name" of its evaluation and the "protocol" by which it was measured. All of
+a run's entries of one name have one protocol.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,53 +12,78 @@ from typing import Any
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.storage.files import read_at_most
+from train_procgen.storage.migrations import FORMAT_VERSION, migrate_evaluations
 from train_procgen.storage.outputs import write_json
 from train_procgen.storage.record import RunRecord
 
 FILE_NAME = "evaluations.json"
 Entry = dict[str, Any]
-# Scores are comparable only if they agree in these.
-PROTOCOL = ("episodes", "seed", "deterministic", "max_steps", "addons", "addon_options")
+# Scores are comparable only if they agree in these. "game_options" are those that the evaluation
+# changed from the run's own, such as another mode or other levels.
+PROTOCOL = (
+    *("episodes", "seed", "deterministic", "max_steps"),
+    *("addons", "addon_options", "game_options"),
+)
 _MEGABYTES = 100
+
+
+def protocol_of(values: Mapping[str, Any]) -> Entry:
+    """The protocol of an entry, or of an evaluation's options. Whatever is unused is left out."""
+    used = {n: values[n] for n in PROTOCOL if values.get(n) or (n == "seed" and n in values)}
+    protocol: Entry = json.loads(json.dumps(used))
+    return protocol
 
 
 def read_evaluations(folder: Path, record: RunRecord) -> list[Entry]:
     """The entries, by update. Those of another run, or of updates since redone, are left out."""
-    if not (path := folder / FILE_NAME).exists():
-        return []
-    stored = _read(path, "results")
-    try:
-        return [
-            entry | {"mean_return": float(entry["mean_return"]), "levels": str(entry["levels"])}
-            for entry in stored["results"]
-            if _is_current({"run_id": stored["run_id"], **entry}, record)
-        ]
-    except (LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: evaluate did not write it ({error!r})") from None
+    return _read_stored(folder, record)[0]
+
+
+def require_same_protocol(folder: Path, record: RunRecord, name: str, protocol: Entry) -> None:
+    """Refuse to store scores under a name that already has scores of another protocol."""
+    for entry in read_evaluations(folder, record):
+        if entry["name"] == name and (stored := entry["protocol"]) != protocol:
+            names = [n for n in PROTOCOL if stored.get(n) != protocol.get(n)]
+            changes = ", ".join(f"{n} {stored.get(n)} (now {protocol.get(n)})" for n in names)
+            raise UsageError(
+                f"{folder} already has the evaluation {name!r}, with {changes}. Store this one "
+                "under another --name, or pass --replace"
+            )
 
 
 def store_evaluations(
-    folder: Path, record: RunRecord, results: Sequence[Entry], method: Mapping[str, Any]
+    folder: Path, record: RunRecord, results: Sequence[Entry], method: Mapping[str, Any], name: str
 ) -> None:
-    """Add `results`. They replace those that the folder has of the same updates."""
-    new = [{**entry, **method, "launches": len(record.launches)} for entry in results]
-    updates = {entry["update"] for entry in new}
-    kept = [entry for entry in read_evaluations(folder, record) if entry["update"] not in updates]
+    """Add `results` under `name`.
+
+    The scores that they displace stay in the file, under "replaced". Those are the name's scores
+    of the same updates, and all of its scores that have another protocol.
+    """
+    new = [{**each, **method, "name": name, "launches": len(record.launches)} for each in results]
+    new = [entry | {"protocol": protocol_of(entry)} for entry in new]
+    kept, (current, replaced) = list[Entry](), _read_stored(folder, record)
+    for entry in current:
+        is_displaced = entry["name"] == name and any(
+            entry["update"] == each["update"] or entry["protocol"] != each["protocol"]
+            for each in new
+        )
+        (replaced if is_displaced else kept).append(entry)
     entries = sorted(kept + new, key=lambda entry: entry["update"])
-    write_json(folder / FILE_NAME, {"run_id": record.run_id, "results": entries})
+    content = {"format_version": FORMAT_VERSION, "run_id": record.run_id, "results": entries}
+    write_json(folder / FILE_NAME, content | {"replaced": replaced})
 
 
 def read_report(path: Path) -> dict[Path, list[Entry]]:
     """The entries of a file that `evaluate --json` wrote, by their run folders."""
     report, by_run = _read(path, "results", "method"), dict[Path, list[Entry]]()
     try:
-        for entry in report["results"]:
+        for result in report["results"]:
+            if "dropout" in result:
+                raise ValueError("it is the dropout command's")
+            entry = _checked(report["method"] | result)
+            entry |= {"launches": int(entry["launches"])} if "launches" in entry else {}
             folder = Path(entry["checkpoint"]).parent.parent
-            checked = {"update": int(entry["update"]), "mean_return": float(entry["mean_return"])}
-            checked |= {"launches": int(entry["launches"])} if "launches" in entry else {}
-            if entry["levels"] == "chosen" or "dropout" in entry:
-                raise ValueError("its levels or its dropout are not the run's own")
-            by_run.setdefault(folder, []).append(entry | checked | report["method"])
+            by_run.setdefault(folder, []).append(entry | {"protocol": protocol_of(entry)})
     except (LookupError, TypeError, ValueError) as error:
         raise UsageError(f"cannot use {path} as scores of run folders: {error}") from None
     return by_run
@@ -66,8 +95,13 @@ def provenance(record: RunRecord | None) -> Entry:
 
 
 def require_own_score(entry: Entry, record: RunRecord) -> None:
-    """Refuse a report's entry unless it is of the run now in the folder, on that run's game."""
-    names = [name for name in EnvConfig.names() if name not in ("num_levels", "start_level")]
+    """Refuse a report's entry unless it is of the run now in the folder, and states its changes."""
+    stated = entry["protocol"].get("game_options", {})
+    is_chosen = entry["levels"] == "chosen"
+    names = set(EnvConfig.names()) - {
+        *stated,
+        *(() if is_chosen else ("num_levels", "start_level")),
+    }
     recorded = {name: value for name, value in record.spec.settings.items() if name in names}
     if changed := [name for name, value in recorded.items() if entry.get(name, value) != value]:
         raise UsageError(f"it was evaluated with another {', '.join(changed)} than it trained with")
@@ -76,6 +110,28 @@ def require_own_score(entry: Entry, record: RunRecord) -> None:
             f"its update {entry['update']} was evaluated before the run was replaced or that "
             "update was trained again: evaluate it anew"
         )
+
+
+def _read_stored(folder: Path, record: RunRecord) -> tuple[list[Entry], list[Entry]]:
+    """The entries that count, and those that are only kept."""
+    if not (path := folder / FILE_NAME).exists():
+        return [], []
+    stored, current = _read(path, "results"), list[Entry]()
+    try:
+        migrate_evaluations(stored)
+        others = list(stored["replaced"])
+        for entry in stored["results"]:
+            entry = {"run_id": stored["run_id"], **_checked(entry), "name": str(entry["name"])}
+            is_current = _is_current(entry, record)
+            (current if is_current else others).append(entry | {"protocol": protocol_of(entry)})
+    except (LookupError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: evaluate did not write it ({error!r})") from None
+    return current, others
+
+
+def _checked(entry: Entry) -> Entry:
+    numbers = {"update": int(entry["update"]), "mean_return": float(entry["mean_return"])}
+    return entry | numbers | {"levels": str(entry["levels"])}
 
 
 def _is_current(entry: Entry, record: RunRecord) -> bool:

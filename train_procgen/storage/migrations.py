@@ -1,10 +1,11 @@
-"""Brings older checkpoints and config.json files up to the present format, in memory.
+"""Brings older checkpoints and the JSON files of run folders up to the present format, in memory.
 
 No other module knows of the older formats.
 
 1  lacks some settings and some fields of the network, whose defaults are what it meant
 2  stored each rank's state under other names. Like 1, it has no history of the training levels
-3  described a launch in English notes, and called a Keras trunk with training=False by default
+3  described a launch in English notes, and called a Keras trunk with training=False by default.
+   Its evaluations had no names
 """
 
 from typing import Any
@@ -48,6 +49,15 @@ def migrate_record(content: State) -> None:
         content["defaults"] = _DEFAULTS_IN_3.get(settings.get("algorithm"), {})
         for launch in content["launches"]:
             _launch_to_4(launch, settings)
+
+
+def migrate_evaluations(content: State) -> None:
+    """Migrate the content of evaluations.json in place. Before format 4, it had no version."""
+    content.setdefault("format_version", 3)
+    if _take_version(content) < 4:
+        content["replaced"] = []
+        for entry in content["results"]:
+            entry["name"] = "default"
 
 
 def _take_version(content: State) -> int:

@@ -84,7 +84,6 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run the path =name as a formula, but not the same path as ./=name."""
-    if isinstance(value, Path | str) and str(value).lstrip().startswith(tuple("=+-@")):
-        return f"./{value}"
-    return value
+    """A spreadsheet would run the text =name as a formula, but not after an apostrophe."""
+    is_formula = isinstance(value, Path | str) and str(value).lstrip().startswith(tuple("=+-@"))
+    return f"'{value}" if is_formula else value
