@@ -64,11 +64,18 @@ def _show_evaluation(report: Entry) -> None:
         rows = []
         for entry in entries:
             name = f"{entry['levels']}: {EnvConfig.pick(entry).levels_in_words}"
-            rows.append([name, *_score_cells(entry)])
-            rows += [[f"  {g}", *_score_cells(s)] for g, s in entry.get("by_game", {}).items()]
+            rows.append(["chosen" if "by_level" in entry else name, *_score_cells(entry)])
+            parts = entry.get("by_game", {}) | entry.get("by_level", {})
+            if entry.get("overlap") and entry["new_layouts"]:
+                parts |= {"new layouts": entry["new_layouts"]}
+            rows += [[f"  {part}", *_score_cells(score)] for part, score in parts.items()]
         if gap["gap"] is not None:
             rows.append(["gap", "", _number(gap["gap"]), _interval(gap)])
+            if entries[-1].get("overlap") and (new := gap["new_layouts"]):
+                rows.append(["  new layouts", "", _number(new["gap"]), _interval(new)])
         show_table(header, rows, text_columns=1)
+        if (overlap := entries[-1].get("overlap")) is not None:
+            say(f"{overlap:.1%} of the test episodes repeat the layout of a training level")
         _warn_of_capped(entries)
         say("" if gap["gap"] is not None else f"no gap: {gap['reason']}\n")
     for (runs, update), group in groupby(report["summaries"], lambda s: (s["runs"], s["update"])):

@@ -38,8 +38,9 @@ from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.training import STAT_NAMES, ComputeConfig, LossConfig, UpdateConfig
 from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
-from train_procgen.storage.lookup import find_checkpoints, open_checkpoint
+from train_procgen.storage.lookup import Found, find_checkpoints, open_checkpoint
 from train_procgen.storage.outputs import belongs_to_a_run
+from train_procgen.storage.record import vouched_settings
 from train_procgen.storage.weights import (
     ASSUMED_NETWORK,
     checkpoint_of,
@@ -53,8 +54,10 @@ from train_procgen.training.start import settings_of_weights
 log = logging.getLogger(__name__)
 _LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer", "optimizer"]
 _OPTIONS = [*LossConfig.names(), *NetworkConfig.names(), *_LOAD_OPTIONS]
+_LOAD_OPTIONS.append("accept_code_change")
 _OPTIONS.remove("normalize_obs")  # only a run updates those statistics
 _OF_THE_WEIGHTS = (*EnvConfig.names(), "algorithm", "addon", "part_options", "evaluation_addons")
+_OF_THE_WEIGHTS += ("network", "code")
 
 
 class ForwardOutputs(NamedTuple):
@@ -245,7 +248,7 @@ class Model:
     @public()
     def load(self, load_path: PathLike) -> None:
         """Take the weights, and the optimizer's state if stored, from a run or a checkpoint."""
-        self._restore(_read_on_root(self._worker.group.world, "load_path", load_path), load_path)
+        self._restore(_read_on_root(self._worker.group.world, "load_path", load_path)[1], load_path)
 
     @property
     def _learners(self) -> Mapping[str, Learner]:
@@ -335,8 +338,13 @@ def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> M
     """
     group = WorkerGroup(Ranks.alone() if comm is None else join_job(comm))
     code = UserCode(options)
-    checkpoint = with_trunk(path, _read_on_root(group.world, "path", path), code)
+    found, checkpoint = _read_on_root(group.world, "path", path)
+    checkpoint = with_trunk(path, checkpoint, code)
     network, loss = checkpoint.network, LossConfig.pick(checkpoint.settings)
+    if not options.get("accept_code_change"):
+        code.require_unchanged(
+            path, group.world.from_root(lambda: vouched_settings(found, checkpoint))
+        )
     if is_network_assumed(checkpoint):
         log.warning(ASSUMED_NETWORK)
     if network.trunk != CUSTOM and code.names("network"):
@@ -374,7 +382,9 @@ def model_of(run: Run, *, has_trained: bool = True) -> Model:
 
 
 def _loss_of(spec: RunSpec) -> dict[str, Any]:
-    return LossConfig.pick(spec.settings).as_dict()
+    """What a model records until it loads weights: its loss, and the code of its network."""
+    code = {name: spec.settings[name] for name in ("network", "code")}
+    return LossConfig.pick(spec.settings).as_dict() | code
 
 
 def _was_written_by_a_run(path: Path) -> bool:
@@ -386,8 +396,12 @@ def _was_written_by_a_run(path: Path) -> bool:
     return checkpoint.update is not None and not checkpoint.from_baselines
 
 
-def _read_on_root(world: Ranks, argument: str, path: PathLike) -> Checkpoint:
+def _read_on_root(world: Ranks, argument: str, path: PathLike) -> Found:
     require_path(argument, path)
-    return world.from_root(
-        lambda: replace(next(find_checkpoints(Path(path), "latest"))[1], progress=None)
-    )
+
+    def read() -> Found:
+        file, checkpoint = next(find_checkpoints(Path(path), "latest"))
+        kept = {n: v for n, v in (checkpoint.progress or {}).items() if n != "ranks"}
+        return file, replace(checkpoint, progress=kept or None)
+
+    return world.from_root(read)

@@ -35,6 +35,7 @@ class Episode:
     length: int = 0
     won: bool | None = False  # None if the game does not say
     capped: bool = False  # whether it was cut off before its end
+    repeats_layout: bool | None = None  # whether a training level has its layout, if that is known
     trajectory: Any = None  # if it was recorded: its arrays, or the name of their file
 
 

@@ -19,11 +19,12 @@ from train_procgen.networks.spec import CUSTOM
 from train_procgen.runtime.host import refuse_absent_gpu
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.workers import WorkerGroup
+from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import AgentConfig
 from train_procgen.settings.options import convert
 from train_procgen.settings.resolve import part_fields
 from train_procgen.settings.training import ComputeConfig, TrainConfig
-from train_procgen.settings.user_code import UserCode
+from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.lookup import open_checkpoint
 from train_procgen.storage.record import package_versions
@@ -49,18 +50,25 @@ class Evaluator:
         self._hardware = TrainConfig(**ComputeConfig.pick(given).as_dict())
         self._code = UserCode(given)
         self._policy: Policy | None = None
+        self._game_options: dict[str, Any] = {}
 
     def open(
         self,
         sources: Sequence[Source],
         outputs: Mapping[str, str | None],
         levels: Mapping[str, int] | None = None,
+        only: tuple[int, ...] = (),
     ) -> list[Target]:
         """Find what to play, and refuse bad input. The arguments are those of `open_targets`."""
         self.world.from_root(
             lambda: refuse_absent_gpu(self._hardware.device, self._hardware.precision)
         )
-        return self.world.from_root(lambda: open_targets(sources, self.given, outputs, levels))
+        found = self.world.from_root(
+            lambda: open_targets(sources, self.given, outputs, levels, only)
+        )
+        if not all(target.plays_its_own_game for target in found):
+            self._game_options = game_options_in({**self.given, "levels": only})
+        return found
 
     def each(self, targets: Sequence[Target]) -> Iterator[tuple[Target, Policy]]:
         """Load the targets in turn. One that training has pruned meanwhile is left out.
@@ -97,10 +105,18 @@ class Evaluator:
                 if name in self.given
             },
             "max_steps": self.config.max_steps,
+            "game_options": self._game_options,
+            "accepted_code": self._code.digests() if self.config.accept_code_change else None,
             "precision": self._policy and self._policy.compute.precision,
             "kernel": self._policy and self._policy.compute.kernel,
             "versions": package_versions(),
         }
+
+
+def game_options_in(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that change a run's game or levels. Naming its own code again changes neither."""
+    options = {n: given[n] for n in EnvConfig.names() if n in given and not code_in(given[n])}
+    return options | ({"levels": given["levels"]} if given.get("levels") else {})
 
 
 def _read(target: Target) -> Checkpoint | None:

@@ -14,13 +14,22 @@ from train_procgen.settings.level_history import (
     why_none_is_unseen,
 )
 
+_VALIDATION_LEVELS = 10_000
+
 
 @dataclass(frozen=True)
 class LevelSet:
-    """`name` is "train", "test" (unseen), "other" (not known to be unseen), "all" or "chosen"."""
+    """Levels to play: those of `env`, or `only` a few of them.
+
+    `name` is "train", "test" (outside the training levels), "other" (not known to be outside
+    them), "all" or "chosen".
+    """
 
     name: str
     env: EnvConfig
+    only: tuple[int, ...] = ()
+    reserved: range = range(0)  # the end of the range, which is left to validation
+    stream: str = "episodes"  # names the random numbers that choose the levels and the actions
 
 
 @dataclass(frozen=True)
@@ -46,11 +55,25 @@ def level_sets(trained_on: EnvConfig, history: History) -> list[LevelSet]:
     if env.distribution_mode == "exploration":
         return [LevelSet("train", env)]
     if len(env.levels) == LEVEL_LIMIT:
-        return [LevelSet("all", env)]
+        return [_with_reserve("all", env)]
     unseen = largest_range_outside([env.levels, *seen_ranges(history, env)])
     others = unseen or largest_range_outside([env.levels])
     name = "other" if why_none_is_unseen(history, env) else "test"
-    return [LevelSet("train", env), LevelSet(name, env.on_levels(others.start, len(others)))]
+    return [LevelSet("train", env), _with_reserve(name, env.on_levels(others.start, len(others)))]
+
+
+def validation_sets(trained_on: EnvConfig, history: History) -> list[LevelSet]:
+    """The sets on which training chooses its best checkpoint.
+
+    No test plays their held-out levels or uses their random numbers, so a test of that checkpoint
+    is not biased by the choice.
+    """
+    sets = []
+    for levels in level_sets(trained_on, history):
+        own = levels.reserved
+        env = levels.env.on_levels(own.start, len(own)) if own else levels.env
+        sets.append(LevelSet(levels.name, env, stream="validation"))
+    return sets
 
 
 def plan_episodes(levels: LevelSet, count: int, seed: int) -> list[Task]:
@@ -58,15 +81,22 @@ def plan_episodes(levels: LevelSet, count: int, seed: int) -> list[Task]:
 
     Several games take turns, and each covers the levels on its own.
     """
-    env, seeds = levels.env, levels.env.levels
-    rng = random_stream(seed, "episodes", seeds.start, len(seeds))
+    env, seeds = levels.env, levels.only or levels.env.levels
+    rng = random_stream(seed, levels.stream, seeds[0], len(seeds))
     orders = []
     for turn in range(len(env.games)):
         rounds, rest = divmod(len(range(turn, count, len(env.games))), len(seeds))
         extra = rng.choice(len(seeds), rest, replace=False)
         orders.append(iter([*np.arange(rounds * len(seeds)) % len(seeds), *extra]))
-    turns = np.arange(count) % len(env.games)
-    return [
-        Task(env, env.games[turn], seeds[next(orders[turn])], int(rng.integers(2**63)), index)
-        for index, turn in enumerate(turns)
-    ]
+    tasks = []
+    for index in range(count):
+        turn = index % len(env.games)
+        level = seeds[next(orders[turn])]
+        level -= len(levels.reserved) if level in levels.reserved else 0
+        tasks.append(Task(env, env.games[turn], level, int(rng.integers(2**63)), index))
+    return tasks
+
+
+def _with_reserve(name: str, env: EnvConfig) -> LevelSet:
+    count = min(_VALIDATION_LEVELS, len(env.levels) // 2)
+    return LevelSet(name, env, reserved=range(env.levels.stop - count, env.levels.stop))

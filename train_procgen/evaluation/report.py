@@ -2,24 +2,38 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from train_procgen.errors import UsageError
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import Episode
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import plan_episodes
-from train_procgen.evaluation.scores import difference, estimate, returns_of, score
+from train_procgen.evaluation.scores import (
+    difference,
+    estimate,
+    mark_repeated_layouts,
+    returns_of,
+    score,
+)
 from train_procgen.evaluation.targets import Source, Target
 from train_procgen.evaluation.trajectories import RecordingActor
-from train_procgen.settings.evaluation import EvaluateConfig
+from train_procgen.settings.evaluation import DEFAULT_NAME, EvaluateConfig
 from train_procgen.settings.identity import as_seeds, identity
-from train_procgen.storage.evaluations import provenance, store_evaluations
+from train_procgen.storage.evaluations import (
+    protocol_of,
+    provenance,
+    read_evaluations,
+    require_same_protocol,
+    store_evaluations,
+)
 from train_procgen.storage.outputs import require_empty, write_csv, write_json
 
 Entry = dict[str, Any]
 Played = tuple[Target, list[list[Episode]]]  # the episodes of each of its ranges of levels
+Scored = tuple[Target, list[Entry]]  # and the result of each
 
 
 def evaluate(
@@ -37,7 +51,12 @@ def evaluate(
     folder = Path(config.trajectories) if config.trajectories else None
     if folder:
         world.from_root(lambda: require_empty("trajectories", str(folder)))
-    targets, pairs = evaluator.open(sources, {"json": config.json, "csv": config.csv}), []
+    only = tuple(dict.fromkeys(config.levels or ()))
+    _refuse_contradictions(evaluator.given)
+    targets = evaluator.open(sources, {"json": config.json, "csv": config.csv}, only=only)
+    if config.store:
+        world.from_root(lambda: _require_room(targets, evaluator, config))
+    pairs, results = list[Played](), list[list[Entry]]()
     for number, (target, policy) in enumerate(evaluator.each(targets)):
         how, sets = (policy, evaluator.config, evaluator.addons(target)), []
         for levels in target.level_sets:
@@ -46,16 +65,19 @@ def evaluate(
                 actor = RecordingActor(*how, folder, f"{number}-{levels.name}")
             tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
             sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, actor))
-        pairs.append((target, sets))
-        if config.store and target.record and world.is_root:
-            run_folder, results = target.path.parent.parent, _results(target, sets)
-            store_evaluations(run_folder, target.record, results, evaluator.method(), config.name)
+        if world.is_root:
+            pairs.append((target, sets))
+            results.append(_results(target, sets))
+            if config.store and target.record:
+                run_folder, method = target.path.parent.parent, evaluator.method()
+                store_evaluations(run_folder, target.record, results[-1], method, config.name)
     if not world.is_root:
         return {}
+    scored = [(target, entries) for (target, _), entries in zip(pairs, results, strict=True)]
     report = {
-        "results": [e | provenance(t.record) for t, sets in pairs for e in _results(t, sets)],
+        "results": [entry | provenance(t.record) for t, entries in scored for entry in entries],
         "gaps": [_gap(*pair) for pair in pairs],
-        "summaries": _summaries(pairs, same_update=evaluator.config.checkpoint != "best"),
+        "summaries": _summaries(scored, same_update=evaluator.config.checkpoint != "best"),
         "method": evaluator.method(),
     }
     rows = [row for pair in pairs for row in _episode_rows(*pair)]
@@ -70,6 +92,41 @@ def evaluate(
     return report | {"episodes": rows}
 
 
+def _refuse_contradictions(given: Mapping[str, Any]) -> None:
+    if given.get("levels") and given.keys() & {"start_level", "num_levels"}:
+        raise UsageError(
+            "--levels and a range of levels both choose what to play: give one of them"
+        )
+    for name in (
+        name for name in ("name", "replace") if given.get(name) and not given.get("store")
+    ):
+        raise UsageError(f"--{name} is for stored scores, so it needs --store")
+
+
+def _require_room(targets: Sequence[Target], evaluator: Evaluator, config: EvaluateConfig) -> None:
+    """Refuse now, before any episode is played, scores that could not be stored."""
+    protocol = protocol_of(evaluator.method() | {"episodes": config.episodes})
+    for target in targets:
+        own_addons = set(target.settings.get("evaluation_addons") or ())
+        options = (target.settings.get("part_options") or {}).items()
+        is_own_task = (
+            target.plays_its_own_game
+            and set(protocol.get("addons", ())) == own_addons
+            and protocol.get("addon_options", {}).items() <= options
+        )
+        if config.name == DEFAULT_NAME and not is_own_task:
+            raise UsageError(
+                f"the flags change the game, levels or wrappers that {target.run} was trained on, "
+                "so --store needs a --name for these scores"
+            )
+        assert target.record is not None
+        folder = target.path.parent.parent
+        if config.replace:
+            read_evaluations(folder, target.record)
+        else:
+            require_same_protocol(folder, target.record, config.name, protocol)
+
+
 def _results(target: Target, sets: list[list[Episode]]) -> list[Entry]:
     entries = []
     for levels, episodes in zip(target.level_sets, sets, strict=True):
@@ -79,54 +136,64 @@ def _results(target: Target, sets: list[list[Episode]]) -> list[Entry]:
                 game: vars(score([e for e in episodes if e.game == game], levels.env))
                 for game in games
             }
+        if levels.only:
+            entry["by_level"] = {
+                str(level): vars(score([e for e in episodes if e.level == level], levels.env))
+                for level in dict.fromkeys(episode.level for episode in episodes)
+            }
+        if levels.name == "test" or entry.get("held_out"):
+            mark_repeated_layouts(episodes, levels.env, target.trained_on)
+            new = _on_new_layouts(episodes)
+            entry["overlap"] = None if new is None else 1 - len(new) / len(episodes)
+            entry["new_layouts"] = vars(score(new, levels.env)) if new else None
         entries.append(entry)
     return entries
 
 
+def _on_new_layouts(episodes: Sequence[Episode]) -> list[Episode] | None:
+    is_known = all(episode.repeats_layout is not None for episode in episodes)
+    return [episode for episode in episodes if not episode.repeats_layout] if is_known else None
+
+
 def _gap(target: Target, sets: list[list[Episode]]) -> Entry:
-    """The mean return on training levels minus that on unseen ones, or why there is no gap."""
+    """The mean return on training levels minus that on test levels, or why there is no gap."""
     entry = {"run": target.run, "update": target.update}
     if target.no_gap:
         return entry | {"gap": None, "reason": target.no_gap}
-    gap, low, high = difference(*map(returns_of, sets))
-    return entry | {"gap": gap, "ci_low": low, "ci_high": high}
+
+    def gap_to(episodes: Sequence[Episode]) -> Entry:
+        gap, low, high = difference(returns_of(sets[0]), returns_of(episodes))
+        return {"gap": gap, "ci_low": low, "ci_high": high}
+
+    new = _on_new_layouts(sets[1])
+    return entry | gap_to(sets[1]) | {"new_layouts": gap_to(new) if new else None}
 
 
-def _seed_groups(pairs: list[Played], *, same_update: bool) -> list[list[Played]]:
+def _seed_groups(scored: list[Scored], *, same_update: bool) -> list[list[Scored]]:
     """Seeds of one experiment and game, which were also played at the same point of training."""
-    groups: dict[str, list[Played]] = defaultdict(list)
-    for target, sets in pairs:
+    groups: dict[str, list[Scored]] = defaultdict(list)
+    for target, entries in scored:
         if target.settings.get("seed") is not None:
             its, config = identity(target.spec), target.spec.config
             chosen_by = [config.eval_interval, config.eval_episodes, config.best_by]
             when = target.update if same_update else [target.spec.updates, *chosen_by]
-            groups[json.dumps([its.key, its.game, when, target.no_gap])].append((target, sets))
+            groups[json.dumps([its.key, its.game, when, target.no_gap])].append((target, entries))
     return [
         as_seeds(g, lambda pair: (pair[0].run, identity(pair[0].spec))) for g in groups.values()
     ]
 
 
-def _summaries(pairs: list[Played], *, same_update: bool) -> list[Entry]:
+def _summaries(scored: list[Scored], *, same_update: bool) -> list[Entry]:
     """Average over runs that differ only in seed. The interval is over the runs' means."""
-    groups = [
-        {t.settings["seed"]: (t, [estimate(returns_of(e)).mean for e in sets]) for t, sets in seeds}
-        for seeds in _seed_groups(pairs, same_update=same_update)
-    ]
-    entries = []
-    for group in (group for group in groups if len(group) > 1):
-        members = [target for target, _ in group.values()]
-        columns = {
-            levels.name: [means[index] for _, means in group.values()]
-            for index, levels in enumerate(members[0].level_sets)
-        }
-        if not members[0].no_gap:
-            columns["gap"] = [train - test for _, (train, test) in group.values()]
-        for name, values in columns.items():
-            mean, low, high = estimate(values)
-            entries.append(
+    summaries = []
+    for group in (g for g in _seed_groups(scored, same_update=same_update) if len(g) > 1):
+        members, means = [t for t, _ in group], [_means(*pair) for pair in group]
+        for name in (name for name in means[0] if all(name in each for each in means)):
+            mean, low, high = estimate([each[name] for each in means])
+            summaries.append(
                 {
                     "runs": [member.run for member in members],
-                    "seeds": list(group),
+                    "seeds": [member.settings["seed"] for member in members],
                     "update": members[0].update if same_update else None,
                     "levels": name,
                     "mean_return": mean,
@@ -134,7 +201,16 @@ def _summaries(pairs: list[Played], *, same_update: bool) -> list[Entry]:
                     "ci_high": high,
                 }
             )
-    return entries
+    return summaries
+
+
+def _means(target: Target, entries: list[Entry]) -> dict[str, float]:
+    means = {entry["levels"]: entry["mean_return"] for entry in entries}
+    if not target.no_gap:
+        means["gap"] = means["train"] - means["test"]
+    if new := entries[-1].get("new_layouts"):
+        means["new layouts"] = new["mean_return"]
+    return means
 
 
 def _episode_rows(target: Target, sets: list[list[Episode]]) -> list[Entry]:
@@ -149,6 +225,9 @@ def _episode_rows(target: Target, sets: list[list[Episode]]) -> list[Entry]:
             "length": episode.length,
             "won": None if episode.won is None else int(episode.won),
             "capped": int(episode.capped),
+            "repeats_layout": None
+            if episode.repeats_layout is None
+            else int(episode.repeats_layout),
             **({} if episode.trajectory is None else {"trajectory": episode.trajectory}),
         }
         for levels, episodes in zip(target.level_sets, sets, strict=True)

@@ -1,15 +1,17 @@
 """Means with 95% t intervals. A figure that needs more observations than there are is None."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
+from train_procgen.envs.layouts import repeats
 from train_procgen.evaluation.episodes import Episode
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import normalised_return, scoring_mode
+from train_procgen.settings.level_history import History, has_left_its_ranges, seen_ranges
 
 
 class Estimate(NamedTuple):
@@ -70,6 +72,16 @@ def score(episodes: Sequence[Episode], env: EnvConfig) -> Score:
         normalized_return=None if None in normalised else float(np.mean(np.array(normalised))),
         capped_episodes=sum(episode.capped for episode in episodes),
     )
+
+
+def mark_repeated_layouts(episodes: Sequence[Episode], env: EnvConfig, history: History) -> None:
+    """Note in each episode whether its level has the layout of one that was trained on."""
+    for game in env.games:
+        own, single = [e for e in episodes if e.game == game], replace(env, env_name=game)
+        if not (env.use_sequential_levels or has_left_its_ranges(history, single)):
+            found = repeats(game, [e.level for e in own], single, seen_ranges(history, single))
+            for episode, is_repeat in zip(own, found or (), strict=False):
+                episode.repeats_layout = is_repeat
 
 
 def _squared_error(values: Sequence[float]) -> float:

@@ -6,7 +6,6 @@ The root does this before TensorFlow loads, so that bad input is refused at once
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,18 @@ from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import AgentConfig
 from train_procgen.settings.games import LEVEL_LIMIT
-from train_procgen.settings.level_history import History, why_none_is_unseen
+from train_procgen.settings.level_history import (
+    History,
+    has_left_its_ranges,
+    is_held_out,
+    why_none_is_unseen,
+)
 from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint
-from train_procgen.storage.evaluations import read_evaluations
 from train_procgen.storage.lookup import find_checkpoints, runs_at
 from train_procgen.storage.outputs import check_outputs
-from train_procgen.storage.record import RunRecord, read_record
+from train_procgen.storage.record import RunRecord, record_beside, vouched_settings
 from train_procgen.storage.weights import ASSUMED_NETWORK, is_network_assumed, with_trunk
 
 log = logging.getLogger(__name__)
@@ -63,7 +66,15 @@ class Target:
     def identify(self, levels: LevelSet) -> dict[str, Any]:
         """The fields that say whose result this is, and on which levels."""
         whose = {"run": self.run, "checkpoint": str(self.path), "update": self.update}
-        return whose | {"levels": levels.name, **levels.env.as_dict()}
+        entry = whose | {"levels": levels.name, **levels.env.as_dict()}
+        if levels.name == "chosen":
+            entry["held_out"] = is_held_out(self.trained_on, levels.env, levels.only)
+        return entry
+
+    @property
+    def plays_its_own_game(self) -> bool:
+        """Whether it plays the game, mode and levels that its run has."""
+        return self.level_sets[0].name != "chosen" and self.env == EnvConfig.pick(self.settings)
 
 
 def open_targets(
@@ -71,10 +82,12 @@ def open_targets(
     given: Mapping[str, Any],
     outputs: Mapping[str, str | None] | None = None,
     levels: Mapping[str, int] | None = None,
+    only: tuple[int, ...] = (),
 ) -> list[Target]:
     """Read the checkpoints, and make sure that the `outputs`, by flag, can be written.
 
     `levels` is the range to play in place of the run's, as far as the flags leave it open.
+    `only` are single levels to play instead.
     """
     code, config, targets = UserCode(given), AgentConfig.pick(given), list[Target]()
     code.require_findable()
@@ -88,7 +101,11 @@ def open_targets(
         newest_first: list[Target] = []
         for path, stored in found:
             checkpoint = with_trunk(path, stored, code)
-            target = _make_target(name, path, checkpoint, given, levels or {})
+            target = _make_target(name, path, checkpoint, given, levels or {}, only)
+            if not (config.accept_code_change or isinstance(run, Checkpoint)):
+                _require_unchanged_code(target, checkpoint, code)
+            if config.checkpoint == "best":
+                _require_own_episodes(target, checkpoint, config.seed)
             if given.get("store"):
                 _require_storable(target, checkpoint)
             has_room = len(newest_first) < _KEPT_IN_MEMORY and len(targets) < _MOST_KEPT
@@ -109,6 +126,7 @@ def _make_target(
     checkpoint: Checkpoint,
     given: Mapping[str, Any],
     levels: Mapping[str, int],
+    only: tuple[int, ...],
 ) -> Target:
     code, history = UserCode(given), checkpoint.trained_on
     code.require_named_again(path, checkpoint.settings, "env_name")
@@ -130,7 +148,10 @@ def _make_target(
     addons = make_evaluation_addons(checkpoint.settings, code, given)
     checkpoint.network.require_spaces(wrapped_spaces(env, addons), path)
     sets, no_gap = [LevelSet("chosen", env)], None
-    if levels or any(flag in given for flag in _LEVEL_FLAGS):
+    if only:
+        env = env.on_levels(min(only), max(only) - min(only) + 1)
+        sets, no_gap = [LevelSet("chosen", env, only)], "the levels were chosen"
+    elif levels or any(flag in given for flag in _LEVEL_FLAGS):
         no_gap = "one range of levels was chosen"
     elif not stored:
         no_gap = "the checkpoint does not record one range of training levels"
@@ -140,32 +161,37 @@ def _make_target(
         sets, no_gap = level_sets(env, history), why_none_is_unseen(history, env)
         if env.distribution_mode == "exploration":
             no_gap = "exploration mode has one fixed level"
+        elif has_left_its_ranges(history, env):
+            no_gap = no_gap or "sequential levels lead on to levels outside the training range"
     facts = checkpoint.update, checkpoint.network, checkpoint.settings, history
     weights_only = replace(checkpoint, optimizer=None, other_optimizers={}, progress=None)
-    return Target(run, path, *facts, env, sets, no_gap, weights_only, _record_beside(path))
+    return Target(run, path, *facts, env, sets, no_gap, weights_only, record_beside(path))
 
 
-def _record_beside(checkpoint: Path) -> RunRecord | None:
-    if checkpoint.parent.name == "checkpoints":
-        with suppress(UsageError):  # it may be baselines' folder, or the user's own
-            return read_record(checkpoint.parent.parent)
-    return None
+def _require_unchanged_code(target: Target, checkpoint: Checkpoint, code: UserCode) -> None:
+    """Only the code that plays matters: the network, the environment and evaluation's wrappers."""
+    wrapping = [*evaluation_addons({}, code)]
+    addons = [a for a in code.items("addon") if code_in(a)[0] in wrapping]
+    playing = UserCode(code.given | {"addon": addons})
+    playing.require_unchanged(target.run, vouched_settings(target.path, checkpoint))
+
+
+def _require_own_episodes(target: Target, checkpoint: Checkpoint, seed: int) -> None:
+    if (checkpoint.best or {}).get("shares_episodes_with_seed") == seed:
+        raise UsageError(
+            f"the best checkpoint of {target.run} was chosen on the episodes of --seed {seed}, so "
+            "it cannot be tested on them: pass another --seed"
+        )
 
 
 def _require_storable(target: Target, checkpoint: Checkpoint) -> None:
-    """`graph` takes stored scores for the run's own, on its own game and levels."""
     folder, record = target.path.parent.parent, target.record
     if not record or target.update is None or record.disagreements(checkpoint):
         raise UsageError(f"--store needs a checkpoint in its own run folder, not {target.path}")
     if not record.spec.knows_game:
         raise UsageError(f"--store needs a run that records its game, unlike {folder}: use --json")
-    if target.level_sets[0].name == "chosen" or target.env != EnvConfig.pick(target.settings):
-        raise UsageError(
-            "--store is for a run's own game and levels, and the flags choose others: use --json"
-        )
     if not os.access(folder, os.W_OK):
         raise UsageError(f"--store is not allowed: {folder} cannot be written")
-    read_evaluations(folder, record)
 
 
 def _training_env(checkpoint: Checkpoint, given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -7,7 +7,7 @@ from train_procgen.errors import UsageError
 from train_procgen.settings.environment import LEVEL
 from train_procgen.settings.kinds import Choice, Listed, Location, Pattern, Several, Switch, Whole
 from train_procgen.settings.options import Options, option
-from train_procgen.settings.training import ADDON, DROP_RATE, EPISODES, SEED
+from train_procgen.settings.training import ACCEPT_CODE_CHANGE, ADDON, DROP_RATE, EPISODES, SEED
 from train_procgen.settings.user_code import ChoiceOrFunction
 
 STEP_CAP = 10_000
@@ -42,6 +42,7 @@ class AgentConfig(Options):
         Listed(ADDON, repeatable=True),
         "add-ons whose environment wrappers apply; their options default to the run's",
     )
+    accept_code_change: bool = option(False, Switch(), ACCEPT_CODE_CHANGE)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -126,11 +126,13 @@ def _facts(spec: RunSpec) -> dict[Scope, Facts]:
         **_first_weights(spec),
     }
     functions = {f"{name}_schedule": origin[name] for name in SCHEDULED if name in origin}
+    code = config.code or {}
     stages = [*spec.earlier_stages, Stage(spec.global_timesteps, config.precision)]
     ends = [stage.global_timesteps // spec.global_batch * spec.global_batch for stage in stages]
     facts[Scope.COURSE] |= {
         "precision": _in_turn([stage.precision for stage in stages]),
         **functions,
+        **{f"code of {name}": digest for its in code.values() for name, digest in its.items()},
         # The budget matters only where a schedule is stretched over it.
         "schedule_steps": _in_turn(ends) if functions or config.has_linear_schedule else None,
     }

@@ -4,7 +4,7 @@ A history has one entry for each range of levels that the weights have trained o
 in the ones that it was started from. An entry of None stands for training on unknown levels.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from train_procgen.settings.environment import EnvConfig
@@ -25,12 +25,31 @@ def extended(history: History, runs: Iterable[Mapping[str, Any]]) -> History:
 
 def seen_ranges(history: History, env: EnvConfig) -> list[range]:
     """The known ranges of level seeds that were trained on in any of `env`'s games, in its mode."""
+    return [each.levels for each in _training_on(history, env)]
+
+
+def has_left_its_ranges(history: History, env: EnvConfig) -> bool:
+    """Whether training went on from its own levels to others, as sequential levels do."""
+    return any(each.use_sequential_levels for each in _training_on(history, env))
+
+
+def is_held_out(history: History, env: EnvConfig, only: Sequence[int] = ()) -> bool | None:
+    """Whether the weights trained on none of `env`'s levels, or of `only`. None if not known."""
+    played = [range(level, level + 1) for level in only] or [env.levels]
+    seen = seen_ranges(history, env)
+    if any(a.start < b.stop and b.start < a.stop for a in played for b in seen):
+        return False
+    return None if None in history or has_left_its_ranges(history, env) else True
+
+
+def _training_on(history: History, env: EnvConfig) -> list[EnvConfig]:
+    """The known entries that share a game with `env`, in its mode."""
 
     def mode(config: EnvConfig) -> str:
         return config.on_levels(0, 0).distribution_mode  # exploration mode is a level of hard mode
 
     known = [EnvConfig.pick(entry) for entry in history if entry]
-    return [its.levels for its in known if mode(its) == mode(env) and {*its.games} & {*env.games}]
+    return [its for its in known if mode(its) == mode(env) and {*its.games} & {*env.games}]
 
 
 def largest_range_outside(ranges: Iterable[range]) -> range:

@@ -63,7 +63,8 @@ def resolve(
 
     `ranks` is their number, or each one's role. `defaults` and `weights` are the settings of
     sources 1 and 3 above. `has_images` is asked about the observations if no source names a
-    network. This imports the user's algorithm and add-ons, but reads and writes no other file.
+    network. This imports the user's algorithm and add-ons, and reads the source of the user's code. It writes
+    nothing.
     """
     given = combine(layers)
     code, chosen = UserCode(given), _checked(given)
@@ -94,6 +95,7 @@ def resolve(
     fields = part_fields([code.part("algorithm", algorithm), *addons.values(), *optimizers])
     settings["part_options"] = _part_options(fields, settings, asked, is_resumed=bool(stored))
     settings["evaluation_addons"] = [name for name, kind in addons.items() if kind.wraps_evaluation]
+    settings["code"] = code.digests() or None
     spec = RunSpec(
         config=_complete(TrainConfig.pick(settings), settings, learners),
         roles=roles,
@@ -110,6 +112,8 @@ def resolve(
     if stored:
         _refuse_another_experiment(spec, stored)
         _refuse_unclear_or_smaller_budget(asked, stored, learners)
+        if not spec.config.accept_code_change:
+            code.require_unchanged("the run", stored.spec.settings)
     return spec
 
 
@@ -178,7 +182,8 @@ def _without(lower: Layer, upper: Layer) -> Settings:
 def _as_layer(spec: RunSpec) -> Settings:
     """A stored run's settings, with its batch and budget in a form that suits any ranks."""
     totals = {"global_envs": spec.global_envs, "global_timesteps": spec.global_timesteps}
-    return _over(spec.settings | {"max_hours": None}, totals)  # the time limit is per launch
+    per_launch = {"max_hours": None, "accept_code_change": False}
+    return _over(spec.settings | per_launch, totals)
 
 
 def _without_repeats(asked: Layer, first: RunSpec) -> Settings:

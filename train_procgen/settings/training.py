@@ -26,13 +26,17 @@ from train_procgen.settings.user_code import ALGORITHMS, OPTIMIZERS, ChoiceOrFun
 STAT_NAMES = ("policy_loss", "value_loss", "policy_entropy", "approxkl", "clipfrac")
 SCHEDULED = ("lr", "cliprange", "ent_coef")
 BUDGETS = ("timesteps_per_proc", "global_timesteps")
-DERIVED = ("part_options", "evaluation_addons", "origin")  # the settings that have no flag
+DERIVED = ("part_options", "evaluation_addons", "origin", "code")  # the settings that have no flag
 ADDON = ChoiceOrFunction((), "Class")
 DROP_RATE = Real(0, 1, "[)")
 SEED = Whole(0, 2**64 - 1)
 EPISODES = Whole(1, 1_000_000)
 LABEL = Pattern(
     r"(?!\s)[^\x00-\x1f\x7f\ud800-\udfff]{1,100}", "NAME", "one line of up to 100 characters"
+)
+ACCEPT_CODE_CHANGE = (
+    "go on although your code has changed since training, as the change alters no result; this "
+    "is recorded"
 )
 _SCHEDULE = Choice(("constant", "linear"))
 _REGULARIZER_COEFS = {"l2": 1e-4, "drac": 0.1}
@@ -94,6 +98,7 @@ class FolderConfig(Options):
     resume: bool = _launch_option(
         False, Switch(), "continue from the newest checkpoint in --log_dir, if there is one"
     )
+    accept_code_change: bool = _launch_option(False, Switch(), ACCEPT_CODE_CHANGE)
     save_interval: int | None = _launch_option(
         None,
         Whole(0),
@@ -326,7 +331,7 @@ class TrainConfig(
     ExperimentConfig,
     EnvConfig,
 ):
-    """All of a run's settings. The three below have no flags, as they follow from the others."""
+    """All of a run's settings. Those below have no flags, as they follow from the others."""
 
     part_options: Mapping[str, Any] | None = _launch_option(
         None, Table(), "the options of the algorithm and the add-ons"
@@ -336,6 +341,9 @@ class TrainConfig(
     )
     origin: Mapping[str, Any] | None = _launch_option(
         None, Table(), "a description of the weights of --load_path, and of learn's environment"
+    )
+    code: Mapping[str, Any] | None = _launch_option(
+        None, Table(), "the fingerprints of the user's code, by flag and name"
     )
 
     def __post_init__(self) -> None:

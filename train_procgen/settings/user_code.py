@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from train_procgen.errors import UsageError
+from train_procgen.settings.fingerprint import EVERYTHING, Fingerprint, fingerprint
 from train_procgen.settings.games import GAMES
 from train_procgen.settings.kinds import Choice, nearest
 from train_procgen.silence import quietly
@@ -85,6 +86,11 @@ class UserCode:
             if callable(item)
         }
 
+    def items(self, flag: str) -> list[Function | str]:
+        """The user's code for `flag`, each as the object or the name that was given."""
+        given = _items(self.given.get(flag))
+        return [each for item in given for each in ([item] if callable(item) else code_in(item))]
+
     def names(self, flag: str) -> list[str]:
         return code_in(self.given.get(flag))
 
@@ -114,6 +120,40 @@ class UserCode:
     def trunk(self) -> Function | None:
         """The function that makes the user's own network, if there is one."""
         return next((self.get("network", name) for name in self.names("network")), None)
+
+    def fingerprints(self) -> dict[str, dict[str, Fingerprint]]:
+        """The fingerprint of all code whose source can be read, by flag and name."""
+        found: dict[str, dict[str, Fingerprint]] = {}
+        for flag in self.given:
+            for name in self.names(flag):
+                module, _, attribute = name.partition(":")
+                target: Any = EVERYTHING if flag == "env_name" else attribute
+                if name not in self.items(flag):
+                    target = self._objects[flag, name]
+                else:
+                    make_findable(flag, name)
+                if each := fingerprint(module, target):
+                    found.setdefault(flag, {})[name] = each
+        return found
+
+    def digests(self) -> dict[str, dict[str, str]]:
+        """The fingerprints as a run stores them, in its setting "code"."""
+        found = self.fingerprints()
+        return {flag: {name: each.digest for name, each in found[flag].items()} for flag in found}
+
+    def require_unchanged(self, owner: object, stored: Mapping[str, Any]) -> None:
+        """Refuse code that differs from what the `stored` settings were trained with."""
+        before = stored.get("code") or {}
+        for flag, digests in self.digests().items():
+            for name, digest in digests.items():
+                # A run has only one network, which may have been renamed or moved since.
+                former = stored.get("network") if flag == "network" else name
+                if before.get(flag, {}).get(former, digest) != digest:
+                    raise UsageError(
+                        f"the code of {name} has changed since {owner} was trained with it. The "
+                        "run folder has a copy in code/. If the change alters no result, pass "
+                        "--accept_code_change"
+                    )
 
     def require_findable(self) -> None:
         """Refuse names whose modules cannot be found. No code is run."""

@@ -5,7 +5,7 @@ No other module knows of the older formats.
 1  lacks some settings and some fields of the network, whose defaults are what it meant
 2  stored each rank's state under other names. Like 1, it has no history of the training levels
 3  described a launch in English notes, and called a Keras trunk with training=False by default.
-   Its evaluations had no names
+   Its evaluations had no names, and its validation played the test episodes
 """
 
 from typing import Any
@@ -39,6 +39,9 @@ def migrate_checkpoint(tree: State) -> None:
         _checkpoint_to_3(tree)
     if version < 4:
         _settings_to_4(tree["settings"], is_custom=tree["network"]["trunk"] == "custom")
+        # Validation played the very episodes that evaluate plays with the run's seed.
+        if best := (tree["progress"] or {}).get("best"):
+            best["shares_episodes_with_seed"] = tree["settings"].get("seed") or 0
 
 
 def migrate_record(content: State) -> None:
@@ -47,6 +50,7 @@ def migrate_record(content: State) -> None:
         settings = content["settings"]
         _settings_to_4(settings, is_custom=":" in settings.get("network", ""))
         content["defaults"] = _DEFAULTS_IN_3.get(settings.get("algorithm"), {})
+        content |= {"finished": None, "code_changes": []}
         for launch in content["launches"]:
             _launch_to_4(launch, settings)
 

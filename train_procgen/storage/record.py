@@ -2,8 +2,10 @@
 
 import json
 import platform
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,9 @@ from train_procgen.settings.options import Scope
 from train_procgen.settings.resolve import PER_LAUNCH, StoredRun
 from train_procgen.settings.spec import RunSpec, Stage
 from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.user_code import UserCode
 from train_procgen.storage.checkpoint import Checkpoint
-from train_procgen.storage.files import read_at_most
+from train_procgen.storage.files import naming, read_at_most, write_whole
 from train_procgen.storage.migrations import FORMAT_VERSION, migrate_record
 from train_procgen.storage.outputs import write_json
 
@@ -63,11 +66,35 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class CodeChange:
+    """A change to the user's code that the user has declared harmless."""
+
+    time: str
+    name: str
+    before: str | None  # the fingerprint, or None if the run had recorded none
+    after: str
+
+
+@dataclass(frozen=True)
 class RunRecord:
     made_by: str  # "train", or "learn", whose environment and functions cannot be stored
     spec: RunSpec  # as of the latest launch
     launches: tuple[Launch, ...] = ()
     run_id: str | None = None  # its checkpoints have the same one, if it has any
+    finished: int | None = None  # the update at which its latest launch ended, if it did
+    code_changes: tuple[CodeChange, ...] = ()
+
+    def with_code(self, code: Mapping[str, Any] | None) -> "RunRecord":
+        """Take the fingerprints `code` for the run's own from now on, and record what changed."""
+        before = self.spec.config.code or {}
+        changes = [
+            CodeChange(now(), name, former, digest)
+            for flag, digests in (code or {}).items()
+            for name, digest in digests.items()
+            if (former := before.get(flag, {}).get(name)) != digest
+        ]
+        spec = replace(self.spec, config=replace(self.spec.config, code=code))
+        return replace(self, spec=spec, code_changes=(*self.code_changes, *changes))
 
     def stages(self, update: int) -> tuple[Stage, ...]:
         """The budget and precision of each launch that trained the weights of this update."""
@@ -108,8 +135,21 @@ def write_record(folder: Path, record: RunRecord) -> None:
         "defaults": record.spec.defaults,
         "roles": record.spec.roles,
         "launches": [asdict(launch) for launch in record.launches],
+        "finished": record.finished,
+        "code_changes": [asdict(change) for change in record.code_changes],
     }
     write_json(folder / RECORD_NAME, content)
+
+
+def copy_code(folder: Path, code: UserCode) -> None:
+    """Keep the source of the user's code in the run folder, to be read. Nothing imports it."""
+    for fingerprints in code.fingerprints().values():
+        for digest, files in fingerprints.values():
+            for module, path in files.items():
+                copy = folder / "code" / digest / f"{module}.py"
+                with naming(copy):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    write_whole(copy, path.read_bytes())
 
 
 def read_record(path: Path) -> RunRecord:
@@ -122,7 +162,9 @@ def read_record(path: Path) -> RunRecord:
             raise UsageError(f"{name} is not a setting{nearest(name, TrainConfig.names())}")
         spec = RunSpec.stored(content["settings"], content["roles"], defaults=content["defaults"])
         launches = tuple(_launch(**each) for each in content["launches"])
-        record = RunRecord(content["made_by"], spec, launches, content.get("run_id"))
+        changes = tuple(CodeChange(**each) for each in content["code_changes"])
+        facts = content.get("run_id"), content["finished"], changes
+        record = RunRecord(content["made_by"], spec, launches, *facts)
         latest, first, _ = record.to_resume(launches[-1].from_update)
         if not (latest.learners and first.learners):
             raise UsageError("it names no learner")
@@ -131,6 +173,25 @@ def read_record(path: Path) -> RunRecord:
     except (LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"cannot read {path}: it is not a run's ({error!r})") from None
     return replace(record, spec=latest)
+
+
+def record_beside(checkpoint: Path) -> RunRecord | None:
+    """The record of the run folder that a checkpoint file is in, if it is in one."""
+    if checkpoint.parent.name == "checkpoints":
+        with suppress(UsageError):  # it may be baselines' folder, or the user's own
+            return read_record(checkpoint.parent.parent)
+    return None
+
+
+def vouched_settings(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
+    """A checkpoint's settings, with any change of the code that its run has accepted since."""
+    record = record_beside(path)
+    is_own = record and not record.disagreements(checkpoint)
+    return checkpoint.settings | ({"code": record.spec.config.code} if record and is_own else {})
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def package_versions() -> dict[str, str]:

@@ -27,7 +27,7 @@ from train_procgen.settings.resolve import Layer, combine
 from train_procgen.settings.spec import LEARNER, RunSpec
 from train_procgen.settings.training import FolderConfig
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.record import RunRecord, write_record
+from train_procgen.storage.record import RunRecord, copy_code, write_record
 from train_procgen.storage.weights import restore
 from train_procgen.training.loop import Display, Hooks, TrainingLoop
 from train_procgen.training.memory_check import check_hosts
@@ -64,6 +64,8 @@ class Run:
     def agent(self) -> Agent:
         """All ranks ask for it together."""
         start, spec = self.start, self.start.spec
+        if start.done and not start.checkpoint:
+            raise UsageError(f"{spec.config.log_dir} is complete, but its checkpoints were deleted")
         worker = make_worker(
             spec.config, start.network, self.group, spec.code.trunk, poll=self.poll
         )
@@ -149,6 +151,7 @@ def _train(
         start.spec,
         (*(before.launches if before else ()), this_launch),
         before.run_id if before else uuid.uuid4().hex,
+        code_changes=before.with_code(start.spec.config.code).code_changes if before else (),
     )
     if stop:
         stop.start_training(start.spec.config.max_hours)
@@ -158,10 +161,13 @@ def _train(
         if not before and folder.holds_a_run():  # that run never finished an update
             folder.set_aside(copied=[folder.record_path])
         write_record(folder.path, record)
+        copy_code(folder.path, start.spec.code)
         is_exact = bool(progress) and not this_launch.inexact
         folder.rewind(start.done, is_resumed=bool(before), is_exact=is_exact)
     hooks = script.hooks if script else Hooks()
     TrainingLoop(trainer, record, run.trained_on, folder, progress, stop, hooks).run(display)
+    if folder:
+        write_record(folder.path, replace(record, finished=trainer.update))
 
 
 def _on_these_ranks(start: Start, group: WorkerGroup, script: Script | None) -> RunSpec:
@@ -198,9 +204,14 @@ def _require_agreement(spec: RunSpec, group: WorkerGroup, log_interval: int) -> 
 
 
 def _leave_complete(folder: RunFolder, record: RunRecord, start: Start) -> None:
-    """The label is the one setting whose change still matters to a complete run."""
-    if (label := start.spec.config.label) != record.spec.config.label:
-        spec = replace(record.spec, config=replace(record.spec.config, label=label))
-        write_record(folder.path, replace(record, spec=spec))
-        log.info(f"the run's label is now {label}")
+    """Only a new label and an accepted change of the code still matter to a complete run."""
+    config = replace(record.spec.config, label=start.spec.config.label)
+    updated = replace(record, spec=replace(record.spec, config=config))
+    if config.label != record.spec.config.label:
+        log.info(f"the run's label is now {config.label}")
+    if start.spec.config.accept_code_change:
+        updated = updated.with_code(start.spec.config.code)
+        copy_code(folder.path, start.spec.code)
+    if updated != record:
+        write_record(folder.path, updated)
     log.info(f"{folder.path} is complete: {start.done} updates are done")

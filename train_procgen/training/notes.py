@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime, timezone
 
 from train_procgen.core.learner import MAIN_LEARNER
+from train_procgen.methods.base import Algorithm
 from train_procgen.networks.compute import CPU, Compute, has_threaded_operations, why_not_native
 from train_procgen.settings.level_history import History, why_none_is_unseen
 from train_procgen.settings.network import CONVOLUTIONAL
@@ -14,7 +14,7 @@ from train_procgen.settings.resolve import PER_LAUNCH
 from train_procgen.settings.spec import LEARNER, TEST_WORKER, RunSpec
 from train_procgen.settings.training import SCHEDULED
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.record import Inexact, Launch, package_versions
+from train_procgen.storage.record import Inexact, Launch, now, package_versions
 from train_procgen.storage.weights import ASSUMED_NETWORK, is_network_assumed
 from train_procgen.training.start import Start
 from train_procgen.training.trainer import Trainer
@@ -45,7 +45,7 @@ def describe_launch(
     has_held_out_levels = measures_a_gap and config.num_levels and spec.knows_game
     why_seen = why_none_is_unseen(trained_on, config) if has_held_out_levels else None
     launch = Launch(
-        time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        time=now(),
         from_update=start.done,
         roles=spec.roles,
         **{name: getattr(config, name) for name in PER_LAUNCH},
@@ -57,7 +57,11 @@ def describe_launch(
     on_any_rank = [each for own in worker.group.world.exchange(trainer.inexact) for each in own]
     launch = replace(launch, inexact=(*_changes(start, launch), *dict.fromkeys(on_any_rank)))
     remarks = [*remarks_on_settings(spec), *_remarks_on_start(start, trainer, launch)]
-    warnings = [*idle_flag_warnings(spec), *_warnings(start, launch, folder)]
+    warnings = [
+        *idle_flag_warnings(spec),
+        *idle_phase_warnings(start),
+        *_warnings(start, launch, folder),
+    ]
     notes = (*remarks, *(f"warning: {warning}" for warning in warnings))
     return replace(launch, notes=notes), remarks, warnings
 
@@ -94,24 +98,37 @@ def idle_flag_warnings(spec: RunSpec) -> Iterator[str]:
         yield f"Procgen ignores --start_level {config.start_level} with unlimited levels"
 
 
-def _changes(start: Start, now: Launch) -> Iterator[Inexact]:
+def idle_phase_warnings(start: Start) -> Iterator[str]:
+    """Warn of a run that ends before its algorithm's buffer is used, as a short PPG run does."""
+    algorithm, updates = start.method.algorithm, start.spec.updates
+    if (
+        type(algorithm).extra_phase is not Algorithm.extra_phase
+        and algorithm.buffer_size >= updates
+    ):
+        yield (
+            f"--algorithm {start.spec.config.algorithm} begins its auxiliary phase after "
+            f"{algorithm.buffer_size} updates, so this run of {updates} never has one"
+        )
+
+
+def _changes(start: Start, this: Launch) -> Iterator[Inexact]:
     """What has changed since the last launch, and makes this resume inexact."""
     if not (start.record and start.checkpoint and start.done):
         return
     before, config = start.record.launches[-1], start.spec.config
-    suits_any_threads = now.kernel == "native" and not now.threaded_operations
+    suits_any_threads = this.kernel == "native" and not this.threaded_operations
     for name in _HARDWARE:
-        then, value = getattr(before, name), getattr(now, name)
+        then, value = getattr(before, name), getattr(this, name)
         if then != value and not (name == "threads" and suits_any_threads):
             yield Inexact(name, then, value)
-    if before.threaded_operations != now.threaded_operations:
-        counts = ("one", "several") if now.threaded_operations else ("several", "one")
+    if before.threaded_operations != this.threaded_operations:
+        counts = ("one", "several") if this.threaded_operations else ("several", "one")
         yield Inexact("threads per operation", *counts)
-    for package, version in now.versions.items():
+    for package, version in this.versions.items():
         is_used = package != "gymnasium" or not config.is_procgen
         if is_used and before.versions.get(package) != version:
             yield Inexact(package, before.versions.get(package), version)
-    if now.device != CPU:
+    if this.device != CPU:
         yield Inexact("gpu")
     saved = start.checkpoint.spec()
     if config.has_linear_schedule and saved.updates != start.spec.updates:

@@ -60,11 +60,11 @@ def find_start(
     """
     given = combine(layers)
     record, found = world.from_root(lambda: _read_run(given, folder))
-    done = (found[1].update or 0) if found else 0
+    done = (found[1].update if found else record and record.finished) or 0
     has_evaluated = bool(found and found[1].best)
     stored = record.to_resume(done, has_evaluated=has_evaluated) if record else None
     load_path = record.spec.config.load_path if record else given.get("load_path")
-    parent = None if found else world.from_root(lambda: _read_weights(load_path))
+    parent = None if done else world.from_root(lambda: _read_weights(load_path))
 
     def spaces_of(spec: RunSpec) -> Spaces:
         spec.code.require_findable()
@@ -89,13 +89,18 @@ def find_start(
             raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
         checkpoint.network.require_spaces(spaces, path)
         return Start(spec, method, spaces, checkpoint.network, record, path, checkpoint, done)
+    if 0 < done < spec.updates:
+        raise UsageError(
+            f"the run finished its {done} updates, and cannot be extended without a checkpoint. "
+            "Start a new run in another folder"
+        )
     if parent:
         checkpoint = _fitted(*parent, spec, spaces, method)
         return Start(spec, method, spaces, checkpoint.network, record, parent[0], checkpoint)
     network = NetworkSpec.of(
         spec.config, spaces, method.algorithm.value_network, method.value_support
     )
-    return Start(spec, method, spaces, network, record)
+    return Start(spec, method, spaces, network, record, done=done)
 
 
 def settings_of_weights(checkpoint: Checkpoint) -> dict[str, Any]:

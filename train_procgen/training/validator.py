@@ -8,7 +8,7 @@ from train_procgen.core.runner import Runner, Sampler
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import Episode, play_on_ranks
-from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
+from train_procgen.evaluation.levels import LevelSet, plan_episodes, validation_sets
 from train_procgen.evaluation.scores import score
 from train_procgen.methods.agent import Agent
 from train_procgen.methods.parts import wrappers_of
@@ -53,7 +53,7 @@ class Validator:
             return {}
         metrics: Metrics = {}
         with group.world.together():
-            sets = level_sets(self._config, self._trained_on) if group.is_learner else []
+            sets = validation_sets(self._config, self._trained_on) if group.is_learner else []
             played = [self._play(levels) for levels in sets]
             if group.world.is_root:
                 for levels, episodes in zip(sets, played, strict=True):
