@@ -36,10 +36,11 @@ from train_procgen.settings.network import CONVOLUTIONAL, NetworkConfig
 from train_procgen.settings.resolve import resolve
 from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.training import STAT_NAMES, ComputeConfig, LossConfig, UpdateConfig
-from train_procgen.settings.user_code import UserCode
+from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
-from train_procgen.storage.lookup import find_checkpoints, open_checkpoint
+from train_procgen.storage.lookup import Found, find_checkpoints, open_checkpoint
 from train_procgen.storage.outputs import belongs_to_a_run
+from train_procgen.storage.record import vouched_settings
 from train_procgen.storage.weights import (
     ASSUMED_NETWORK,
     checkpoint_of,
@@ -51,10 +52,12 @@ from train_procgen.training.launch import Run
 from train_procgen.training.start import settings_of_weights
 
 log = logging.getLogger(__name__)
-_LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer"]
+_LOAD_OPTIONS = [*ComputeConfig.names(), "seed", "network", "regularizer", "optimizer"]
 _OPTIONS = [*LossConfig.names(), *NetworkConfig.names(), *_LOAD_OPTIONS]
+_LOAD_OPTIONS.append("accept_code_change")
 _OPTIONS.remove("normalize_obs")  # only a run updates those statistics
 _OF_THE_WEIGHTS = (*EnvConfig.names(), "algorithm", "addon", "part_options", "evaluation_addons")
+_OF_THE_WEIGHTS += ("network", "code")
 
 
 class ForwardOutputs(NamedTuple):
@@ -201,8 +204,9 @@ class Model:
         ppo = self._agent and self._agent.algorithm
         if type(ppo) is not PPO2 or worker.config.addon:
             raise UsageError(
-                "train takes a step of plain PPO2, and this model has another algorithm or "
-                "add-ons. To continue training, pass it as load_path to run_experiment or learn"
+                "train takes a step of plain PPO2, and this model has another algorithm, add-ons, "
+                "or an optimizer that was not passed to load_model. To continue training, pass "
+                "the model's path as load_path to run_experiment or learn"
             )
         columns = {"returns": returns, "actions": actions, "values": values}
         minibatch = self._minibatch(obs, columns | {"neglogpacs": neglogpacs}, masks, states)
@@ -244,7 +248,7 @@ class Model:
     @public()
     def load(self, load_path: PathLike) -> None:
         """Take the weights, and the optimizer's state if stored, from a run or a checkpoint."""
-        self._restore(_read_on_root(self._worker.group.world, "load_path", load_path), load_path)
+        self._restore(_read_on_root(self._worker.group.world, "load_path", load_path)[1], load_path)
 
     @property
     def _learners(self) -> Mapping[str, Learner]:
@@ -324,18 +328,23 @@ class Model:
         return np.asarray(states, np.float32)
 
 
-@public(_LOAD_OPTIONS, {"network": None})
+@public(_LOAD_OPTIONS, {"network": None, "optimizer": None})
 def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> Model:
     """Open a run folder's latest checkpoint, a checkpoint file, or one of baselines'.
 
     With `comm`, its ranks call this together and `train` averages over them. Without, the model is
     this rank's alone. A checkpoint of your own network needs its function again, as `network`.
-    Your own `regularizer` is needed only to train on.
+    Your own `regularizer` and `optimizer` are needed only to continue training.
     """
     group = WorkerGroup(Ranks.alone() if comm is None else join_job(comm))
     code = UserCode(options)
-    checkpoint = with_trunk(path, _read_on_root(group.world, "path", path), code)
+    found, checkpoint = _read_on_root(group.world, "path", path)
+    checkpoint = with_trunk(path, checkpoint, code)
     network, loss = checkpoint.network, LossConfig.pick(checkpoint.settings)
+    if not options.get("accept_code_change"):
+        code.require_unchanged(
+            path, group.world.from_root(lambda: vouched_settings(found, checkpoint))
+        )
     if is_network_assumed(checkpoint):
         log.warning(ASSUMED_NETWORK)
     if network.trunk != CUSTOM and code.names("network"):
@@ -345,11 +354,14 @@ def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> M
             f"{path} was trained with {loss.regularizer or 'no regularizer'}, not {name}"
         )
     # The stored names of regularizers are settings here, and never code to import.
-    own = {name: value for name, value in options.items() if name != "regularizer"}
-    spec = resolve([own], group.roles, weights=settings_of_weights(checkpoint) | loss.as_dict())
+    own, stored = {n: v for n, v in options.items() if n != "regularizer"}, checkpoint.settings
+    inherited = settings_of_weights(checkpoint) | loss.as_dict()
+    spec = resolve(
+        [own], group.roles, weights=inherited | {"part_options": stored.get("part_options")}
+    )
     worker, agent = make_worker(spec.config, network, group, code.trunk), None
-    stored = checkpoint.settings
-    if stored.get("algorithm", "ppo2") == "ppo2" and not stored.get("addon"):
+    has_optimizer = code_in(spec.config.optimizer) == code.names("optimizer")
+    if stored.get("algorithm", "ppo2") == "ppo2" and not stored.get("addon") and has_optimizer:
         agent = Agent(worker, make_method(replace(spec, code=code), network.spaces))
     model = Model.__new__(Model)._adopt(worker, agent, code, {}, [])
     model._restore(checkpoint, path)
@@ -370,7 +382,9 @@ def model_of(run: Run, *, has_trained: bool = True) -> Model:
 
 
 def _loss_of(spec: RunSpec) -> dict[str, Any]:
-    return LossConfig.pick(spec.settings).as_dict()
+    """What a model records until it loads weights: its loss, and the code of its network."""
+    code = {name: spec.settings[name] for name in ("network", "code")}
+    return LossConfig.pick(spec.settings).as_dict() | code
 
 
 def _was_written_by_a_run(path: Path) -> bool:
@@ -382,8 +396,12 @@ def _was_written_by_a_run(path: Path) -> bool:
     return checkpoint.update is not None and not checkpoint.from_baselines
 
 
-def _read_on_root(world: Ranks, argument: str, path: PathLike) -> Checkpoint:
+def _read_on_root(world: Ranks, argument: str, path: PathLike) -> Found:
     require_path(argument, path)
-    return world.from_root(
-        lambda: replace(next(find_checkpoints(Path(path), "latest"))[1], progress=None)
-    )
+
+    def read() -> Found:
+        file, checkpoint = next(find_checkpoints(Path(path), "latest"))
+        kept = {n: v for n, v in (checkpoint.progress or {}).items() if n != "ranks"}
+        return file, replace(checkpoint, progress=kept or None)
+
+    return world.from_root(read)

@@ -21,19 +21,22 @@ from train_procgen.settings.kinds import (
 from train_procgen.settings.network import CONVOLUTIONAL, MLP, NetworkConfig
 from train_procgen.settings.options import Options, Scope, option
 from train_procgen.settings.presets import PresetNames
-from train_procgen.settings.user_code import ALGORITHMS, ChoiceOrFunction
+from train_procgen.settings.user_code import ALGORITHMS, OPTIMIZERS, ChoiceOrFunction
 
 STAT_NAMES = ("policy_loss", "value_loss", "policy_entropy", "approxkl", "clipfrac")
 SCHEDULED = ("lr", "cliprange", "ent_coef")
 BUDGETS = ("timesteps_per_proc", "global_timesteps")
-OPTIMIZERS = ("adam", "torch_adam", "rmsprop")
-DERIVED = ("part_options", "evaluation_addons", "origin")  # the settings that have no flag
+DERIVED = ("part_options", "evaluation_addons", "origin", "code")  # the settings that have no flag
 ADDON = ChoiceOrFunction((), "Class")
 DROP_RATE = Real(0, 1, "[)")
 SEED = Whole(0, 2**64 - 1)
 EPISODES = Whole(1, 1_000_000)
 LABEL = Pattern(
     r"(?!\s)[^\x00-\x1f\x7f\ud800-\udfff]{1,100}", "NAME", "one line of up to 100 characters"
+)
+ACCEPT_CODE_CHANGE = (
+    "go on although your code has changed since training, as the change alters no result; this "
+    "is recorded"
 )
 _SCHEDULE = Choice(("constant", "linear"))
 _REGULARIZER_COEFS = {"l2": 1e-4, "drac": 0.1}
@@ -95,6 +98,7 @@ class FolderConfig(Options):
     resume: bool = _launch_option(
         False, Switch(), "continue from the newest checkpoint in --log_dir, if there is one"
     )
+    accept_code_change: bool = _launch_option(False, Switch(), ACCEPT_CODE_CHANGE)
     save_interval: int | None = _launch_option(
         None,
         Whole(0),
@@ -143,6 +147,9 @@ class UpdateConfig(Options):
     cliprange: float = option(0.2, Real(), "PPO's clipping parameter, also used to clip the value")
     gamma: float = option(0.999, Real(0, 1), "the discount factor")
     lam: float = option(0.95, Real(0, 1), "the lambda of generalized advantage estimation")
+    scale_rewards: bool = option(
+        True, Truth(), "divide rewards by the running deviation of the return, and clip them to 10"
+    )
     reward_gamma: float = option(0.99, Real(0, 1), "the discount factor used to scale rewards")
     lr_schedule: str = option(
         "constant", _SCHEDULE, "the schedule of the learning rate; linear decays to 0"
@@ -186,8 +193,12 @@ class LossConfig(Options):
     )
     optimizer: str = option(
         "adam",
-        Choice(OPTIMIZERS),
-        "adam and rmsprop compute as in TensorFlow 1, and torch_adam as in PyTorch",
+        ChoiceOrFunction(OPTIMIZERS, "Class"),
+        "adam and rmsprop compute as in TensorFlow 1, and torch_adam as in PyTorch; muon "
+        "orthogonalizes the steps of the trunk's kernels",
+    )
+    weight_decay: float = option(
+        0.0, Real(), "each step shrinks all weights but the biases by this times the learning rate"
     )
     policy_loss: str = option(
         "clipped",
@@ -320,7 +331,7 @@ class TrainConfig(
     ExperimentConfig,
     EnvConfig,
 ):
-    """All of a run's settings. The three below have no flags, as they follow from the others."""
+    """All of a run's settings. Those below have no flags, as they follow from the others."""
 
     part_options: Mapping[str, Any] | None = _launch_option(
         None, Table(), "the options of the algorithm and the add-ons"
@@ -330,6 +341,9 @@ class TrainConfig(
     )
     origin: Mapping[str, Any] | None = _launch_option(
         None, Table(), "a description of the weights of --load_path, and of learn's environment"
+    )
+    code: Mapping[str, Any] | None = _launch_option(
+        None, Table(), "the fingerprints of the user's code, by flag and name"
     )
 
     def __post_init__(self) -> None:

@@ -11,17 +11,26 @@ from pathlib import Path
 from typing import Any
 
 from train_procgen.errors import UsageError
+from train_procgen.settings.fingerprint import EVERYTHING, Fingerprint, fingerprint
 from train_procgen.settings.games import GAMES
 from train_procgen.settings.kinds import Choice, nearest
 from train_procgen.silence import quietly
 
-# The built-in algorithms. They are found as a user's are, so each needs only its line here.
+# The built-in classes. They are found as a user's are, so each needs only its line here.
 ALGORITHMS = {
     "ppo2": "train_procgen.methods.ppo2:PPO2",
     "ppg": "train_procgen.methods.ppg:PPG",
     "daac": "train_procgen.methods.daac:DAAC",
 }
-CODE_FLAGS = ("network", "regularizer", "algorithm", "addon", "env_name")
+OPTIMIZERS = {
+    "adam": "train_procgen.core.optimizers:Adam",
+    "torch_adam": "train_procgen.core.optimizers:TorchAdam",
+    "rmsprop": "train_procgen.core.optimizers:RMSprop",
+    "muon": "train_procgen.core.optimizers:Muon",
+}
+_BUILT_IN = {"algorithm": ALGORITHMS, "optimizer": OPTIMIZERS}
+_CLASS_FLAGS = ("algorithm", "addon", "optimizer")
+CODE_FLAGS = ("network", "regularizer", *_CLASS_FLAGS, "env_name")
 Function = Callable[..., Any]
 
 
@@ -50,6 +59,10 @@ class GameName:
     metavar = "NAME[,NAME...]"
 
     def convert(self, value: Any) -> str:
+        if (found := re.fullmatch(r"(procgen:)?procgen-(\w+)-v0", str(value))) and found[
+            2
+        ] in GAMES:
+            raise ValueError(f"write {found[2]}, as Procgen's games go by their own names here")
         if is_gymnasium_id(str(value)):
             return str(value)
         try:
@@ -61,7 +74,7 @@ class GameName:
 class UserCode:
     """The code that the user has named in flags, or passed as objects in Python.
 
-    Nothing else is ever imported, besides the built-in algorithms.
+    Nothing else is ever imported, besides the built-in algorithms and optimizers.
     """
 
     def __init__(self, given: Mapping[str, Any] | None = None) -> None:
@@ -73,13 +86,18 @@ class UserCode:
             if callable(item)
         }
 
+    def items(self, flag: str) -> list[Function | str]:
+        """The user's code for `flag`, each as the object or the name that was given."""
+        given = _items(self.given.get(flag))
+        return [each for item in given for each in ([item] if callable(item) else code_in(item))]
+
     def names(self, flag: str) -> list[str]:
         return code_in(self.given.get(flag))
 
     def get(self, flag: str, name: str) -> Function:
         """Return the function or class of this name. It is imported when it is first needed."""
-        if flag == "algorithm" and name in ALGORITHMS:
-            return _import(flag, ALGORITHMS[name])
+        if name in _BUILT_IN.get(flag, {}):
+            return _import(flag, _BUILT_IN[flag][name])
         if name not in self.names(flag):
             raise UsageError(f"to continue training, pass --{flag} {name} again")
         if (flag, name) not in self._objects:
@@ -87,7 +105,7 @@ class UserCode:
         return self._objects[flag, name]
 
     def part(self, flag: str, name: str) -> Any:
-        """Return the class that `--algorithm` or `--addon` names."""
+        """Return the class that `--algorithm`, `--addon` or `--optimizer` names."""
         kind = self.get(flag, name)
         if not (isinstance(kind, type) and getattr(kind, "_flag", None) == flag):
             raise UsageError(f"--{flag} {name} is not a subclass of train_procgen.{flag.title()}")
@@ -95,13 +113,47 @@ class UserCode:
 
     @property
     def parts(self) -> list[Any]:
-        """The classes of the user's own algorithm and add-ons."""
-        return [self.part(f, name) for f in ("algorithm", "addon") for name in self.names(f)]
+        """The classes of the user's own algorithm, add-ons and optimizer."""
+        return [self.part(f, name) for f in _CLASS_FLAGS for name in self.names(f)]
 
     @property
     def trunk(self) -> Function | None:
         """The function that makes the user's own network, if there is one."""
         return next((self.get("network", name) for name in self.names("network")), None)
+
+    def fingerprints(self) -> dict[str, dict[str, Fingerprint]]:
+        """The fingerprint of all code whose source can be read, by flag and name."""
+        found: dict[str, dict[str, Fingerprint]] = {}
+        for flag in self.given:
+            for name in self.names(flag):
+                module, _, attribute = name.partition(":")
+                target: Any = EVERYTHING if flag == "env_name" else attribute
+                if name not in self.items(flag):
+                    target = self._objects[flag, name]
+                else:
+                    make_findable(flag, name)
+                if each := fingerprint(module, target):
+                    found.setdefault(flag, {})[name] = each
+        return found
+
+    def digests(self) -> dict[str, dict[str, str]]:
+        """The fingerprints as a run stores them, in its setting "code"."""
+        found = self.fingerprints()
+        return {flag: {name: each.digest for name, each in found[flag].items()} for flag in found}
+
+    def require_unchanged(self, owner: object, stored: Mapping[str, Any]) -> None:
+        """Refuse code that differs from what the `stored` settings were trained with."""
+        before = stored.get("code") or {}
+        for flag, digests in self.digests().items():
+            for name, digest in digests.items():
+                # A run has only one network, which may have been renamed or moved since.
+                former = stored.get("network") if flag == "network" else name
+                if before.get(flag, {}).get(former, digest) != digest:
+                    raise UsageError(
+                        f"the code of {name} has changed since {owner} was trained with it. The "
+                        "run folder has a copy in code/. If the change alters no result, pass "
+                        "--accept_code_change"
+                    )
 
     def require_findable(self) -> None:
         """Refuse names whose modules cannot be found. No code is run."""

@@ -15,7 +15,7 @@ from train_procgen.storage.files import write_whole
 _OWN_PATHS = re.compile(
     r"config\.json|progress(-test)?\.csv|\.lock|wandb\.log|videos/best-\d+\.mp4"
     r"|evaluations\.json|sweep\.(log|failure)|\.sweep-lock"
-    r"|checkpoints(/(\d+|.*\.safetensors))?|(tensorboard|wandb|set-aside-[^/]*)/.*",
+    r"|checkpoints(/(\d+|.*\.safetensors))?|(tensorboard|wandb|code/[0-9a-f]{12}|set-aside-[^/]*)/.*",
     re.IGNORECASE,  # some file systems ignore case
 )
 
@@ -84,7 +84,6 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run the path =name as a formula, but not the same path as ./=name."""
-    if isinstance(value, Path | str) and str(value).lstrip().startswith(tuple("=+-@")):
-        return f"./{value}"
-    return value
+    """A spreadsheet would run the text =name as a formula, but not after an apostrophe."""
+    is_formula = isinstance(value, Path | str) and str(value).lstrip().startswith(tuple("=+-@"))
+    return f"'{value}" if is_formula else value

@@ -60,11 +60,11 @@ def find_start(
     """
     given = combine(layers)
     record, found = world.from_root(lambda: _read_run(given, folder))
-    done = (found[1].update or 0) if found else 0
+    done = (found[1].update if found else record and record.finished) or 0
     has_evaluated = bool(found and found[1].best)
     stored = record.to_resume(done, has_evaluated=has_evaluated) if record else None
     load_path = record.spec.config.load_path if record else given.get("load_path")
-    parent = None if found else world.from_root(lambda: _read_weights(load_path))
+    parent = None if done else world.from_root(lambda: _read_weights(load_path))
 
     def spaces_of(spec: RunSpec) -> Spaces:
         spec.code.require_findable()
@@ -89,11 +89,18 @@ def find_start(
             raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
         checkpoint.network.require_spaces(spaces, path)
         return Start(spec, method, spaces, checkpoint.network, record, path, checkpoint, done)
+    if 0 < done < spec.updates:
+        raise UsageError(
+            f"the run finished its {done} updates, and cannot be extended without a checkpoint. "
+            "Start a new run in another folder"
+        )
     if parent:
-        checkpoint = _fitted(*parent, spec, spaces, method.algorithm.value_network)
+        checkpoint = _fitted(*parent, spec, spaces, method)
         return Start(spec, method, spaces, checkpoint.network, record, parent[0], checkpoint)
-    network = NetworkSpec.of(spec.config, spaces, method.algorithm.value_network)
-    return Start(spec, method, spaces, network, record)
+    network = NetworkSpec.of(
+        spec.config, spaces, method.algorithm.value_network, method.value_support
+    )
+    return Start(spec, method, spaces, network, record, done=done)
 
 
 def settings_of_weights(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -163,12 +170,12 @@ def _read_weights(load_path: Any) -> Found | None:
 
 
 def _fitted(
-    path: Path, checkpoint: Checkpoint, spec: RunSpec, spaces: Spaces, value_network: str
+    path: Path, checkpoint: Checkpoint, spec: RunSpec, spaces: Spaces, method: Method
 ) -> Checkpoint:
     """Refuse weights that do not fit the run, and say where the run's value head gets its input."""
     checkpoint.network.require_spaces(spaces, path)
     checkpoint, config = with_trunk(path, checkpoint, spec.code), spec.config
-    network = checkpoint.network
+    network, value_network = checkpoint.network, method.algorithm.value_network
     for flag, asked, found in (
         ("network", CUSTOM if code_in(config.network) else config.network, network.trunk),
         ("depths", config.channels, network.depths),
@@ -177,6 +184,11 @@ def _fitted(
     ):
         if asked != found:
             raise UsageError(f"--{flag} {asked} does not fit {path}, whose network has {found}")
+    if network.value_support != method.value_support:
+        raise UsageError(
+            f"the value head of {path} has another value_support than --algorithm "
+            f"{config.algorithm}: use the algorithm and the options that it was trained with"
+        )
     if network.value_network == "separate":
         if value_network == "detached":
             raise UsageError(f"{path} has a separate value network, where this algorithm has none")
