@@ -7,19 +7,25 @@ features learn to predict the advantage, which depends less on the level than th
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from train_procgen.arrays import Batch, Metrics, State
-from train_procgen.core.learner import Terms
 from train_procgen.methods.ppo2 import PPO2, policy_terms, value_loss
-from train_procgen.networks.network import Outputs
 from train_procgen.runtime.backend import tf
 from train_procgen.settings.options import part_option as option
 
+if TYPE_CHECKING:
+    from train_procgen.arrays import Batch, Metrics, State
+    from train_procgen.core.learner import Terms
+    from train_procgen.networks.network import Outputs
+
 
 class DAAC(PPO2):
-    """Rewards are scaled, and advantages estimated, as in PPO2."""
+    """Rewards are scaled, and advantages estimated, as in PPO2.
+
+    docs/methods.md lists the members that a subclass may override.
+    """
 
     daac_value_epochs: int = option(9, "epochs of each update of the value network", low=1)
     daac_value_interval: int = option(1, "updates between those of the value network", low=1)
@@ -55,15 +61,20 @@ class DAAC(PPO2):
     def update(self, rollout: Batch) -> Metrics:
         config, lr = self.config, self.current("lr")
         batch = self.standardize(rollout) | {n: self.current(n) for n in ("cliprange", "ent_coef")}
-        metrics = self.learner.fit(
-            batch, epochs=config.noptepochs, minibatches=config.nminibatches, lr=lr
-        )
+        metrics = self.update_policy(batch)
         if self.state["updates"] % self.daac_value_interval == 0:
             metrics |= self.value_learner.fit(
                 batch, epochs=self.daac_value_epochs, minibatches=config.nminibatches, lr=lr
             )
         self.state["updates"] += 1
         return metrics
+
+    def update_policy(self, batch: Batch) -> Metrics:
+        """Train the policy's network on a standardized rollout that has the loss's scalars."""
+        epochs, minibatches = self.config.noptepochs, self.config.nminibatches
+        return self.learner.fit(
+            batch, epochs=epochs, minibatches=minibatches, lr=self.current("lr")
+        )
 
     def standardize(self, rollout: Batch) -> Batch:
         """Normalize the advantages of this rank's whole rollout, by their sample deviation."""

@@ -5,19 +5,26 @@ After every `ppg_policy_iterations` rollouts, the auxiliary phase fits those fea
 returns, while a KL term holds the policy where it was.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from train_procgen.arrays import Array, Batch, Metrics, State
-from train_procgen.core.learner import Terms
 from train_procgen.methods.ppo2 import PPO2, gae
-from train_procgen.networks.network import Outputs
 from train_procgen.runtime.backend import tf
 from train_procgen.settings.options import part_option as option
 
+if TYPE_CHECKING:
+    from train_procgen.arrays import Array, Batch, Metrics, State
+    from train_procgen.core.learner import Terms
+    from train_procgen.networks.network import Outputs
+
 
 class PPG(PPO2):
+    """docs/methods.md lists the members that a subclass may override."""
+
     ppg_architecture: str = option(
         "dual",
         "dual gives the value a trunk of its own; detach lets it read the policy's features",
