@@ -16,6 +16,7 @@ from train_procgen.runtime.stopping import StopRequest
 from train_procgen.settings import training
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.network import NetworkConfig
+from train_procgen.settings.options import Fields
 from train_procgen.settings.resolve import built_in_options
 from train_procgen.settings.spec import LEARNER, TEST_WORKER, RunSpec
 from train_procgen.storage.settings_file import layers_of
@@ -38,8 +39,13 @@ def train_flags() -> Flags:
     )
     for group in _GROUPS:
         flags.add_group(group)
-    for name, fields in built_in_options().items():
-        flags.add_options(f"With --algorithm {name}", fields.values())
+    options, groups = built_in_options(), dict[str, Fields]()
+    for fields in options.values():
+        for name, field in fields.items():  # a subclass shares its base's options
+            owners = " or ".join(owner for owner in options if name in options[owner])
+            groups.setdefault(owners, {})[name] = field
+    for owners, fields in groups.items():
+        flags.add_options(f"With --algorithm {owners}", fields.values())
     return flags
 
 
