@@ -6,8 +6,8 @@ import signal
 import numpy as np
 import pytest
 from support import (
+    CARTPOLE,
     ROOT,
-    assert_same_arrays,
     assert_same_run,
     call,
     cut_back,
@@ -24,6 +24,7 @@ import train_procgen
 from train_procgen import learn, load_model
 from train_procgen.core.learner import Learner
 from train_procgen.errors import Interrupted
+from train_procgen.runtime.backend import tf
 from train_procgen.runtime.stopping import StopRequest
 from train_procgen.storage.lookup import open_checkpoint
 
@@ -38,6 +39,7 @@ PPG = (
     2,
 )
 DAAC = ("--algorithm", "daac", "--daac_value_epochs", 2, "--daac_value_interval", 3)
+IDAAC = ("--algorithm", "idaac", *DAAC[2:], "--idaac_hidden_units", 4)
 
 
 def test_ppg_scales_each_units_initial_weights_to_its_norm():
@@ -139,7 +141,7 @@ def test_a_signal_in_the_auxiliary_phase_on_three_ranks(tmp_path):
 
 
 @needs_procgen
-@pytest.mark.parametrize("method", [PPG, DAAC], ids=["ppg", "daac"])
+@pytest.mark.parametrize("method", [PPG, DAAC, IDAAC], ids=["ppg", "daac", "idaac"])
 @pytest.mark.parametrize(
     "how",
     [
@@ -178,22 +180,46 @@ def test_they_learn_a_small_task(tmp_path, method):
         load_model(tmp_path).train(0, 0, *[np.zeros(1)] * 6)
 
 
-@pytest.mark.parametrize("name", ["ppg", "daac"])
-def test_they_use_only_what_users_get(tmp_path, monkeypatch, name):
+def test_a_subclass_of_ppg_adds_a_head_to_the_auxiliary_phase(tmp_path):
+    class WithHead(train_procgen.PPG):
+        def setup(self):
+            self.head = self.add_layer("head", tf.keras.layers.Dense(1), [self.network.latent_size])
+            super().setup()
+
+        def aux_loss(self, outputs, batch):
+            terms = super().aux_loss(outputs, batch)
+            error = tf.square(self.head(outputs.latent)[:, 0] - 1)
+            return terms | {"loss": terms["loss"] + error, "head": error}
+
+    options = {"network": "mlp", "nsteps": 4, "total_timesteps": 128, "ppg_policy_iterations": 1}
+    options |= {"seed": 0, "log_interval": 1}
+    model = learn(env=ColourGame(side=1), algorithm=WithHead, log_dir=tmp_path, **options)
+    assert model.get_weights()["parts/head_1/bias"] > 0
+    assert float(rows(tmp_path / "progress.csv")[-1]["loss/head"]) > 0
+
+
+def with_public_imports(source):
+    """A built-in method's file as a user would write it, without the imports of annotations."""
+    body = []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("train_procgen"):
+            for name in (alias.asname or alias.name for alias in node.names):
+                public = f"from train_procgen import {name}"
+                body.append("import tensorflow as tf" if name == "tf" else public)
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            body.append(ast.unparse(node))
+    return "\n".join(body)
+
+
+@pytest.mark.parametrize("name", ["ppg", "daac", "idaac"])
+def test_they_use_only_what_users_get(tmp_path, name):
     source = (ROOT / "train_procgen" / "methods" / f"{name}.py").read_text()
     nodes = list(ast.walk(ast.parse(source)))
-    ours = [n for n in nodes if isinstance(n, ast.ImportFrom) and "train_procgen" in n.module]
-    imported = {alias.asname or alias.name for node in ours for alias in node.names}
-    annotations = {"Array", "Batch", "Metrics", "State", "Terms", "Outputs"}
-    assert imported - annotations - {"tf"} <= set(train_procgen.__all__)
     assert not [n.attr for n in nodes if isinstance(n, ast.Attribute) and n.attr.startswith("_")]
+    assert not [n for n in nodes if isinstance(n, ast.Import) and "train_procgen" in ast.unparse(n)]
 
-    (tmp_path / f"my_{name}.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    option = {"ppg": "ppg_policy_iterations", "daac": "daac_value_epochs"}[name]
-    options = {"network": "mlp", "nsteps": 4, "total_timesteps": 128, "seed": 0, option: 1}
-    built_in, copy = (
-        learn(env=ColourGame(side=1), algorithm=algorithm, **options).get_weights()
-        for algorithm in (name, f"my_{name}:{name.upper()}")
-    )
-    assert_same_arrays(built_in, copy)
+    (tmp_path / f"my_{name}.py").write_text(with_public_imports(source))
+    option = "--ppg_policy_iterations" if name == "ppg" else "--daac_value_epochs"
+    for folder, algorithm in (("built-in", name), ("copy", f"my_{name}:{name.upper()}")):
+        train(folder, 2, "--algorithm", algorithm, option, 1, base=CARTPOLE, cwd=tmp_path)
+    assert_same_run(tmp_path / "built-in", tmp_path / "copy")

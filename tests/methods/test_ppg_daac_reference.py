@@ -1,4 +1,4 @@
-"""PPG and DAAC compute what their authors' programs compute. Each test prints its errors."""
+"""PPG, DAAC and IDAAC compute what their authors' programs do. Each test prints its errors."""
 
 import re
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.reference
 def our_name(theirs):
     owner, *layer, kind = theirs.split("/")
     part = {"w": "kernel", "b": "bias"}[kind]
-    if layer:
+    if layer and owner != "order":
         return re.sub("^policy/", "", f"{owner}/layer_{layer[0]}/{part}")
     return theirs if owner in ("pi", "vf") else f"parts/{owner}_{'wb'.index(kind)}/{part}"
 
@@ -157,6 +157,53 @@ def test_daac(path):
     names = ("policy_loss", "policy_entropy", "advantage_loss", "value_loss")
     stats = np.array([[metrics[f"loss/{name}"] for name in names] for metrics in updates])
     case.check("first losses", np.abs(stats - case.theirs["stats"])[0, :3].max(), 2e-5)
+    case.absolute("later losses", stats, "stats", 2e-3)
+    case.weight_change(0.02)
+    case.outputs("_after", 0.01, "predicted_advantages", predicted)
+    print(case.errors)
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["direct", "native", pytest.param("xla", marks=pytest.mark.slow)],
+)
+@pytest.mark.long
+def test_idaac(path, monkeypatch):
+    options = {"daac_value_epochs": 2, "daac_value_interval": 2, "nminibatches": 1}
+    case = Case("idaac", path, {"algorithm": "idaac", "idaac_order_coef": 0.1, **options})
+    idaac, case.batch["values"] = case.agent.algorithm, case.theirs["old_values"]
+    rollout = {name: rows[None] for name, rows in case.batch.items() if np.ndim(rows)}
+    rollout["advantages"] = rollout["returns"] - rollout["values"]
+    pairs = {"partners": case.theirs["partners"], "orders": np.float32(case.theirs["orders"])}
+    monkeypatch.setattr(type(idaac), "draw_pairs", lambda *_: {k: pairs[k][None] for k in pairs})
+    # In the order of the update's minibatches, the entries need no trace of their own.
+    case.batch = {name: case.batch[name] for name in rollout} | SCALARS
+
+    def predicted(outputs, batch):
+        return idaac.predicted_advantages(outputs, tf.cast(batch["actions"], tf.int32))
+
+    def order_probs(outputs, batch):
+        return tf.exp(idaac.order_log_probs(outputs, batch)[:, 0])
+
+    case.outputs("", 2e-5, "predicted_advantages", predicted)
+    case.gradient("value")
+    case.batch |= pairs | {"partner_obs": case.obs[pairs["partners"]]}
+    case.outputs("", 2e-5, "order_probs", order_probs)
+    case.gradient("order")
+    # The policy's first gradient comes after the discriminator's first step, which is then undone.
+    accuracy = idaac.order_learner.step(case.batch, lr=5e-4)["loss/discriminator_accuracy"]
+    assert accuracy == np.mean((case.theirs["order_probs"] > 0.5) == pairs["orders"])
+    case.gradient("policy")
+    case.agent.worker.network.set_weights(case.start)
+    idaac.order_learner.optimizer.restore_state(None)
+
+    updates = [idaac.update(rollout) for _ in range(3)]
+    assert ["loss/value_loss" in metrics for metrics in updates] == [True, False, True]
+    updates[1]["loss/value_loss"] = updates[0]["loss/value_loss"]
+    names = ("policy_loss", "policy_entropy", "advantage_loss", "value_loss")
+    names += ("discriminator_loss", "order_loss")
+    stats = np.array([[metrics[f"loss/{name}"] for name in names] for metrics in updates])
+    case.check("first losses", np.abs(stats - case.theirs["stats"])[0, [0, 1, 2, 4, 5]].max(), 2e-5)
     case.absolute("later losses", stats, "stats", 2e-3)
     case.weight_change(0.02)
     case.outputs("_after", 0.01, "predicted_advantages", predicted)

@@ -122,7 +122,7 @@ class MethodConfig(Options):
     algorithm: str = option(
         "ppo2",
         ChoiceOrFunction(ALGORITHMS, "Class"),
-        "the learning algorithm; ppg and daac replace some of the defaults below",
+        "the learning algorithm; ppg, daac and idaac replace some of the defaults below",
     )
     addon: tuple[str, ...] | None = option(
         None,

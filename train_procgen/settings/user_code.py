@@ -20,6 +20,7 @@ ALGORITHMS = {
     "ppo2": "train_procgen.methods.ppo2:PPO2",
     "ppg": "train_procgen.methods.ppg:PPG",
     "daac": "train_procgen.methods.daac:DAAC",
+    "idaac": "train_procgen.methods.idaac:IDAAC",
 }
 OPTIMIZERS = {
     "adam": "train_procgen.core.optimizers:Adam",
