@@ -17,9 +17,10 @@ from train_procgen.errors import Interrupted, RunError, UsageError
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.settings.kinds import Pattern, Switch, Whole
 from train_procgen.settings.options import Options, option
+from train_procgen.settings.training import ACCEPT_CODE_CHANGE
 from train_procgen.storage.files import naming
 from train_procgen.storage.study import write_methods
-from train_procgen.sweeps import slurm
+from train_procgen.sweeps import edits, slurm
 from train_procgen.sweeps.file import Sweep, read_sweep, within
 from train_procgen.sweeps.local import commands_of, run_here
 from train_procgen.sweeps.state import (
@@ -33,7 +34,6 @@ from train_procgen.sweeps.state import (
     CheckedRun,
     check_run,
 )
-from train_procgen.training.notes import idle_flag_warnings
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,7 @@ class SweepConfig(Options):
     dry_run: bool = option(False, Switch(), "check the runs, and list them with their commands")
     status: bool = option(False, Switch(), "show each run's state, progress and time left")
     slurm: bool = option(False, Switch(), "submit the runs as a Slurm job array")
+    accept_code_change: bool = option(False, Switch(), ACCEPT_CODE_CHANGE)
 
 
 def run_sweep(given: dict[str, Any], world: Ranks) -> None:
@@ -75,14 +76,23 @@ def run_sweep(given: dict[str, Any], world: Ranks) -> None:
     for run in chosen:
         with within(f"{path}: {run.name}"):
             runs.append(check_run(run, min(config.jobs or 1, len(chosen)) if runs_here else None))
-    for warning in dict.fromkeys(w for checked in runs for w in idle_flag_warnings(checked.spec)):
+    for warning in dict.fromkeys(warning for checked in runs for warning in checked.warnings):
         if not config.status:
             log.warning(warning)
+    if not config.accept_code_change:
+        edits.require_same_code(runs)
+    renamed = edits.find_renamed(study, runs, any_code=config.accept_code_change)
+    as_found = [edits.in_folder(checked, renamed.get(checked.run.name)) for checked in runs]
     if config.status:
-        _show_status(runs, slurm.queued(study))
+        _show_status(as_found, slurm.queued(study))
     elif config.dry_run:
-        _list(runs)
+        _list(as_found)
     else:
+        for checked in runs:
+            if former := renamed.get(checked.run.name):
+                edits.move_run(former, checked)
+        # A run from before format 4 has no fingerprints, and gets them when its method goes on.
+        edits.record_code(c for c in runs if config.accept_code_change or not c.is_done)
         _run(study, runs, config)
 
 
@@ -101,6 +111,9 @@ def _run(study: Sweep, runs: Sequence[CheckedRun], config: SweepConfig) -> None:
         slurm.submit(study, [checked.run for checked in todo], config.jobs)
         return
     ended = run_here(todo, config.jobs or 1) if todo else {}
+    for name, refusal in ended.items():
+        if isinstance(refusal, UsageError):
+            raise UsageError(f"{name}: {refusal}")
     failed = [checked for checked in todo if ended.get(checked.run.name) == FAILED]
     unfinished = sum(ended.get(checked.run.name) not in (DONE, FAILED) for checked in todo)
     if unfinished:

@@ -12,19 +12,17 @@ from train_procgen.core.worker import make_worker
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
 from train_procgen.evaluation.levels import Task
+from train_procgen.evaluation.request import how_played
 from train_procgen.evaluation.targets import Source, Target, open_targets
 from train_procgen.methods.base import Addon
-from train_procgen.methods.parts import evaluation_addons, make_evaluation_addons
+from train_procgen.methods.parts import make_evaluation_addons
 from train_procgen.networks.spec import CUSTOM
 from train_procgen.runtime.host import refuse_absent_gpu
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.workers import WorkerGroup
-from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import AgentConfig
-from train_procgen.settings.options import convert
-from train_procgen.settings.resolve import part_fields
 from train_procgen.settings.training import ComputeConfig, TrainConfig
-from train_procgen.settings.user_code import UserCode, code_in
+from train_procgen.settings.user_code import UserCode
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.lookup import open_checkpoint
 from train_procgen.storage.record import package_versions
@@ -50,7 +48,7 @@ class Evaluator:
         self._hardware = TrainConfig(**ComputeConfig.pick(given).as_dict())
         self._code = UserCode(given)
         self._policy: Policy | None = None
-        self._game_options: dict[str, Any] = {}
+        self._changes_game = False
 
     def open(
         self,
@@ -66,8 +64,7 @@ class Evaluator:
         found = self.world.from_root(
             lambda: open_targets(sources, self.given, outputs, levels, only)
         )
-        if not all(target.plays_its_own_game for target in found):
-            self._game_options = game_options_in({**self.given, "levels": only})
+        self._changes_game = not all(target.plays_its_own_game for target in found)
         return found
 
     def each(self, targets: Sequence[Target]) -> Iterator[tuple[Target, Policy]]:
@@ -94,29 +91,12 @@ class Evaluator:
 
     def method(self) -> dict[str, Any]:
         """The settings that, with a result's own fields, give the same numbers again."""
-        fields = part_fields(self._code.parts)
-        return {
-            "seed": self.config.seed,
-            "deterministic": self.config.deterministic,
-            "addons": list(evaluation_addons({}, self._code)),
-            "addon_options": {
-                name: convert(field, self.given[name])
-                for name, field in fields.items()
-                if name in self.given
-            },
-            "max_steps": self.config.max_steps,
-            "game_options": self._game_options,
+        return how_played(self.given, changes_game=self._changes_game) | {
             "accepted_code": self._code.digests() if self.config.accept_code_change else None,
             "precision": self._policy and self._policy.compute.precision,
             "kernel": self._policy and self._policy.compute.kernel,
             "versions": package_versions(),
         }
-
-
-def game_options_in(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that change a run's game or levels. Naming its own code again changes neither."""
-    options = {n: given[n] for n in EnvConfig.names() if n in given and not code_in(given[n])}
-    return options | ({"levels": given["levels"]} if given.get("levels") else {})
 
 
 def _read(target: Target) -> Checkpoint | None:

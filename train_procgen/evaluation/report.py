@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,9 @@ def evaluate(
     if folder:
         world.from_root(lambda: require_empty("trajectories", str(folder)))
     only = tuple(dict.fromkeys(config.levels or ()))
-    _refuse_contradictions(evaluator.given)
+    for name in ("name", "replace"):
+        if evaluator.given.get(name) and not config.store:
+            raise UsageError(f"--{name} is for stored scores, so it needs --store")
     targets = evaluator.open(sources, {"json": config.json, "csv": config.csv}, only=only)
     if config.store:
         world.from_root(lambda: _require_room(targets, evaluator, config))
@@ -90,17 +92,6 @@ def evaluate(
     finally:
         show(report)
     return report | {"episodes": rows}
-
-
-def _refuse_contradictions(given: Mapping[str, Any]) -> None:
-    if given.get("levels") and given.keys() & {"start_level", "num_levels"}:
-        raise UsageError(
-            "--levels and a range of levels both choose what to play: give one of them"
-        )
-    for name in (
-        name for name in ("name", "replace") if given.get(name) and not given.get("store")
-    ):
-        raise UsageError(f"--{name} is for stored scores, so it needs --store")
 
 
 def _require_room(targets: Sequence[Target], evaluator: Evaluator, config: EvaluateConfig) -> None:

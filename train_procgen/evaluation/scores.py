@@ -11,7 +11,7 @@ from train_procgen.envs.layouts import repeats
 from train_procgen.evaluation.episodes import Episode
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import normalised_return, scoring_mode
-from train_procgen.settings.level_history import History, has_left_its_ranges, seen_ranges
+from train_procgen.settings.level_history import History, has_other_layouts, seen_ranges
 
 
 class Estimate(NamedTuple):
@@ -78,7 +78,7 @@ def mark_repeated_layouts(episodes: Sequence[Episode], env: EnvConfig, history: 
     """Note in each episode whether its level has the layout of one that was trained on."""
     for game in env.games:
         own, single = [e for e in episodes if e.game == game], replace(env, env_name=game)
-        if not (env.use_sequential_levels or has_left_its_ranges(history, single)):
+        if not has_other_layouts(history, single):
             found = repeats(game, [e.level for e in own], single, seen_ranges(history, single))
             for episode, is_repeat in zip(own, found or (), strict=False):
                 episode.repeats_layout = is_repeat

@@ -12,11 +12,11 @@ from typing import Any
 
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import LevelSet, level_sets
+from train_procgen.evaluation.request import LEVEL_FLAGS, played_env, require_fitting_addons
 from train_procgen.methods.parts import evaluation_addons, make_evaluation_addons, wrapped_spaces
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import AgentConfig
-from train_procgen.settings.games import LEVEL_LIMIT
 from train_procgen.settings.level_history import (
     History,
     has_left_its_ranges,
@@ -33,7 +33,6 @@ from train_procgen.storage.weights import ASSUMED_NETWORK, is_network_assumed, w
 
 log = logging.getLogger(__name__)
 Source = str | os.PathLike[str] | Checkpoint  # a path, or the weights of a `Model`
-_LEVEL_FLAGS = ("start_level", "num_levels")
 _KEPT_IN_MEMORY = 8  # of each run's newest checkpoints, which a run that is going may soon prune
 _MOST_KEPT = 64  # over all runs
 
@@ -136,22 +135,15 @@ def _make_target(
             f"{path} does not record one game: give --env_name, and --distribution_mode unless "
             f"it is {EnvConfig.distribution_mode}"
         )
-    env, trained = _played_env(stored, given, levels), EnvConfig.pick(stored)
-    for name in set(checkpoint.settings.get("evaluation_addons") or ()) - {*code.names("addon")}:
-        raise UsageError(
-            f"{path} was trained inside a wrapper that its scores need, and loading a checkpoint "
-            f"never imports code: pass --addon {name} again"
-        )
-    trained_with = checkpoint.settings.get("addon") or ()
-    for name in {*code.names("addon")} - {*evaluation_addons({}, code), *trained_with}:
-        raise UsageError(f"--addon {name} would have no effect: it does not set wraps_evaluation")
+    env, trained = played_env(stored, given, levels), EnvConfig.pick(stored)
+    require_fitting_addons(path, checkpoint.settings, code)
     addons = make_evaluation_addons(checkpoint.settings, code, given)
     checkpoint.network.require_spaces(wrapped_spaces(env, addons), path)
     sets, no_gap = [LevelSet("chosen", env)], None
     if only:
         env = env.on_levels(min(only), max(only) - min(only) + 1)
         sets, no_gap = [LevelSet("chosen", env, only)], "the levels were chosen"
-    elif levels or any(flag in given for flag in _LEVEL_FLAGS):
+    elif levels or any(flag in given for flag in LEVEL_FLAGS):
         no_gap = "one range of levels was chosen"
     elif not stored:
         no_gap = "the checkpoint does not record one range of training levels"
@@ -200,19 +192,6 @@ def _training_env(checkpoint: Checkpoint, given: Mapping[str, Any]) -> Mapping[s
         return checkpoint.settings
     same_game = [e for e in checkpoint.trained_on if e and e["env_name"] == given.get("env_name")]
     return same_game[0] if len(same_game) == 1 else {}
-
-
-def _played_env(
-    stored: Mapping[str, Any], given: Mapping[str, Any], levels: Mapping[str, int]
-) -> EnvConfig:
-    inherited = {name: value for name, value in stored.items() if name not in _LEVEL_FLAGS}
-    fixed_level = {**stored, **given}.get("distribution_mode") == "exploration"
-    if not fixed_level and given.get("num_levels") != 0:
-        inherited |= levels or (stored if stored.get("num_levels") else {})
-    env = EnvConfig.pick({**inherited, **given})
-    if env.start_level and not env.num_levels:  # Procgen would ignore the start
-        return env.on_levels(env.start_level, LEVEL_LIMIT - env.start_level)
-    return env
 
 
 def _assumptions(

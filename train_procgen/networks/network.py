@@ -189,7 +189,8 @@ class Outputs:
     def values(self) -> tf.Tensor:
         """The values, as [sample]. Where the value is a distribution, they are its means."""
         if support := self._network.spec.value_support:
-            return tf.reduce_sum(tf.nn.softmax(self._value_head) * np.float32(support), axis=1)
+            centers = np.array(support, np.float32)
+            return tf.reduce_sum(tf.nn.softmax(self._value_head) * centers, axis=1)
         return self._value_head[:, 0]
 
     @property

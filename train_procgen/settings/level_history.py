@@ -33,6 +33,12 @@ def has_left_its_ranges(history: History, env: EnvConfig) -> bool:
     return any(each.use_sequential_levels for each in _training_on(history, env))
 
 
+def has_other_layouts(history: History, env: EnvConfig) -> bool:
+    """Whether training saw layouts besides those that `env` gives to the seeds of its ranges."""
+    assets = {each.use_generated_assets for each in _training_on(history, env)}
+    return has_left_its_ranges(history, env) or bool(assets - {env.use_generated_assets})
+
+
 def is_held_out(history: History, env: EnvConfig, only: Sequence[int] = ()) -> bool | None:
     """Whether the weights trained on none of `env`'s levels, or of `only`. None if not known."""
     played = [range(level, level + 1) for level in only] or [env.levels]

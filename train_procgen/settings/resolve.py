@@ -63,8 +63,8 @@ def resolve(
 
     `ranks` is their number, or each one's role. `defaults` and `weights` are the settings of
     sources 1 and 3 above. `has_images` is asked about the observations if no source names a
-    network. This imports the user's algorithm and add-ons, and reads the source of the user's code. It writes
-    nothing.
+    network. This imports the user's algorithm and add-ons, and reads the source of the user's
+    code. It writes nothing.
     """
     given = combine(layers)
     code, chosen = UserCode(given), _checked(given)

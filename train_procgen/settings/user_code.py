@@ -60,9 +60,8 @@ class GameName:
     metavar = "NAME[,NAME...]"
 
     def convert(self, value: Any) -> str:
-        if (found := re.fullmatch(r"(procgen:)?procgen-(\w+)-v0", str(value))) and found[
-            2
-        ] in GAMES:
+        found = re.fullmatch(r"(procgen:)?procgen-(\w+)-v0", str(value))
+        if found and found[2] in GAMES:
             raise ValueError(f"write {found[2]}, as Procgen's games go by their own names here")
         if is_gymnasium_id(str(value)):
             return str(value)
@@ -150,11 +149,7 @@ class UserCode:
                 # A run has only one network, which may have been renamed or moved since.
                 former = stored.get("network") if flag == "network" else name
                 if before.get(flag, {}).get(former, digest) != digest:
-                    raise UsageError(
-                        f"the code of {name} has changed since {owner} was trained with it. The "
-                        "run folder has a copy in code/. If the change alters no result, pass "
-                        "--accept_code_change"
-                    )
+                    raise changed_code(name, owner)
 
     def require_findable(self) -> None:
         """Refuse names whose modules cannot be found. No code is run."""
@@ -171,6 +166,13 @@ class UserCode:
                     f"{owner} needs your own code, {' '.join(names)}, and loading a run never "
                     f"imports code: pass --{flag} again, as when training"
                 )
+
+
+def changed_code(name: str, run: object) -> UsageError:
+    return UsageError(
+        f"the code of {name} has changed since {run} was trained with it. The run folder has a "
+        "copy in code/. If the change alters no result, pass --accept_code_change"
+    )
 
 
 def is_gymnasium_id(name: str) -> bool:

@@ -22,7 +22,7 @@ Entry = dict[str, Any]
 # changed from the run's own, such as another mode or other levels.
 PROTOCOL = (
     *("episodes", "seed", "deterministic", "max_steps"),
-    *("addons", "addon_options", "game_options"),
+    *("addons", "addon_options", "addon_code", "game_options"),
 )
 _MEGABYTES = 100
 
@@ -37,6 +37,17 @@ def protocol_of(values: Mapping[str, Any]) -> Entry:
 def read_evaluations(folder: Path, record: RunRecord) -> list[Entry]:
     """The entries, by update. Those of another run, or of updates since redone, are left out."""
     return _read_stored(folder, record)[0]
+
+
+def finished_update(folder: Path, record: RunRecord) -> int:
+    """The update at which the run ended, or 0 if it has not. No checkpoint is needed to tell.
+
+    Before format 4, the only evidence is a stored score of the last update.
+    """
+    if record.finished:
+        return record.finished
+    is_scored = any(e["update"] == record.spec.updates for e in read_evaluations(folder, record))
+    return record.spec.updates if is_scored else 0
 
 
 def require_same_protocol(folder: Path, record: RunRecord, name: str, protocol: Entry) -> None:

@@ -18,7 +18,7 @@ from train_procgen.settings.options import Scope
 from train_procgen.settings.resolve import PER_LAUNCH, StoredRun
 from train_procgen.settings.spec import RunSpec, Stage
 from train_procgen.settings.training import TrainConfig
-from train_procgen.settings.user_code import UserCode
+from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.files import naming, read_at_most, write_whole
 from train_procgen.storage.migrations import FORMAT_VERSION, migrate_record
@@ -85,16 +85,18 @@ class RunRecord:
     code_changes: tuple[CodeChange, ...] = ()
 
     def with_code(self, code: Mapping[str, Any] | None) -> "RunRecord":
-        """Take the fingerprints `code` for the run's own from now on, and record what changed."""
-        before = self.spec.config.code or {}
-        changes = [
-            CodeChange(now(), name, former, digest)
-            for flag, digests in (code or {}).items()
-            for name, digest in digests.items()
-            if (former := before.get(flag, {}).get(name)) != digest
-        ]
-        spec = replace(self.spec, config=replace(self.spec.config, code=code))
-        return replace(self, spec=spec, code_changes=(*self.code_changes, *changes))
+        """Take those fingerprints in `code` whose names the run uses, and record what changed."""
+        own = {flag: dict(digests) for flag, digests in (self.spec.config.code or {}).items()}
+        changes = list(self.code_changes)
+        for flag, digests in (code or {}).items():
+            for name in code_in(self.spec.settings.get(flag)):
+                if name in digests and (before := own.get(flag, {}).get(name)) != digests[name]:
+                    own.setdefault(flag, {})[name] = digests[name]
+                    changes.append(CodeChange(now(), name, before, digests[name]))
+        return replace(self.with_settings(code=own or None), code_changes=tuple(changes))
+
+    def with_settings(self, **settings: Any) -> "RunRecord":
+        return replace(self, spec=replace(self.spec, config=replace(self.spec.config, **settings)))
 
     def stages(self, update: int) -> tuple[Stage, ...]:
         """The budget and precision of each launch that trained the weights of this update."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from train_procgen.errors import UsageError
-from train_procgen.settings.evaluation import AgentConfig, EvaluateConfig
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.evaluation import DEFAULT_NAME, AgentConfig, EvaluateConfig
 from train_procgen.settings.games import GAMES
 from train_procgen.settings.kinds import Several, Whole, nearest, require_utf8
 from train_procgen.settings.options import option
@@ -25,17 +26,16 @@ _SET_BY_THE_SWEEP = {
     "seed": "use seeds",
     "label": "it is the method's name",
     "log_dir": "it goes above the first table",
-    "games": "it goes above the first table",
+    "games": "it goes above the first table. A game's own settings go in [methods.NAME.games.GAME]",
     "seeds": "it goes above the first table",
     "resume": "a sweep always resumes",
+    "accept_code_change": "it is a flag of the sweep command",
 }
 _RANKS = option(1, Whole(1, 100_000), "the ranks of each run")
 _RANKS.name = "ranks"
-EVALUATION = {
-    name: field
-    for name, field in (EvaluateConfig.fields() | AgentConfig.fields()).items()
-    if name in ("episodes", "checkpoint", "seed", "deterministic", "max_steps")
-}
+EVALUATE_FLAGS = EvaluateConfig.fields() | AgentConfig.fields() | EnvConfig.fields()
+_PROTOCOL = ("episodes", "checkpoint", "seed", "deterministic", "max_steps")
+_TASK = ("addon", "levels", *EnvConfig.names())  # only an evaluation with a name may change these
 _MOST_RUNS = 10_000
 
 
@@ -45,7 +45,11 @@ class SweepRun:
     folder: Path
     settings: dict[str, Any]  # the train command's flags
     ranks: int
-    evaluation: dict[str, Any]  # the evaluate command's flags
+    evaluations: dict[str, dict[str, Any]]  # the evaluate command's flags, by name
+
+    @property
+    def method_folder(self) -> Path:
+        return self.folder.parent.parent
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ class Sweep:
     @property
     def labels(self) -> list[str]:
         return list(dict.fromkeys(run.settings["label"] for run in self.runs))
+
+
+class _Method(NamedTuple):
+    label: str
+    settings: dict[str, Any]
+    by_game: dict[str, dict[str, Any]]  # what some games override
 
 
 @contextmanager
@@ -84,17 +94,18 @@ def read_sweep(path: Path) -> Sweep:
         )
         if not isinstance(content["seeds"], list):
             raise UsageError("seeds must be a list, such as [0, 1, 2]")
-        seeds, evaluation = _distinct("seeds", "seed", content["seeds"]), _evaluation(content)
+        seeds, evaluations = _distinct("seeds", "seed", content["seeds"]), _evaluations(content)
         methods = _methods(content, _MOST_RUNS // (len(games) * len(seeds)))
         runs = []
-        for seed, game, (label, settings) in product(seeds, games, methods):
+        for seed, game, (label, settings, by_game) in product(seeds, games, methods):
             name = f"{_folder_name(label)}/{_folder_name(game)}/seed-{seed}"
             require_utf8(name)
-            own = settings | {"env_name": game, "seed": seed, "label": label}
+            own = combine([settings, by_game.get(game, {})])
+            own |= {"env_name": game, "seed": seed, "label": label}
             if start := own.get("load_path"):
                 own["load_path"] = start.replace("{game}", game).replace("{seed}", str(seed))
             own["log_dir"], ranks = str(log_dir / name), own.pop("ranks", 1)
-            runs.append(SweepRun(name, log_dir / name, own, ranks, evaluation))
+            runs.append(SweepRun(name, log_dir / name, own, ranks, evaluations))
         for name, count in Counter(run.name.casefold() for run in runs).items():
             if count > 1:
                 raise UsageError(f"{count} runs would share the folder {name}: rename a method")
@@ -116,28 +127,42 @@ def _distinct(key: str, setting: str, values: Any) -> list[Any]:
     return checked
 
 
-def _evaluation(content: Mapping[str, Any]) -> dict[str, Any]:
+def _evaluations(content: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The keys of [evaluate] make the default evaluation. Each table in it adds to those keys."""
+    tables = {k: v for k, v in _table(content, "evaluate").items() if isinstance(v, dict)}
+    shared = {k: v for k, v in _table(content, "evaluate").items() if k not in tables}
     with within("[evaluate]"):
-        table = _table(content, "evaluate")
-        for key in table.keys() - EVALUATION.keys():
-            raise UsageError(f"{key} is not one of {', '.join(EVALUATION)}")
-        if table.get("checkpoint") == "best":
-            raise UsageError("checkpoint best would choose on the test levels: use latest or all")
-        return {name: field.default for name, field in EVALUATION.items()} | as_typed(
-            table, EVALUATION
-        )
+        for key in shared.keys() - set(_PROTOCOL):
+            hint = ". Another task needs a name: [evaluate.NAME]" * (key in _TASK)
+            raise UsageError(f"{key} is not one of {', '.join(_PROTOCOL)}{hint}")
+        evaluations = {DEFAULT_NAME: _evaluation(DEFAULT_NAME, shared)}
+    for name, table in tables.items():
+        with within(f"[evaluate.{name}]"):
+            if name == DEFAULT_NAME:
+                raise UsageError("its keys go directly under [evaluate]")
+            for key in table.keys() & {*FLAGS, *EVALUATE_FLAGS} - {*_PROTOCOL, *_TASK}:
+                raise UsageError(f"{key} cannot be set here")
+            evaluations[name] = _evaluation(name, shared | table)
+    return evaluations
 
 
-def _methods(content: Mapping[str, Any], most: int) -> list[tuple[str, dict[str, Any]]]:
-    """Each method's label and settings, once for each point of its grid."""
+def _evaluation(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
+    if table.get("checkpoint") == "best":
+        raise UsageError("a sweep does not score the best checkpoint: use latest or all")
+    return as_typed({**table, "name": name}, EVALUATE_FLAGS)
+
+
+def _methods(content: Mapping[str, Any], most: int) -> list[_Method]:
+    """Each method, once for each point of its grid."""
     shared = {"ranks": content.get("ranks", 1)} | _table(content, "settings")
     tables = _table(content, "methods")
     if not tables:
         raise UsageError("it has no method. [methods.PPO] is one that changes no setting")
-    methods: list[tuple[str, dict[str, Any]]] = []
+    methods: list[_Method] = []
     for name in tables:
         with within(f"the method {name}"):
-            grids = _choices(shared), _choices(_table(tables, name))
+            own = {key: value for key, value in _table(tables, name).items() if key != "games"}
+            grids, by_game = (_choices(shared), _choices(own)), _by_game(tables[name])
             if len(methods) + prod(len(v) for grid in grids for v in grid.values()) > most:
                 raise UsageError(f"the sweep has more than the limit of {_MOST_RUNS:,} runs")
             # Points of a shared grid that the method overrides all come out alike, and count once.
@@ -148,8 +173,19 @@ def _methods(content: Mapping[str, Any], most: int) -> list[tuple[str, dict[str,
                 label = ", ".join(
                     [name, *(f"{k} {_spell(point[k])}" for k in varied if k in point)]
                 )
-                methods.append((as_typed({"label": label})["label"], point))
+                methods.append(_Method(as_typed({"label": label})["label"], point, by_game))
     return methods
+
+
+def _by_game(method: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    tables, by_game = _table(method, "games"), {}
+    for game in tables:
+        with within(f"games.{game}"):
+            [settings, *others] = _points(_choices(_table(tables, game)))
+            if others:
+                raise UsageError("a game's own settings cannot be a grid")
+            by_game[as_typed({"env_name": game})["env_name"]] = settings
+    return by_game
 
 
 def _choices(table: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -16,18 +16,27 @@ from typing import IO, Any
 
 import joblib
 
-from train_procgen.errors import EXIT_RESUME_ME
+from train_procgen.errors import EXIT_RESUME_ME, UsageError
 from train_procgen.runtime import cuda
 from train_procgen.runtime.launcher import on_death_of_parent
 from train_procgen.runtime.stopping import handle_signals
 from train_procgen.settings.kinds import Switch
 from train_procgen.settings.options import Fields
-from train_procgen.settings.training import FLAGS, ComputeConfig
-from train_procgen.settings.user_code import code_in
+from train_procgen.settings.training import FLAGS
 from train_procgen.storage.files import append, naming, write_whole
 from train_procgen.storage.lock import is_locked, take_lock
-from train_procgen.sweeps.file import EVALUATION
-from train_procgen.sweeps.state import DONE, FAILED, FAILURE, LOCK, OUTPUT, STOPPED, CheckedRun
+from train_procgen.sweeps.edits import require_same_code
+from train_procgen.sweeps.file import EVALUATE_FLAGS
+from train_procgen.sweeps.state import (
+    DONE,
+    FAILED,
+    FAILURE,
+    LOCK,
+    OUTPUT,
+    STOPPED,
+    CheckedRun,
+    check_run,
+)
 
 log = logging.getLogger(__name__)
 # `python -m` would import a fork's train_procgen from the current folder.
@@ -67,18 +76,15 @@ def deal_out(jobs: int) -> list[Slot]:
 
 
 def commands_of(checked: CheckedRun) -> list[list[str]]:
-    """The arguments of the run's train command, and of its evaluate command."""
-    run, config = checked.run, checked.spec.config
-    again = {n: run.settings[n] for n in ("network", "env_name") if code_in(run.settings.get(n))}
-    again |= {name: run.settings[name] for name in ComputeConfig.names() if name in run.settings}
-    again["addon"] = config.evaluation_addons
-    evaluation = {k: v for k, v in (run.evaluation | again).items() if v is not None}
-    paths = (checked.is_trained and checked.unevaluated()) or [run.folder]  # keep what is scored
-    spelt = [os.path.join(".", path) for path in paths]  # noqa: PTH118
-    return [
-        ["train", *_flags(run.settings, FLAGS), "--resume"],
-        ["evaluate", *spelt, *_flags(evaluation, EVALUATION), "--store"],
-    ]
+    """The arguments of the train command and of the evaluate commands that the run still needs."""
+    run, is_trained = checked.run, checked.is_trained
+    commands = [] if is_trained else [["train", *_flags(run.settings, FLAGS), "--resume"]]
+    for name in run.evaluations:
+        if paths := checked.unevaluated(name) if is_trained else [run.folder]:
+            spelt = [os.path.join(".", path) for path in paths]  # noqa: PTH118
+            flags = _flags(checked.evaluation(name), EVALUATE_FLAGS)
+            commands.append(["evaluate", *spelt, *flags, "--store", "--replace"])
+    return commands
 
 
 def _flags(settings: Mapping[str, Any], fields: Fields) -> list[str]:
@@ -157,10 +163,14 @@ class _Job:
             os.sched_setaffinity(0, self.slot.cores)
 
 
-def run_here(runs: Sequence[CheckedRun], jobs: int) -> dict[str, str]:
-    """Return the state in which each ended, by name. A run that another job holds is waited for."""
+def run_here(runs: Sequence[CheckedRun], jobs: int) -> dict[str, str | UsageError]:
+    """Return the state in which each ended, or why it was refused, by name.
+
+    A run that another job holds is waited for. Each is checked again when its turn comes, because
+    another job may have begun it with other settings, or the user may have edited its code.
+    """
     waiting, running = list(runs), list[_Job]()
-    free, ended = deal_out(min(jobs, len(runs))), dict[str, str]()
+    free, ended = deal_out(min(jobs, len(runs))), dict[str, str | UsageError]()
     stops, awaited = list[int](), set[str]()
 
     def stop(number: int, _frame: object) -> None:
@@ -179,9 +189,9 @@ def run_here(runs: Sequence[CheckedRun], jobs: int) -> dict[str, str]:
                 awaited.add(checked.run.name)
                 continue
             waiting.remove(checked)
-            if checked.is_done:  # by that other job
+            if outcome := _reason_to_skip(checked):
                 lock.close()
-                ended[checked.run.name] = DONE
+                ended[checked.run.name] = outcome
                 continue
             running.append(job := _Job(checked, free.pop(0), lock))
             if stops:  # the signal came as it started
@@ -195,6 +205,14 @@ def run_here(runs: Sequence[CheckedRun], jobs: int) -> dict[str, str]:
                 ended[job.checked.run.name] = state
                 log.info(f"{job.checked.run.name}: {state} ({len(ended)} of {len(runs)})")
     return ended
+
+
+def _reason_to_skip(checked: CheckedRun) -> str | UsageError | None:
+    try:
+        require_same_code([check_run(checked.run)])
+        return DONE if checked.is_done else None
+    except UsageError as error:
+        return error
 
 
 def _claim(checked: CheckedRun) -> IO[bytes] | None:

@@ -2,23 +2,30 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from train_procgen.errors import UsageError
+from train_procgen.evaluation.request import how_played, played_env, require_fitting_addons
 from train_procgen.runtime.host import Share
 from train_procgen.runtime.ranks import Ranks
+from train_procgen.settings.evaluation import EvaluateConfig
 from train_procgen.settings.identity import Difference, diff
+from train_procgen.settings.kinds import nearest
 from train_procgen.settings.network import NetworkConfig
 from train_procgen.settings.options import Scope
-from train_procgen.settings.resolve import StoredRun, resolve
+from train_procgen.settings.resolve import StoredRun, part_fields, resolve
 from train_procgen.settings.spec import RunSpec
-from train_procgen.storage.evaluations import read_evaluations
+from train_procgen.settings.training import ComputeConfig
+from train_procgen.settings.user_code import UserCode, code_in
+from train_procgen.storage.evaluations import finished_update, protocol_of, read_evaluations
 from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.lock import is_locked
 from train_procgen.storage.logs import ELAPSED, UPDATE, last_row
-from train_procgen.storage.lookup import numbered_checkpoints
-from train_procgen.storage.record import read_record
-from train_procgen.sweeps.file import SweepRun
+from train_procgen.storage.lookup import checkpoint_path, numbered_checkpoints
+from train_procgen.storage.record import RECORD_NAME, RunRecord, read_record
+from train_procgen.sweeps.file import EVALUATE_FLAGS, SweepRun, within
 from train_procgen.training.memory_check import check_host
+from train_procgen.training.notes import idle_flag_warnings, idle_phase_warnings
 from train_procgen.training.start import find_start
 
 STATES = ("done", "running", "stopped", "failed", "waiting")
@@ -37,24 +44,37 @@ class Progress:
 class CheckedRun:
     run: SweepRun
     spec: RunSpec
+    warnings: tuple[str, ...] = ()
 
     @property
     def is_trained(self) -> bool:
-        return _saved_update(self.run.folder) >= self.spec.updates
+        return _trained_update(self.run.folder) >= self.spec.updates
 
     @property
     def is_done(self) -> bool:
         """Whether it is trained, and evaluated as the sweep now asks."""
-        return self.is_trained and not self.unevaluated()
+        return self.is_trained and not any(map(self.unevaluated, self.run.evaluations))
 
-    def unevaluated(self) -> list[Path]:
-        """The checkpoints whose scores the sweep asks for and does not have."""
-        folder, asked = self.run.folder, dict(self.run.evaluation)
-        saved = list(numbered_checkpoints(folder / "checkpoints").items())
-        wanted = saved if asked.pop("checkpoint") == "all" else saved[-1:]
-        entries = read_evaluations(folder, read_record(folder))
-        scored = {entry["update"] for entry in entries if asked.items() <= entry.items()}
-        return [path for update, path in wanted if update not in scored]
+    def evaluation(self, name: str) -> dict[str, Any]:
+        """The flags of one evaluate command. They name again the user's code that has to play."""
+        settings, asked = self.run.settings, self.run.evaluations[name]
+        again = {n: settings[n] for n in ("network", "env_name") if code_in(settings.get(n))}
+        again |= {n: settings[n] for n in ComputeConfig.names() if n in settings}
+        addons = (*(self.spec.config.evaluation_addons or ()), *asked.get("addon", ()))
+        return again | asked | ({"addon": tuple(dict.fromkeys(addons))} if addons else {})
+
+    def unevaluated(self, name: str) -> list[Path]:
+        """The checkpoints whose scores an evaluation lacks. The last may have been deleted."""
+        folder, given = self.run.folder, self.evaluation(name)
+        saved = numbered_checkpoints(folder / "checkpoints")
+        wanted = {_trained_update(folder), *(saved if given.get("checkpoint") == "all" else ())}
+        protocol = protocol_of(
+            how_played(given) | {"episodes": EvaluateConfig.pick(given).episodes}
+        )
+        for entry in read_evaluations(folder, read_record(folder)):
+            if (entry["name"], entry["protocol"]) == (name, protocol):
+                wanted.discard(entry["update"])
+        return [checkpoint_path(folder / "checkpoints", update) for update in sorted(wanted)]
 
     @property
     def is_running(self) -> bool:
@@ -67,7 +87,7 @@ class CheckedRun:
             return DONE
         if (self.run.folder / FAILURE).exists():
             return FAILED
-        return STOPPED if (self.run.folder / "config.json").exists() else WAITING
+        return STOPPED if (self.run.folder / RECORD_NAME).exists() else WAITING
 
     def progress(self) -> Progress:
         row = last_row(self.run.folder / "progress.csv")
@@ -75,33 +95,44 @@ class CheckedRun:
         return Progress(done, self.spec.updates, row.get(ELAPSED, 0) / done if done else None)
 
 
-def check_run(run: SweepRun, jobs: int | None) -> CheckedRun:
-    """Refuse what its train command would refuse, and settings that its folder contradicts.
+def check_run(run: SweepRun, jobs: int | None = None) -> CheckedRun:
+    """Refuse what its commands would refuse, and settings that its folder contradicts.
 
     With `jobs`, this host must also be able to run so many like it at once.
     """
-    has_begun = RunFolder(run.folder).holds_work()
-    record = read_record(run.folder) if has_begun else None
+    record, warnings = begun_record(run.folder), list[str]()
     if record and run.settings.get("load_path"):  # those weights may be gone by now
         inherited = {n: record.spec.settings[n] for n in (*NetworkConfig.names(), "origin")}
         new = resolve([run.settings], run.ranks, weights=inherited)
     else:
         start = find_start([run.settings], Ranks.alone(), run.ranks)
-        new = start.spec
+        new, warnings = start.spec, [*idle_phase_warnings(start)]
         if jobs:
             check_host(start, Share(1, 0, jobs * run.ranks, jobs * new.learners))
     if record:
-        require_same_run(run, new, record.to_resume(_saved_update(run.folder)))
-    return CheckedRun(run, new)
+        require_same_run(run, new, record.to_resume(_trained_update(run.folder)))
+    checked = CheckedRun(run, new, (*idle_flag_warnings(new), *warnings))
+    for name in run.evaluations:
+        with within(f"[evaluate.{name}]"):
+            _check_evaluation(new, checked.evaluation(name))
+    return checked
+
+
+def begun_record(folder: Path) -> RunRecord | None:
+    """The record of the run in a folder, unless there is no work in it and none under way."""
+    is_under_way = (folder / RECORD_NAME).exists() and is_locked(folder / ".lock")
+    return read_record(folder) if is_under_way or RunFolder(folder).holds_work() else None
 
 
 def require_same_run(run: SweepRun, new: RunSpec, stored: StoredRun) -> None:
     """Refuse to resume a run unless it would end as the `new` run that the file describes.
 
     It is not enough that the resume is allowed, as it keeps a setting that the file no longer has.
+    The user's code is compared elsewhere, for all runs of a method together.
     """
     if not (changes := diff(stored.spec, new, *stored.fixed_scopes)):
-        resumed = resolve([run.settings | {"label": stored.spec.config.label}], run.ranks, stored)
+        kept = {"label": stored.spec.config.label, "accept_code_change": True}
+        resumed = resolve([run.settings | kept], run.ranks, stored)
         changes = diff(resumed, new, Scope.COURSE)
         if resumed.updates != new.updates:
             changes = [Difference("updates", resumed.updates, new.updates)]
@@ -113,5 +144,18 @@ def require_same_run(run: SweepRun, new: RunSpec, stored: StoredRun) -> None:
         )
 
 
-def _saved_update(folder: Path) -> int:
-    return max(numbered_checkpoints(folder / "checkpoints"), default=0)
+def _check_evaluation(spec: RunSpec, given: dict[str, Any]) -> None:
+    code = UserCode(given)
+    require_fitting_addons("the run", spec.settings, code)
+    known = [*EVALUATE_FLAGS, *ComputeConfig.names(), *part_fields(code.parts)]
+    for name in given.keys() - set(known):
+        raise UsageError(f"there is no option {name}{nearest(name, known)}")
+    played_env(spec.settings, given, {})
+    how_played(given)
+
+
+def _trained_update(folder: Path) -> int:
+    """The run's last update that is saved, or at which it ended. Its checkpoints may be gone."""
+    saved = max(numbered_checkpoints(folder / "checkpoints"), default=0)
+    has_record = (folder / RECORD_NAME).exists()
+    return max(saved, finished_update(folder, read_record(folder)) if has_record else 0)

@@ -205,10 +205,9 @@ def _require_agreement(spec: RunSpec, group: WorkerGroup, log_interval: int) -> 
 
 def _leave_complete(folder: RunFolder, record: RunRecord, start: Start) -> None:
     """Only a new label and an accepted change of the code still matter to a complete run."""
-    config = replace(record.spec.config, label=start.spec.config.label)
-    updated = replace(record, spec=replace(record.spec, config=config))
-    if config.label != record.spec.config.label:
-        log.info(f"the run's label is now {config.label}")
+    updated = record.with_settings(label=start.spec.config.label)
+    if updated != record:
+        log.info(f"the run's label is now {start.spec.config.label}")
     if start.spec.config.accept_code_change:
         updated = updated.with_code(start.spec.config.code)
         copy_code(folder.path, start.spec.code)

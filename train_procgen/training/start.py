@@ -22,6 +22,7 @@ from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.training import FLAGS, FolderConfig
 from train_procgen.settings.user_code import code_in
 from train_procgen.storage.checkpoint import Checkpoint
+from train_procgen.storage.evaluations import finished_update
 from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.lookup import Found, find_checkpoints
 from train_procgen.storage.record import RunRecord, read_record
@@ -144,7 +145,8 @@ def _read_run(
                 f"on {', '.join(problems)}. Undo the edit, or move away a checkpoint from another "
                 "run. To change the experiment, start a new run with --load_path"
             )
-    return record, found
+        return record, found
+    return replace(record, finished=finished_update(folder.path, record) or None), None
 
 
 def _describes_a_run(given: Mapping[str, Any]) -> bool:

@@ -1,0 +1,65 @@
+"""What the options of an evaluation ask for, given the settings of the run that is to play."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from train_procgen.errors import UsageError
+from train_procgen.methods.parts import evaluation_addons
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.evaluation import DEFAULT_NAME, AgentConfig
+from train_procgen.settings.games import LEVEL_LIMIT
+from train_procgen.settings.options import convert
+from train_procgen.settings.resolve import part_fields
+from train_procgen.settings.user_code import UserCode, code_in
+
+LEVEL_FLAGS = ("start_level", "num_levels")
+
+
+def played_env(
+    stored: Mapping[str, Any], given: Mapping[str, Any], levels: Mapping[str, int]
+) -> EnvConfig:
+    """The run's environment on `levels`, if there are any, overridden by the `given` options."""
+    if given.get("levels") and given.keys() & set(LEVEL_FLAGS):
+        raise UsageError("--levels and a range of levels both choose what to play: give only one")
+    inherited = {name: value for name, value in stored.items() if name not in LEVEL_FLAGS}
+    fixed_level = {**stored, **given}.get("distribution_mode") == "exploration"
+    if not fixed_level and given.get("num_levels") != 0:
+        inherited |= levels or (stored if stored.get("num_levels") else {})
+    env = EnvConfig.pick({**inherited, **given})
+    if env.start_level and not env.num_levels:  # Procgen would ignore the start
+        return env.on_levels(env.start_level, LEVEL_LIMIT - env.start_level)
+    return env
+
+
+def require_fitting_addons(run: object, stored: Mapping[str, Any], code: UserCode) -> None:
+    """Refuse to leave out a wrapper that the run needs, or to name one that would do nothing."""
+    named = set(code.names("addon"))
+    for name in set(stored.get("evaluation_addons") or ()) - named:
+        raise UsageError(
+            f"{run} was trained inside a wrapper that its scores need, and loading a checkpoint "
+            f"never imports code: pass --addon {name} again"
+        )
+    for name in named - {*evaluation_addons({}, code), *(stored.get("addon") or ())}:
+        raise UsageError(f"--addon {name} would have no effect: it does not set wraps_evaluation")
+
+
+def how_played(given: Mapping[str, Any], *, changes_game: bool = False) -> dict[str, Any]:
+    """The options that decide the scores, apart from the number of episodes.
+
+    An evaluation with a name of its own may have a task of its own, so it also records that task.
+    """
+    config, code = AgentConfig.pick(given), UserCode(given)
+    addons, is_named = evaluation_addons({}, code), given.get("name", DEFAULT_NAME) != DEFAULT_NAME
+    fields, digests = part_fields(code.parts), code.digests().get("addon", {})
+    # Naming the run's own environment again, so that its module is imported, changes nothing.
+    names = (*EnvConfig.names(), "levels")
+    game = {n: given[n] for n in names if given.get(n) is not None and not code_in(given[n])}
+    return {
+        "seed": config.seed,
+        "deterministic": config.deterministic,
+        "max_steps": config.max_steps,
+        "addons": list(addons),
+        "addon_options": {n: convert(field, given[n]) for n, field in fields.items() if n in given},
+        "addon_code": {name: digests.get(name) for name in addons if is_named},
+        "game_options": game if is_named or changes_game else {},
+    }
