@@ -1,15 +1,19 @@
 """A gap is reported only on levels that the weights are known never to have trained on."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import PROGRAMS, call, latest, needs_procgen, train
+from train_procgen.envs.factory import make_env
 
-from train_procgen import load_model
+from train_procgen import evaluate_policy, load_model
+from train_procgen.evaluation.levels import level_sets, plan_episodes, validation_sets
 from train_procgen.evaluation.targets import open_targets
+from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import LEVEL_LIMIT
 from train_procgen.settings.level_history import largest_range_outside
 
@@ -74,3 +78,42 @@ def test_learners_with_different_games_are_all_recorded(tmp_path):
     assert "env_name" not in latest(tmp_path).settings
     for game, levels in (("maze", range(5)), ("heist", range(100, 105))):
         assert target_of(tmp_path, env_name=game).level_sets[0].env.levels == levels
+
+
+def test_the_share_of_repeated_layouts_and_the_score_without_them(tmp_path):
+    """The first frames of Maze show the whole layout, so they are an independent witness."""
+
+    def first_frame(level):
+        config = EnvConfig(env_name="maze", distribution_mode="easy", use_backgrounds=False)
+        with closing(make_env(config.on_levels(level, 1), 1, 0)) as env:
+            return env.obs.tobytes()
+
+    train(tmp_path / "run", 1, "--env_name", "maze")
+    report = evaluate_policy(tmp_path / "run", episodes=60, max_steps=30)
+    (seen, test), [gap] = report["results"], report["gaps"]
+    episodes = [row for row in report["episodes"] if row["levels"] == "test"]
+    trained = set(map(first_frame, range(200)))
+    repeats = [first_frame(row["level"]) in trained for row in episodes]
+    assert [row["repeats_layout"] for row in episodes] == repeats and any(repeats)
+    assert test["overlap"] == pytest.approx(np.mean(repeats)) and "overlap" not in seen
+    new = np.mean([row["return"] for row in episodes if not row["repeats_layout"]])
+    assert test["new_layouts"]["mean_return"] == pytest.approx(new)
+    assert gap["new_layouts"]["gap"] == pytest.approx(seen["mean_return"] - new)
+
+
+def test_sequential_levels_leave_their_range_so_there_is_no_gap(tmp_path):
+    train(tmp_path / "run", 1, "--use_sequential_levels", "true")
+    assert "sequential levels" in target_of(tmp_path / "run").no_gap
+
+
+@given(st.sampled_from([0, 200, LEVEL_LIMIT - 10]), st.integers(0, 3))
+def test_validation_shares_no_held_out_level_and_no_random_stream_with_a_test(num_levels, seed):
+    config = EnvConfig(num_levels=num_levels)
+    validated, tested = (
+        [plan_episodes(levels, 50, seed) for levels in sets(config, [])]
+        for sets in (validation_sets, level_sets)
+    )
+    assert not {task.level for task in validated[-1]} & {task.level for task in tested[-1]}
+    assert not {t.seed for tasks in validated for t in tasks} & {
+        t.seed for tasks in tested for t in tasks
+    }

@@ -52,6 +52,21 @@ def test_the_papers_experiments(tmp_path, name):
     )
 
 
+def test_a_game_has_its_own_settings_under_the_methods_label():
+    runs = read_sweep(ROOT / "examples" / "sweeps" / "idaac.toml").runs[:16]
+    configs = {run.settings["env_name"]: check_run(run).spec.config for run in runs}
+    intervals = {game: c.part_options["daac_value_interval"] for game, c in configs.items()}
+    assert (intervals["bigfish"], intervals["starpilot"]) == (32, 1)
+    assert {config.label for config in configs.values()} == {"IDAAC"}
+
+
+@pytest.mark.parametrize(("updates", "is_warned"), [(32, True), (33, False)])
+def test_ppg_that_ends_before_its_auxiliary_phase_is_warned_of(sweep, updates, is_warned):
+    method = f"algorithm = 'ppg'\nnum_envs = 8\ntotal_timesteps = {updates * 8 * 256}"
+    shown = sweep(f"{HEAD}[methods.A]\n{method}", "--dry_run").stderr
+    assert ("never has one" in shown) == is_warned
+
+
 def test_lists_budgets_and_placeholders(tmp_path):
     (tmp_path / "s.toml").write_text(
         f'{HEAD}[settings]\ntotal_timesteps = 1e6\nload_path = "a/{{game}}-{{seed}}"\n[methods.A]\n'
@@ -81,6 +96,11 @@ def test_lists_budgets_and_placeholders(tmp_path):
         (f"{HEAD}lr = 1\n[methods.A]", "it goes under [settings]"),
         (f"{HEAD}[methods.A]\n[evaluate]\nepisodes = 0", "[evaluate]: episodes 0"),
         (f"{HEAD}[methods.A]\n[slurm]\nntasks = 2", "cannot set ntasks"),
+        (f"{HEAD}[methods.A]\n[evaluate]\nnum_levels = 5", "needs a name: [evaluate.NAME]"),
+        (f"{HEAD}[methods.A]\n[evaluate.x]\ndistribution_mode = 'extreme'", "[evaluate.x]"),
+        (f"{HEAD}[methods.A]\n[evaluate.x]\nlr = 1", "lr cannot be set here"),
+        (f"{HEAD}[methods.A.games.minor]\nlr = 1", "did you mean miner"),
+        (f"{HEAD}[methods.A.games.miner]\nlr = [1, 2]", "cannot be a grid"),
         (HEAD, "it has no method"),
         (HEAD.replace("1]", "0]") + "[methods.A]", "none twice"),
         (HEAD.replace("[0, 1]", "3") + "[methods.A]", "seeds must be a list"),
@@ -155,9 +175,9 @@ def test_checkpoints_that_are_scored_are_not_evaluated_again(tmp_path):
     paths = [run.folder / "checkpoints" / f"00000{update}.safetensors" for update in (1, 2)]
     for path in paths:
         path.touch()
-    scored = [{"update": 2, "levels": "train", "mean_return": 1}]
-    store_evaluations(run.folder, read_record(run.folder), scored, run.evaluation, "default")
-    evaluate = local.commands_of(check_run(run, None))[1]
+    scored = [{"update": 2, "levels": "train", "mean_return": 1, "episodes": 1000}]
+    store_evaluations(run.folder, read_record(run.folder), scored, {"seed": 0}, "default")
+    [evaluate] = local.commands_of(check_run(run))
     assert [word for word in evaluate if not word.startswith("--")] == ["evaluate", str(paths[0])]
 
 
