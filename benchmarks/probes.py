@@ -68,7 +68,7 @@ def builds() -> dict[str, Measure]:
         start = time.perf_counter()
         trunk.forward(frames, weights, None, keep=False)
         for _ in range(3):
-            trunk.backward(trunk.forward(frames, weights, None, keep=True))
+            trunk.backward(frames, trunk.forward(frames, weights, None, keep=True))
         return (time.perf_counter() - start) / len(frames) * 1e3
 
     trunks = {b: NativeTrunk(path_of(b) or "", FRAME_SHAPE, DEPTHS) for b in usable_builds()}

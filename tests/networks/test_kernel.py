@@ -14,9 +14,9 @@ from reference import ONE_RANK, as_batch, relative_error, seeded_weights
 from support import ROOT, python, run
 from toys import gradient_of, joined, make_agent, needs_kernel
 
-from train_procgen.errors import RunError
+from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.dropout import draw_keys
-from train_procgen.networks.impala import convolutions
+from train_procgen.networks.impala import convolutions, stages
 from train_procgen.networks.kernel.library import path_of, usable_builds
 from train_procgen.networks.kernel.trunk import NativeTrunk
 from train_procgen.networks.native import NativeConvolutions
@@ -81,6 +81,25 @@ def test_outputs_and_every_gradient(seed, count, sides, channels, depths, dropou
         assert max(errors[1:]) < 2e-5
 
 
+@pytest.mark.parametrize(
+    ("count", "sides", "channels", "depths"),
+    [(19, (1, 1), 16, [32]), (5, (2, 3), 48, [16]), (1, (1, 2), 32, [16, 48])],
+)
+def test_outputs_and_every_gradient_on_features(count, sides, channels, depths):
+    rng, obs, weights = random_case(0, count, sides, channels, depths)
+    arrays = [np.float32(rng.normal(size=obs.shape)), *weights]
+
+    def results_of(function, dtype):
+        return results(lambda _, given, keys: function(given[0], given[1:], keys), dtype, 0, arrays)
+
+    exact = results_of(stages, tf.float64)
+    for library in LIBRARIES:
+        found = results_of(NativeConvolutions(library, stages, takes_features=True), tf.float32)
+        errors = list(map(relative_error, found, exact))
+        assert errors[0] < 2e-6
+        assert max(errors[1:]) < 2e-5
+
+
 @pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
 def test_single_frames_gradients_at_the_default_size(library):
     """A near-tie in a pool or a ReLU can flip in any one frame, so the median is held tight."""
@@ -127,11 +146,11 @@ def test_a_frames_result_depends_on_neither_its_batch_nor_earlier_calls(library)
         NativeTrunk(library, obs.shape[1:], [16, 32]),
     )
     few = trunk.forward(obs[18:], flat, None, keep=True)
-    gradient = trunk.backward(few)
+    gradient = trunk.backward(obs[18:], few)
     np.testing.assert_array_equal(trunk.forward(obs, flat, None, keep=False)[18:], few)
-    trunk.backward(trunk.forward(obs, flat * np.nan, None, keep=True))
+    trunk.backward(obs, trunk.forward(obs, flat * np.nan, None, keep=True))
     np.testing.assert_array_equal(
-        trunk.backward(trunk.forward(obs[18:], flat, None, keep=True)), gradient
+        trunk.backward(obs[18:], trunk.forward(obs[18:], flat, None, keep=True)), gradient
     )
 
 
@@ -179,13 +198,29 @@ def test_shapes_and_types_are_checked_before_c_sees_them():
             trunk.forward(*arguments, keep=True)
     output = trunk.forward(obs[::-1], flat, None, keep=False)  # a view is copied first
     with pytest.raises(ValueError, match="upstream must be"):
-        trunk.backward(output)
+        trunk.backward(obs, output)
     np.testing.assert_array_equal(trunk.forward(obs, flat, None, keep=True)[::-1], output)
     with pytest.raises(ValueError, match="upstream must be"):
-        trunk.backward(output[:1])
+        trunk.backward(obs, output[:1])
+    with pytest.raises(ValueError, match="frames must be"):
+        trunk.backward(obs[:1], output)
     for shape, depths in (((12, 8, 3), [16]), ((8, 8, 3), [8]), ((8, 8, 0), [16])):
         with pytest.raises(ValueError, match="trunk"):
             NativeTrunk(LIBRARIES[0], shape, depths)
+    with pytest.raises(ValueError, match="on features"):
+        NativeTrunk(LIBRARIES[0], (8, 8, 3), [16], takes_features=True)
+    on_features = NativeTrunk(LIBRARIES[0], (8, 8, 16), [16], takes_features=True)
+    with pytest.raises(ValueError, match="features must be float32"):
+        on_features.forward(np.zeros((1, 8, 8, 16), "u1"), flat, None, keep=False)
+
+
+@pytest.mark.process
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_build_of_other_sources_is_refused(tmp_path):
+    (tmp_path / "old.c").write_text("void stage_forward(void) {}")
+    run(["cc", "-shared", "-fPIC", tmp_path / "old.c", "-o", tmp_path / "old.so"])
+    with pytest.raises(UsageError, match="install this package again"):
+        NativeTrunk(str(tmp_path / "old.so"), (8, 8, 3), [16])
 
 
 def input_gradient_penalty(batch):

@@ -24,7 +24,19 @@ def convolutions(
     dropout_keys: tf.Tensor | None,
     first_place: int = 0,
 ) -> tf.Tensor:
-    """Apply IMPALA's stages to `obs`, [sample, height, width, channel], in the dtype of `weights`.
+    """Divide the frames `obs` by 255 and apply `stages` to them, in the dtype of `weights`."""
+    dtype = weights[0].dtype
+    x = tf.cast(tf.cast(obs, tf.float64 if dtype == tf.float64 else tf.float32) / 255, dtype)
+    return stages(x, weights, dropout_keys, first_place)
+
+
+def stages(
+    x: tf.Tensor,
+    weights: Sequence[tf.Tensor],
+    dropout_keys: tf.Tensor | None = None,
+    first_place: int = 0,
+) -> tf.Tensor:
+    """Apply one or more of IMPALA's stages to `x`, [sample, height, width, channel].
 
     `weights` has each layer's kernel and then its bias. This function is the reference
     implementation: the C kernel computes the same result, and is tested against it.
@@ -35,8 +47,6 @@ def convolutions(
             tf.nn.conv2d(x, weights[2 * layer], 1, "SAME"), weights[2 * layer + 1]
         )
 
-    dtype = weights[0].dtype
-    x = tf.cast(tf.cast(obs, tf.float64 if dtype == tf.float64 else tf.float32) / 255, dtype)
     for first in range(0, len(weights) // 2, CONVOLUTIONS_PER_STAGE):
         x = tf.nn.max_pool2d(convolve(x, first), 3, 2, "SAME")
         for layer in (first + 1, first + 3):
@@ -65,11 +75,11 @@ class Impala:
 
     def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None, portable: bool) -> tf.Tensor:
         """Return the features, [sample, latent]. With `portable`, never use the C kernel."""
-        *stages, kernel, bias = map(tf.convert_to_tensor, self.variables.values())
+        *layers, kernel, bias = map(tf.convert_to_tensor, self.variables.values())
         if self._native and not portable:
-            x = self._native(obs, stages, dropout_keys, self._first_place)
+            x = self._native(obs, layers, dropout_keys, self._first_place)
         else:
-            weights = [tf.cast(weight, self._dtype) for weight in stages]
+            weights = [tf.cast(weight, self._dtype) for weight in layers]
             x = convolutions(obs, weights, dropout_keys, self._first_place)
         # The dense layer has most of the weights and 2% of the work, so it stays in float32.
         _, height, width, depth = x.shape

@@ -19,10 +19,20 @@ Definition = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 
 
 class NativeConvolutions:
-    """Computes `definition`, which is `impala.convolutions`, in float32 with the C kernel."""
+    """Computes `definition` in float32 with the C kernel.
 
-    def __init__(self, library_path: str, definition: Callable[..., tf.Tensor]) -> None:
+    `definition` is `impala.convolutions` or, with `takes_features`, `impala.stages`.
+    """
+
+    def __init__(
+        self,
+        library_path: str,
+        definition: Callable[..., tf.Tensor],
+        *,
+        takes_features: bool = False,
+    ) -> None:
         self._library_path, self._definition = library_path, definition
+        self._takes_features = takes_features
         self._trunks: list[NativeTrunk] = []  # the buffers of each call site in a graph
 
     def __call__(
@@ -51,7 +61,9 @@ class NativeConvolutions:
             parts = tf.split(flat, [shape.num_elements() for shape in shapes])
             return convolutions(frames, list(map(tf.reshape, parts, shapes)), keys, first_place)
 
-        trunk = NativeTrunk(self._library_path, obs.shape[1:], depths, labels)
+        trunk = NativeTrunk(
+            self._library_path, obs.shape[1:], depths, labels, takes_features=self._takes_features
+        )
         if not tf.executing_eagerly():  # TensorFlow never frees a graph's Python functions
             self._trunks.append(trunk)
             trunk = weakref.proxy(trunk)
@@ -68,7 +80,8 @@ class _Call:
 
     `definition` computes the same output from the frames and the flat weights, in TensorFlow's
     operations. It is used for what the kernel cannot compute: gradients with respect to frames,
-    and second derivatives.
+    and second derivatives. If `trunk` takes features, they stand in the place of the frames, and
+    the kernel computes their gradient.
     """
 
     def __init__(self, trunk: NativeTrunk, definition: Definition, output_shape: tuple[int, ...]):
@@ -77,7 +90,7 @@ class _Call:
         self._kept_pass = -1  # the forward pass whose activations `trunk` holds
 
     def __call__(self, frames: tf.Tensor, weights: tf.Tensor, keys: tf.Tensor | None) -> tf.Tensor:
-        optional = [] if keys is None else [keys]
+        optional, takes_features = [] if keys is None else [keys], self._trunk.takes_features
 
         @tf.custom_gradient
         def forward(frames: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Any]:
@@ -90,23 +103,29 @@ class _Call:
             @tf.custom_gradient
             def backward(
                 frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor
-            ) -> tuple[tf.Tensor, Any]:
+            ) -> tuple[list[tf.Tensor], Any]:
                 arguments = [number, upstream, frames, weights, *optional]
-                gradient = tf.numpy_function(self._backward, arguments, tf.float32, stateful=False)
-                gradient.set_shape(weights.shape)
-                return gradient, lambda outer: self._second_derivatives(
+                sources = [frames, weights] if takes_features else [weights]
+                dtypes = [tf.float32] * len(sources)
+                found = tf.numpy_function(self._backward, arguments, dtypes, stateful=False)
+                found = tf.nest.flatten(found)  # a list of one may come back as its element
+                for gradient, source in zip(found, sources, strict=True):
+                    gradient.set_shape(source.shape)
+                return found, lambda *outer: self._second_derivatives(
                     frames, weights, upstream, outer
                 )
 
-            def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor | None, tf.Tensor]:
+            def gradients(upstream: tf.Tensor) -> Sequence[tf.Tensor | None]:
                 self._needs_backward = True  # in a graph, this is known before anything runs
+                if takes_features:
+                    return tuple(backward(frames, weights, upstream))
                 # TensorFlow drops the frames' gradient from the graph unless something reads it.
                 of_frames = (
                     self._by_definition(frames, weights, upstream)[0]
                     if frames.dtype.is_floating
                     else None
                 )
-                return of_frames, backward(frames, weights, upstream)
+                return of_frames, *backward(frames, weights, upstream)
 
             return output, gradients
 
@@ -123,12 +142,12 @@ class _Call:
 
     def _backward(
         self, number: int, upstream: Array, frames: Array, weights: Array, keys: Array | None = None
-    ) -> Array:
+    ) -> list[Array]:
         with self._lock:
             if self._kept_pass != number:  # the forward pass was eager, or has run again since
                 self._kept_pass = -1
                 self._trunk.forward(frames, weights, keys, keep=True)
-            return self._trunk.backward(upstream)
+            return self._trunk.backward(frames, upstream)
 
     def _by_definition(self, frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor) -> Any:
         """Return the gradients of the frames and of the weights, computed by TensorFlow."""
@@ -139,11 +158,14 @@ class _Call:
         return tape.gradient(output, [frames, weights], upstream)
 
     def _second_derivatives(
-        self, frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor, outer: tf.Tensor
+        self, frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor, outer: Sequence[tf.Tensor]
     ) -> Any:
+        """Differentiate the results of `_backward`, whose own gradients are `outer`."""
         sources = [tf.cast(frames, tf.float32), weights, upstream]
         with tf.GradientTape() as tape:
             tape.watch(sources)
-            gradient = self._by_definition(*sources)[1]
-        of_frames, *others = tape.gradient(gradient, sources, outer, unconnected_gradients="zero")
+            first = self._by_definition(*sources)[-len(outer) :]
+        of_frames, *others = tape.gradient(
+            first, sources, list(outer), unconnected_gradients="zero"
+        )
         return of_frames if frames.dtype.is_floating else None, *others

@@ -24,6 +24,28 @@ INLINE Shape with_channels(Shape s, int channels) {
 
 INLINE Shape halved(Shape s) { return (Shape){s.frames, s.height / 2, s.width / 2, s.channels}; }
 
+// Outside the kernel, activations are plain arrays of [frame][height][width][channel]. This copies
+// those to images if `inward`, and otherwise images to those.
+INLINE void change_layout(Shape s, const float *from, float *to, int inward) {
+  long plain = 0;
+  for (int frame = 0; frame < s.frames; frame++)
+    for (int y = 0; y < s.height; y++)
+      for (int x = 0; x < s.width; x++) {
+        long at = frame * frame_size(s) + pixel_at(s, y, x);
+        for (int c = 0; c < s.channels; c += BLOCK, at += block_size(s), plain += BLOCK)
+          UNROLL for (int lane = 0; lane < BLOCK; lane += LANES)
+            store(to + (inward ? at : plain) + lane, load(from + (inward ? plain : at) + lane));
+      }
+}
+
+static void to_images(Shape s, const float *plain, float *images) {
+  change_layout(s, plain, images, 1);
+}
+
+static void to_plain(Shape s, const float *images, float *plain) {
+  change_layout(s, images, plain, 0);
+}
+
 // A square of TILE x TILE pixels. Height and width are multiples of TILE.
 typedef struct {
   int frame, y, x;

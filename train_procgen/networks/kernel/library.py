@@ -7,6 +7,8 @@ from importlib.util import find_spec
 
 from numpy.core._multiarray_umath import __cpu_features__
 
+from train_procgen.errors import UsageError
+
 BLOCK, TILE = 16, 4  # as in images.h
 # The CPU features that each build needs, fastest build first.
 _BUILDS = {"avx512": ("AVX512F", "AVX512DQ"), "avx2": ("AVX2", "FMA3"), "portable": ()}
@@ -25,6 +27,7 @@ class StageArguments(ctypes.Structure):
         ("saved", _pointer),
         ("keeps_saved", ctypes.c_int),
         ("scratch", _pointer),
+        ("has_plain_output", ctypes.c_int),
     )
 
 
@@ -42,6 +45,11 @@ def path_of(build: str) -> str | None:
 @cache
 def load(path: str) -> ctypes.CDLL:
     library, stage = ctypes.CDLL(path), ctypes.POINTER(StageArguments)
+    size = (
+        hasattr(library, "size_of_stage") and ctypes.c_long.in_dll(library, "size_of_stage").value
+    )
+    if size != ctypes.sizeof(StageArguments):
+        raise UsageError(f"{path} was compiled from other sources: install this package again")
     for name, pointers, result in (
         ("scratch_size", 0, ctypes.c_long),
         ("saved_size", 0, ctypes.c_long),

@@ -4,7 +4,8 @@
 //     x = x + convolution(dropout(relu(convolution(relu(x)))))      twice
 //
 // A few frames at a time go through all five convolutions, so that their activations stay in the
-// core's cache. The caller checks every shape and owns all memory: nothing here allocates.
+// core's cache. Plain arrays change their layout there too, and not in a pass of their own. The
+// caller checks every shape and owns all memory: nothing here allocates.
 #include <string.h>
 
 #include "convolution.h"
@@ -15,8 +16,9 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum { LAYERS = 5 };
-enum { CHUNK_TILES = 64 };                   // at least this many go through a layer together
-enum { IMAGES, BYTE_FRAMES, FLOAT_FRAMES };  // what a stage's input can be
+enum { CHUNK_TILES = 64 };  // at least this many go through a layer together
+// What a stage's input can be. FEATURES are what IMAGES are, but as plain arrays.
+enum { IMAGES, BYTE_FRAMES, FLOAT_FRAMES, FEATURES };
 
 // library.py declares the same fields.
 typedef struct {
@@ -29,7 +31,15 @@ typedef struct {
   float *saved;     // what the backward pass reads: `saved_size` floats, at first zero
   int keeps_saved;  // if not, `saved` is only scratch space for one chunk
   float *scratch;   // `scratch_size` floats, at first zero
+  int has_plain_output;  // whether the output and its gradient are plain arrays, and not images
 } Stage;
+
+// library.py compares this with its own, to notice a build of older sources.
+EXPORT const long size_of_stage = sizeof(Stage);
+
+static bool takes_frames(const Stage *stage) {
+  return stage->input_kind == BYTE_FRAMES || stage->input_kind == FLOAT_FRAMES;
+}
 
 static int inputs_of(const Stage *stage, int layer) {
   return layer ? stage->depth : stage->input_shape.channels;
@@ -114,6 +124,7 @@ static Saved saved_after(const Stage *stage, Saved saved) {
 typedef struct {
   float *transformed[LAYERS], *kernel_sums[LAYERS];
   float *planes, *frame, *unpooled, *d_hidden, *kernel;
+  float *input, *d_input, *output;  // images that stand in for plain arrays
   long size;
 } Scratch;
 
@@ -132,6 +143,9 @@ static Scratch lay_out_scratch(const Stage *stage, float *base) {
   scratch.unpooled = take(&arena, total_size(chunk.unpooled));
   scratch.d_hidden = take(&arena, total_size(chunk.pooled));
   scratch.kernel = take(&arena, 9L * widest * depth);
+  scratch.input = take(&arena, total_size(chunk.input));
+  scratch.d_input = take(&arena, total_size(chunk.input));
+  scratch.output = take(&arena, total_size(chunk.pooled));
   scratch.size = arena.used;
   return scratch;
 }
@@ -153,6 +167,23 @@ static void load_frame(const Stage *stage, long frame, float *planes) {
     floats_to_planes(s, (const float *)stage->input + at, planes);
 }
 
+// The offset of a frame in an array of activations whose frames are shaped as those of `s`.
+static long frame_at(Shape s, bool is_plain, long frame) {
+  return frame * (is_plain ? (long)s.height * s.width * s.channels : frame_size(s));
+}
+
+// The input of some frames as images, unless the stage takes frames. `next` is the input after it.
+static const float *load_input_images(const Stage *stage, Chunk part, const Scratch *scratch,
+                                      Upcoming *next) {
+  const bool is_plain = stage->input_kind == FEATURES;
+  const float *input = (const float *)stage->input + frame_at(part.input, is_plain, part.first);
+  const long size = frame_at(part.input, is_plain, part.input.frames);
+  *next = upcoming(input + size, size);
+  if (!is_plain) return input;
+  to_images(part.input, input, scratch->input);
+  return scratch->input;
+}
+
 static const int32_t *keys_of(const Stage *stage, Chunk chunk) {
   return stage->dropout_keys ? stage->dropout_keys + 3L * chunk.first : NULL;
 }
@@ -166,15 +197,15 @@ static int frames_per_pool(Chunk chunk) {
 static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved,
                               const Scratch *scratch) {
   const float *kernel = stage->weights, *bias = stage->weights + bias_at(stage, 0);
-  const int step = stage->input_kind == IMAGES ? frames_per_pool(chunk) : 1;
+  const int step = takes_frames(stage) ? 1 : frames_per_pool(chunk);
   for (int done = 0; done < chunk.input.frames; done += step) {
     const int left = chunk.input.frames - done;
     const Chunk part = chunk_of(stage, chunk.first + done, left < step ? left : step);
-    if (stage->input_kind == IMAGES) {
-      const float *input = (const float *)stage->input + part.first * frame_size(part.input);
+    if (!takes_frames(stage)) {
+      Upcoming next;
+      const float *input = load_input_images(stage, part, scratch, &next);
       convolve(part.input, input, false, scratch->transformed[0], stage->depth,
-               (Epilogue){.bias = bias}, scratch->unpooled, scratch->planes,
-               upcoming(input + total_size(part.input), total_size(part.input)));
+               (Epilogue){.bias = bias}, scratch->unpooled, scratch->planes, next);
     } else {
       load_frame(stage, part.first, scratch->frame);
       convolve_first(part.input, scratch->frame, kernel, bias, stage->depth, scratch->unpooled);
@@ -185,12 +216,12 @@ static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved,
   }
 }
 
-// `output` is images of the pooled shape.
+// `output` has the pooled shape.
 EXPORT void stage_forward(const Stage *stage, float *output) {
   const Scratch scratch = lay_out_scratch(stage, stage->scratch);
   const float *weights = stage->weights;
   const int depth = stage->depth;
-  for (int layer = stage->input_kind != IMAGES; layer < LAYERS; layer++)
+  for (int layer = takes_frames(stage); layer < LAYERS; layer++)
     transform_kernel(weights + kernel_at(stage, layer), inputs_of(stage, layer), depth,
                      scratch.transformed[layer]);
 
@@ -198,40 +229,45 @@ EXPORT void stage_forward(const Stage *stage, float *output) {
        chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
     const Saved saved = saved_of(stage, chunk);
     const long size = total_size(chunk.pooled);
+    float *result = output + frame_at(chunk.pooled, stage->has_plain_output, chunk.first);
+    float *images = stage->has_plain_output ? scratch.output : result;
     convolve_and_pool(stage, chunk, saved, &scratch);
     for (int block = 0; block < 2; block++) {
       const int layer = 1 + 2 * block;
       float *x = saved.x[block], *hidden = saved.hidden[block];
-      float *y = block ? output + chunk.first * frame_size(chunk.pooled) : saved.x[1];
+      float *y = block ? images : saved.x[1];
       const Dropout dropout = {keys_of(stage, chunk), stage->dropout_labels[block]};
       convolve(chunk.pooled, x, true, scratch.transformed[layer], depth,
                (Epilogue){.bias = weights + bias_at(stage, layer), .dropout = dropout}, hidden,
-               scratch.planes, upcoming(y, size));
+               scratch.planes, upcoming(block ? result : y, size));
       convolve(chunk.pooled, hidden, true, scratch.transformed[layer + 1], depth,
                (Epilogue){.bias = weights + bias_at(stage, layer + 1), .residual = x}, y,
                scratch.planes,
                upcoming(block ? saved_after(stage, saved).x[0] : saved.hidden[1],
                         (block + 1) * size));
     }
+    if (stage->has_plain_output) to_plain(chunk.pooled, images, result);
   }
 }
 
 static void convolve_and_pool_backward(const Stage *stage, Chunk chunk, Saved saved,
                                        const Scratch *scratch, const float *dx, Gradients layer,
                                        float *kernel_gradient, float *d_input) {
-  const int step = stage->input_kind == IMAGES ? frames_per_pool(chunk) : 1;
+  const int step = takes_frames(stage) ? 1 : frames_per_pool(chunk);
   for (int done = 0; done < chunk.input.frames; done += step) {
     const int left = chunk.input.frames - done;
     const Chunk part = chunk_of(stage, chunk.first + done, left < step ? left : step);
     const long winners = winners_size(chunk_of(stage, 0, done).pooled);
     pool_backward(part.unpooled, dx + done * frame_size(part.pooled), saved.winners + winners,
                   scratch->unpooled);
-    if (stage->input_kind == IMAGES) {
-      const long at = part.first * frame_size(part.input);
-      const float *input = (const float *)stage->input + at;
+    if (!takes_frames(stage)) {
+      const bool is_plain = stage->input_kind == FEATURES;
+      float *result = d_input + frame_at(part.input, is_plain, part.first);
+      Upcoming next;
+      const float *input = load_input_images(stage, part, scratch, &next);
       convolve_backward(part.input, input, false, scratch->unpooled, stage->depth, layer,
-                        (Epilogue){0}, d_input + at, scratch->planes,
-                        upcoming(input + total_size(part.input), total_size(part.input)));
+                        (Epilogue){0}, is_plain ? scratch->d_input : result, scratch->planes, next);
+      if (is_plain) to_plain(part.input, scratch->d_input, result);
     } else {
       load_frame(stage, part.first, scratch->frame);
       convolve_first_backward(part.input, scratch->frame, scratch->unpooled, stage->depth,
@@ -240,11 +276,12 @@ static void convolve_and_pool_backward(const Stage *stage, Chunk chunk, Saved sa
   }
 }
 
-// Follows a forward pass that kept `saved`. It overwrites `d_output`, and fills `gradients`, which
-// is laid out as the weights are. If the input is images, it also fills `d_input`.
+// Follows a forward pass that kept `saved`. It overwrites `d_output` if that is images, and fills
+// `gradients`, which is laid out as the weights are. Unless the input is frames, it also fills
+// `d_input`, which is laid out as the input is.
 EXPORT void stage_backward(const Stage *stage, float *d_output, float *gradients, float *d_input) {
   const Scratch scratch = lay_out_scratch(stage, stage->scratch);
-  const int depth = stage->depth, first_transformed = stage->input_kind != IMAGES;
+  const int depth = stage->depth, first_transformed = takes_frames(stage);
   Gradients layers[LAYERS];
   memset(gradients, 0, kernel_at(stage, LAYERS) * sizeof(float));
   for (int layer = 0; layer < LAYERS; layer++) {
@@ -261,7 +298,9 @@ EXPORT void stage_backward(const Stage *stage, float *d_output, float *gradients
        chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
     const Saved saved = saved_of(stage, chunk);
     const long size = total_size(chunk.pooled);
-    float *dx = d_output + chunk.first * frame_size(chunk.pooled);
+    float *given = d_output + frame_at(chunk.pooled, stage->has_plain_output, chunk.first);
+    float *dx = stage->has_plain_output ? scratch.output : given;
+    if (stage->has_plain_output) to_images(chunk.pooled, given, dx);
     for (int block = 1; block >= 0; block--) {
       const int layer = 1 + 2 * block;
       const float *x = saved.x[block], *hidden = saved.hidden[block];
