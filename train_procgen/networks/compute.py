@@ -3,14 +3,16 @@
 import logging
 import math
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from train_procgen.errors import UsageError
 from train_procgen.networks.kernel.library import usable_builds, why_unsupported
-from train_procgen.networks.spec import NetworkSpec
+from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runtime import cuda, host
 from train_procgen.runtime.backend import tf
 from train_procgen.runtime.gpus import Gpu, choose_gpu, hide_gpus
@@ -42,17 +44,36 @@ class Compute:
         return "CPU, XLA" if self.xla else f"CPU, {self.threads} thread(s) on the first learner"
 
 
-def why_not_native(config: ComputeConfig, network: NetworkSpec) -> str | None:
-    """Say why the C kernel cannot run, or refuse if it was asked for. None means that it can."""
+class StageShape(NamedTuple):
+    """One `ImpalaStage` layer of a user's trunk."""
+
+    input_shape: tuple[int, ...]  # [height, width, channel]
+    depth: int
+    dtype: str
+
+
+def why_not_native(
+    config: ComputeConfig, network: NetworkSpec, stages: Sequence[StageShape] | None = None
+) -> str | None:
+    """Say why the C kernel cannot run, or refuse if it was asked for. None means that it can.
+
+    `stages` are those of a user's trunk. Until that is built they are None, and assumed to fit.
+    """
     why = None
-    if network.trunk not in CONVOLUTIONAL:
+    if network.trunk not in (*CONVOLUTIONAL, CUSTOM):
         why = f"it is for impala and impoola, and the network is {network.trunk}"
     elif config.xla or config.device.startswith("gpu"):
         why = "it runs on a CPU, without --xla"
     elif config.precision in ("bfloat16", "tf32"):
         why = f"it computes in float32, and --precision is {config.precision}"
-    elif shape := why_unsupported(network.input_shape, network.depths):
+    elif network.trunk != CUSTOM and (
+        shape := why_unsupported(network.input_shape, network.depths)
+    ):
         why = f"it cannot run this network: {shape}"
+    elif (
+        network.trunk == CUSTOM and stages is not None and (misfit := why_not_these_stages(stages))
+    ):
+        why = misfit
     elif not usable_builds():
         why = "it was not compiled: install a C compiler, and then this package again"
     if why and config.kernel == "native":
@@ -60,8 +81,31 @@ def why_not_native(config: ComputeConfig, network: NetworkSpec) -> str | None:
     return why
 
 
+def why_not_these_stages(stages: Sequence[StageShape]) -> str | None:
+    """Say why the C kernel cannot run a user's trunk. As for IMPALA, it runs all stages or none."""
+    for shape, depth, dtype in stages:
+        if why := why_unsupported(shape, [depth]):
+            return f"it cannot run ImpalaStage({depth}) on inputs of {shape}: {why}"
+        if dtype != "float32":
+            return f"it computes in float32, and ImpalaStage({depth}) computes in {dtype}"
+    return None if stages else "it runs ImpalaStage layers, and your trunk has none"
+
+
+def fitted_to_trunk(
+    compute: Compute, config: ComputeConfig, network: NetworkSpec, stages: Sequence[StageShape]
+) -> Compute:
+    """Give up the C kernel if a user's trunk, which is now built, cannot use it."""
+    if network.trunk == CUSTOM and why_not_native(config, network, stages):
+        return replace(compute, kernel="tensorflow", instructions=None)
+    return compute
+
+
 def choose_compute(config: TrainConfig, workers: WorkerGroup, network: NetworkSpec) -> Compute:
-    """All ranks call this together, so that they divide their hosts' cores and GPUs."""
+    """All ranks call this together, so that they divide their hosts' cores and GPUs.
+
+    For a user's trunk, the choice of kernel holds only until `fitted_to_trunk`. Building the trunk
+    starts TensorFlow, which must come after this function.
+    """
     if not config.xla and not tf.config.threading.get_intra_op_parallelism_threads():
         # Each stream is one thread. A program that has started TensorFlow keeps its own setting.
         with suppress(RuntimeError):

@@ -6,7 +6,7 @@ import random
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,11 +14,18 @@ import numpy as np
 
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
+from train_procgen.networks.compute import Compute
 from train_procgen.networks.spec import PARTS_PREFIX, NetworkSpec
+from train_procgen.networks.trunk_stages import (
+    computing_stages_with,
+    listing_stages,
+    stage_function_for,
+)
 from train_procgen.runtime.backend import tf
+from train_procgen.settings.network import DEPTHS, takes_depths
 from train_procgen.settings.user_code import takes_arguments
 
-TrunkFunction = Callable[[], Any]
+TrunkFunction = Callable[..., Any]  # it takes no arguments, or only `depths`
 _SEED_STATE = "seed_generator_state"  # the name of the variable behind each random layer
 _TRAINING: ContextVar[TrainingPass | None] = ContextVar("training", default=None)
 
@@ -56,34 +63,47 @@ class KerasModule:
 
 
 class KerasTrunk:
-    """A user's trunk. It maps float frames, from 0 to 255 as in baselines, to [batch, latent]."""
+    """A user's trunk. It maps float frames, from 0 to 255 as in baselines, to [batch, latent].
+
+    `stages` has the shapes of its `ImpalaStage` layers, in the order in which they run.
+    """
 
     def __init__(
         self,
         make: TrunkFunction,
         name: str,
         spec: NetworkSpec,
-        precision: str,
+        compute: Compute,
         training_mode: bool,
         rng: np.random.Generator,
     ) -> None:
-        if isinstance(make, tf.keras.layers.Layer) or not takes_arguments(make, 0):
+        arguments = {"depths": spec.depths} if takes_depths(make) else {}
+        if isinstance(make, tf.keras.layers.Layer) or not (arguments or takes_arguments(make, 0)):
             raise UsageError(
-                "--network must be a function without arguments that returns a Keras layer. "
-                "baselines' `lambda x: build_impala_cnn(x, depths=D)` is network='impala', "
-                "depths=D here"
+                "--network must be a function without arguments, or with only `depths`, that "
+                "returns a Keras layer. baselines' `lambda x: build_impala_cnn(x, depths=D)` is "
+                "network='impala', depths=D here"
             )
-        with seeded_keras(rng), _keras_precision(precision):
-            if not isinstance(layer := make(), tf.keras.layers.Layer):
+        example = tf.zeros([2, *spec.input_shape])
+        with seeded_keras(rng), _keras_precision(compute.precision):
+            if not isinstance(layer := make(**arguments), tf.keras.layers.Layer):
                 raise UsageError(f"--network must return a Keras layer, not {type(layer).__name__}")
             training_mode = training_mode or getattr(make, "training_mode", False)
-            self.module = KerasModule(name, layer, tf.zeros([2, *spec.input_shape]), training_mode)
+            with listing_stages() as self.stages:
+                self.module = KerasModule(name, layer, example, training_mode)
+            if arguments and spec.depths != DEPTHS:
+                _refuse_ignored_depths(make, spec.depths, layer, example)
         if len(shape := self.module.example_output.shape) != 2:
             raise UsageError(f"--network must map frames to [batch, latent], not {shape}")
         self.latent, self.variables = int(shape[1]), self.module.variables
+        self._stage_function = stage_function_for(compute, self.stages)
 
-    def __call__(self, obs: tf.Tensor, *_: object) -> tf.Tensor:
-        return self.module(obs)
+    def __call__(self, obs: tf.Tensor, _keys: tf.Tensor | None, portable: bool) -> tf.Tensor:
+        """Return the features, [sample, latent]. With `portable`, never use the C kernel."""
+        if portable:
+            return self.module(obs)
+        with computing_stages_with(self._stage_function):
+            return self.module(obs)
 
     def renamed(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Give baselines' `layer_N/kernel` and `layer_N/bias` the names of this trunk's weights.
@@ -149,6 +169,21 @@ class TrainingPass:
         assert self._seeds is not None
         salt = [zlib.crc32(place.encode()) >> 1, 0]
         return tf.cast(tf.bitwise.bitwise_xor(self._seeds[0], salt), variable.dtype)
+
+
+def _refuse_ignored_depths(
+    make: TrunkFunction, depths: tuple[int, ...], layer: Any, example: tf.Tensor
+) -> None:
+    """Refuse a `layer` whose weights have the shapes that they would have at the default depths."""
+    usual_shapes = None
+    with suppress(Exception):  # a function that fails on other depths does not ignore them
+        (usual := make(depths=DEPTHS))(example)
+        usual_shapes = [weight.shape for weight in usual.weights]
+    if usual_shapes == [weight.shape for weight in layer.weights]:
+        raise UsageError(
+            f"--depths and --width ask for the channels {depths}, but the function of --network "
+            f"builds the same weights as for {DEPTHS}: make it use its argument `depths`"
+        )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The options that shape the network, and the description of an environment's spaces."""
 
+import inspect
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from train_procgen.errors import UsageError
 from train_procgen.settings.games import ACTION_NAMES, FRAME_SHAPE
 from train_procgen.settings.kinds import Listed, Truth, Whole
 from train_procgen.settings.options import Options, option
-from train_procgen.settings.user_code import ChoiceOrFunction
+from train_procgen.settings.user_code import ChoiceOrFunction, Function, UserCode, code_in
 
 IMPALA, IMPOOLA, MLP = "impala", "impoola", "mlp"
 CONVOLUTIONAL = (IMPALA, IMPOOLA)
@@ -65,15 +66,41 @@ class NetworkConfig(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        flags = f"--depths {' '.join(map(str, self.depths))} with --width {self.width}"
+        flags = self._depth_flags
         if len(self.depths) > _MOST_STAGES or max(self.channels) > _MOST_CHANNELS:
             raise UsageError(
                 f"{flags} is not allowed: use at most {_MOST_STAGES} stages of at most "
                 f"{_MOST_CHANNELS} channels"
             )
-        if self.network not in CONVOLUTIONAL and self.channels != DEPTHS:
+        if self.network == MLP and self.channels != DEPTHS:
             raise UsageError(f"{flags} is for impala or impoola, not for --network {self.network}")
 
     @property
     def channels(self) -> tuple[int, ...]:
         return tuple(depth * self.width for depth in self.depths)
+
+    def require_depths_taken(self, code: UserCode) -> None:
+        """Refuse depths that the user's trunk cannot take. Default depths import nothing."""
+        if code_in(self.network) and self.channels != DEPTHS and not takes_depths(code.trunk):
+            raise UsageError(
+                f"{self._depth_flags} would have no effect on --network {self.network}: give that "
+                "function one argument, named `depths` and without a default"
+            )
+
+    @property
+    def _depth_flags(self) -> str:
+        return f"--depths {' '.join(map(str, self.depths))} with --width {self.width}"
+
+
+def takes_depths(trunk: Function | None) -> bool:
+    """Whether `depths` is the one argument that a trunk function needs.
+
+    An argument with a default does not count: the run's depths would silently replace that default.
+    """
+    try:
+        signature = inspect.signature(trunk)  # type: ignore[arg-type]
+        signature.bind(depths=DEPTHS)
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+    parameter = signature.parameters.get("depths")
+    return parameter is not None and parameter.default is parameter.empty
