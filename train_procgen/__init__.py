@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from train_procgen.envs.vec_env import EnvWrapper
     from train_procgen.methods.base import Addon, Algorithm
     from train_procgen.methods.ppo2 import PPO2, gae, policy_terms, value_loss
+    from train_procgen.networks.impala_stage import ImpalaStage
     from train_procgen.settings.options import part_option as option
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Addon",
     "Algorithm",
     "EnvWrapper",
+    "ImpalaStage",
     "Model",
     "Runner",
     "evaluate_policy",
@@ -40,6 +42,7 @@ _HOMES = {
     "Addon": "methods.base.Addon",
     "Algorithm": "methods.base.Algorithm",
     "EnvWrapper": "envs.vec_env.EnvWrapper",
+    "ImpalaStage": "networks.impala_stage.ImpalaStage",
     "Model": "compat.model.Model",
     "Runner": "compat.runner.Runner",
     "evaluate_policy": "api.evaluate_policy",

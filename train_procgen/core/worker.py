@@ -8,7 +8,7 @@ import numpy as np
 
 from train_procgen.core.policy import Policy
 from train_procgen.core.stopwatch import Stopwatch
-from train_procgen.networks.compute import Compute, choose_compute
+from train_procgen.networks.compute import Compute, choose_compute, fitted_to_trunk
 from train_procgen.networks.keras_module import TrunkFunction
 from train_procgen.networks.network import Network
 from train_procgen.networks.spec import NetworkSpec
@@ -73,6 +73,7 @@ def make_worker(
     """
     compute = compute or choose_compute(config, group, spec)
     rng = random_stream(config.seed, "weights")
-    policy = Policy(Network(spec, compute, rng, trunk, config.training_mode), compute)
+    network = Network(spec, compute, rng, trunk, config.training_mode)
+    policy = Policy(network, fitted_to_trunk(compute, config, spec, network.stages))
     streams = SavedStreams(partial(group.random_stream, config.seed))
     return Worker(config, policy, group, streams, poll)

@@ -53,8 +53,7 @@ class Network:
 
         def add_trunk(prefix: str) -> Trunk:
             if make_trunk:
-                name, precision = f"{prefix}trunk", compute.precision
-                custom = KerasTrunk(make_trunk, name, spec, precision, training_mode, rng)
+                custom = KerasTrunk(make_trunk, f"{prefix}trunk", spec, compute, training_mode, rng)
                 self.modules.append(custom.module)
                 self.variables |= custom.variables
                 return custom
@@ -70,6 +69,7 @@ class Network:
                 first = orthogonal(shape, _GAINS[name], rng) if len(shape) > 1 else tf.zeros(shape)
                 self.variables[name] = tf.Variable(first)
             self.value_trunk = add_trunk(VALUE_PREFIX) if spec.value_network == "separate" else None
+        self.stages = self.trunk.stages if isinstance(self.trunk, KerasTrunk) else []
         self.distribution: type[Distribution] = Gaussian if spec.continuous else Categorical
         self.normalizer = ObsNormalizer(spec)
         # These three are for the parts, which have no other use for `spec`.

@@ -63,7 +63,8 @@ def resolve(
 
     `ranks` is their number, or each one's role. `defaults` and `weights` are the settings of
     sources 1 and 3 above. `has_images` is asked about the observations if no source names a
-    network. This imports the user's algorithm and add-ons, but reads and writes no other file.
+    network. This imports the user's algorithm and add-ons, and the trunk if its depths are set, but
+    reads and writes no other file.
     """
     given = combine(layers)
     code, chosen = UserCode(given), _checked(given)
@@ -106,6 +107,7 @@ def resolve(
     if "network" not in settings and not has_images(spec):
         spec = replace(spec, config=replace(spec.config, network=MLP))
     spec = replace(spec, config=_fitted_to_network(spec.config))
+    spec.config.require_depths_taken(code)
     if stored:
         _refuse_another_experiment(spec, stored)
         _refuse_unclear_or_smaller_budget(asked, stored, learners)

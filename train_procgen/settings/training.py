@@ -353,7 +353,7 @@ class TrainConfig(
             )
         if self.dropout and self.network not in CONVOLUTIONAL:
             raise UsageError(
-                f"--dropout acts in IMPALA's residual blocks, which --network {self.network} lacks"
+                f"--dropout is for impala or impoola, not for --network {self.network}"
             )
         if self.addon and len(set(self.addon)) < len(self.addon):
             raise UsageError(f"--addon {' '.join(self.addon)} names one add-on twice")

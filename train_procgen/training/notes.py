@@ -155,9 +155,10 @@ def _remarks_on_start(start: Start, trainer: Trainer, launch: Launch) -> Iterato
     if start.network.spaces != start.spaces:
         yield f"observations of {start.spaces.obs_shape} are read as [channel, height, width]"
     is_chosen = launch.xla or config.kernel != "auto" or config.precision == "bfloat16"
-    is_slower = start.network.trunk in CONVOLUTIONAL and launch.kernel != "native"
+    stages = trainer.agent.worker.network.stages
+    is_slower = (start.network.trunk in CONVOLUTIONAL or stages) and launch.kernel != "native"
     if is_slower and not is_chosen:
-        why = why_not_native(config, start.network)
+        why = why_not_native(config, start.network, stages)
         yield f"this run is on the slower path, without the native kernel: {why}"
     if launch.threaded_operations:
         yield "TensorFlow was started with several threads per operation, which round differently"
