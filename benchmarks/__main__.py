@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from statistics import median
 
-from benchmarks import probes
+from benchmarks import probes, trunks
 from benchmarks.contenders import Job, ours, take_turns, warmed_up
 from train_procgen.runtime.host import has_avx512, has_bfloat16
 
@@ -66,6 +66,17 @@ def kernels(_: str) -> Iterator[Row]:
         yield f"us against `--kernel tensorflow` in {name}", ratio(found["native"], found[name])
     for build, values in take_turns(probes.builds(), 5).items():
         yield f"the kernel's milliseconds per step on one core, {build}", spread(values, ".2f")
+
+
+def stages(_: str) -> Iterator[Row]:
+    seconds = take_turns(trunks.step_times(), 21)
+    built_in = seconds.pop("built-in")
+    for name, own in seconds.items():
+        yield f"speed on one thread against the built-in trunk, with {name}", ratio(built_in, own)
+    flags = f"{SHORT} --network layer_norm:trunk"
+    example = ["env", f"PYTHONPATH={trunks.EXAMPLES}", *ours(flags)]
+    with warmed_up({"example": example, "built-in": ours(SHORT)}) as jobs:
+        yield "a run of `layer_norm:trunk` against the default", ratio(*speeds(jobs, 5).values())
 
 
 def rivals(sb3_python: str) -> Iterator[Row]:
@@ -126,7 +137,7 @@ def ceiling(_: str) -> Iterator[Row]:
 
 
 def main() -> None:
-    functions = (headline, width, kernels, rivals, ranks, environments, evaluation, ceiling)
+    functions = (headline, width, kernels, stages, rivals, ranks, environments, evaluation, ceiling)
     parts = {part.__name__: part for part in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sb3_python", help="the Python that has Stable-Baselines3")
