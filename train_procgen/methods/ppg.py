@@ -5,19 +5,26 @@ After every `ppg_policy_iterations` rollouts, the auxiliary phase fits those fea
 returns, while a KL term holds the policy where it was.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from train_procgen.arrays import Array, Batch, Metrics, State
-from train_procgen.core.learner import Terms
 from train_procgen.methods.ppo2 import PPO2, gae
-from train_procgen.networks.network import Outputs
 from train_procgen.runtime.backend import tf
 from train_procgen.settings.options import part_option as option
 
+if TYPE_CHECKING:
+    from train_procgen.arrays import Array, Batch, Metrics, State
+    from train_procgen.core.learner import Terms
+    from train_procgen.networks.network import Outputs
+
 
 class PPG(PPO2):
+    """docs/methods.md lists the members that a subclass may override."""
+
     ppg_architecture: str = option(
         "dual",
         "dual gives the value a trunk of its own; detach lets it read the policy's features",
@@ -71,7 +78,7 @@ class PPG(PPO2):
         return 0.1 if name in ("pi/w", "vf/w", "parts/aux_0/kernel") else None
 
     def advantages(self, rollout: Batch) -> Batch:
-        rewards = self.scale_rewards(rollout)
+        rewards = self.scale_rewards(rollout) if self.config.scale_rewards else rollout["rewards"]
         return gae(rollout | {"rewards": rewards}, self.config.gamma, self.config.lam)
 
     def scale_rewards(self, rollout: Batch) -> Array:
