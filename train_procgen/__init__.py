@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from train_procgen.methods.daac import DAAC
     from train_procgen.methods.ppg import PPG
     from train_procgen.methods.ppo2 import PPO2, gae, policy_terms, value_loss
+    from train_procgen.networks.impala_stage import ImpalaStage
     from train_procgen.settings.options import part_option as option
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Addon",
     "Algorithm",
     "EnvWrapper",
+    "ImpalaStage",
     "Model",
     "Optimizer",
     "Runner",
@@ -48,6 +50,7 @@ _HOMES = {
     "Addon": "methods.base.Addon",
     "Algorithm": "methods.base.Algorithm",
     "EnvWrapper": "envs.vec_env.EnvWrapper",
+    "ImpalaStage": "networks.impala_stage.ImpalaStage",
     "Model": "compat.model.Model",
     "Optimizer": "core.optimizers.Optimizer",
     "Runner": "compat.runner.Runner",

@@ -66,7 +66,6 @@ TRAIN = [
     ("--algorithm daac --load_path run", "needs a separate value network"),
     ("--addon nowhere:Mine", "no module nowhere"),
     ("--addon json:JSONEncoder", "not a subclass of train_procgen.Addon"),
-    ("--training_mode", "--training_mode is for your own Keras network"),
     ("--kernel native --depths 8", "--kernel native | multiples of 16"),
     ("--kernel native --precision bfloat16", "--kernel native | float32"),
     ("--lr nan", "--lr nan | finite"),

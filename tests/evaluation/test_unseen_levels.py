@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import PROGRAMS, call, latest, needs_procgen, train
-from train_procgen.envs.factory import make_env
 
 from train_procgen import evaluate_policy, load_model
+from train_procgen.envs.factory import make_env
 from train_procgen.evaluation.levels import level_sets, plan_episodes, validation_sets
 from train_procgen.evaluation.targets import open_targets
 from train_procgen.settings.environment import EnvConfig

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from train_procgen.runtime import cuda
 from train_procgen.silence import quietly
 
-__all__ = ["lean_call", "load_tensorflow", "tf"]
+__all__ = ["CustomGradients", "lean_call", "load_tensorflow", "tf"]
 
 if "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" not in os.environ:
     warnings.warn(
@@ -69,6 +69,32 @@ def lean_call(traced: Any) -> Callable[[Sequence[Any]], Any]:
         return eager.call_function(name, tensors + captured, 1)[0]
 
     return call
+
+
+class CustomGradients:
+    """A `tf.custom_gradient` decorator that can be undone.
+
+    In a graph, TensorFlow's own decorator puts the gradient in a global registry, which keeps the
+    whole graph in memory until the process ends.
+    """
+
+    def __init__(self) -> None:
+        from tensorflow.python.framework.ops import _gradient_registry
+
+        self._registry, self._names = _gradient_registry._registry, list[str]()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            result = tf.custom_gradient(function)(*arguments)
+            if not tf.executing_eagerly():
+                self._names.append(next(reversed(self._registry)))
+            return result
+
+        return call
+
+    def unregister(self) -> None:
+        for name in self._names:
+            del self._registry[name]
 
 
 class _LazyTensorFlow:
