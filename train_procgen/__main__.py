@@ -8,7 +8,7 @@ from train_procgen.settings.kinds import nearest
 
 _COMMANDS = {
     "train": "train an agent, alone or under mpiexec",
-    "evaluate": "score stored agents on training levels and unseen ones",
+    "evaluate": "score stored agents on training levels and test levels",
     "dropout": "compare an agent's scores with dropout off, on and averaged",
     "render": "record a video of an agent",
     "graph": "draw learning curves and tabulate final scores",
