@@ -76,7 +76,8 @@ def stages(_: str) -> Iterator[Row]:
     flags = f"{SHORT} --network layer_norm:trunk"
     example = ["env", f"PYTHONPATH={trunks.EXAMPLES}", *ours(flags)]
     with warmed_up({"example": example, "built-in": ours(SHORT)}) as jobs:
-        yield "a run of `layer_norm:trunk` against the default", ratio(*speeds(jobs, 5).values())
+        normalized, default = speeds(jobs, 5).values()
+    yield "a run of `layer_norm:trunk` against the default", ratio(normalized, default)
 
 
 def rivals(sb3_python: str) -> Iterator[Row]:

@@ -26,10 +26,10 @@ pytestmark = [needs_kernel, needs_procgen]
             {"trunk": "impoola", "depths": (32, 64), "frame_stack": 4, "lstm": 2},
             ("native", "float32"),
         ),
-        ({"kernel": "tensorflow"}, {}, ("tensorflow", "bfloat16")),
+        ({"kernel": "tensorflow"}, {}, ("tensorflow", "float32")),
         ({"precision": "bfloat16"}, {}, ("tensorflow", "bfloat16")),
-        ({}, {"depths": (24,)}, ("tensorflow", "bfloat16")),
-        ({}, {"obs_shape": (84, 84, 4)}, ("tensorflow", "bfloat16")),
+        ({}, {"depths": (24,)}, ("tensorflow", "float32")),
+        ({}, {"obs_shape": (84, 84, 4)}, ("tensorflow", "float32")),
         ({}, {"trunk": CUSTOM}, ("native", "float32")),  # until the trunk is built
         ({"precision": "bfloat16"}, {"trunk": "mlp"}, ("tensorflow", "float32")),
     ],

@@ -27,10 +27,10 @@ class ImpalaStage(tf.keras.layers.Layer):  # type: ignore[misc]
         if not isinstance(depth, Integral) or int(depth) < 1:
             raise UsageError(f"ImpalaStage takes one stage's number of channels, not {depth!r}")
         super().__init__(**options)
-        self.depth = int(depth)
+        self.depth: int = int(depth)
         self.input_spec = tf.keras.layers.InputSpec(ndim=4)
         # These layers only hold the weights, under Keras's usual names. They are never called.
-        self._convolutions = [
+        self._convolutions: list[Any] = [
             tf.keras.layers.Conv2D(
                 self.depth, 3, padding="same", dtype=self.dtype_policy, trainable=self.trainable
             )

@@ -84,7 +84,7 @@ class NativeTrunk:
             self._stages,
             [*d_between, d_output],
             np.split(gradients, self._ends[:-1]),
-            [*(d_features or [None]), *d_between],
+            [d_features[0] if d_features else None, *d_between],
             strict=True,
         )
         for stage, above, own, below in reversed(list(steps)):
