@@ -4,7 +4,6 @@ import gc
 import os
 import shutil
 import subprocess
-import weakref
 
 import numpy as np
 import pytest
@@ -263,13 +262,19 @@ def test_any_loss_has_the_gradient_that_it_has_in_tensorflow(term):
     assert relative_error(gradient("direct"), expected) > 1e-3
 
 
-def test_an_agent_that_is_dropped_takes_its_activations_along():
-    agent = make_agent("native", spec=SPEC)
-    gradient_of(agent, as_batch())
-    [trunk] = map(weakref.ref, agent.worker.network.trunk._native._trunks)
-    del agent
-    gc.collect()
-    assert trunk() is None
+def test_an_agent_that_is_dropped_takes_its_activations_and_graphs_along():
+    def count_alive():
+        for _ in range(2):  # the first pass releases what the second collects
+            gc.collect()
+        return sum(issubclass(type(each), NativeTrunk | tf.Graph) for each in gc.get_objects())
+
+    def use_an_agent():
+        gradient_of(make_agent("native", spec=SPEC), as_batch())
+
+    use_an_agent()
+    before = count_alive()
+    use_an_agent()
+    assert count_alive() == before
 
 
 @pytest.mark.slow

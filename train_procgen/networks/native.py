@@ -13,7 +13,7 @@ from train_procgen.arrays import Array
 from train_procgen.networks.dropout import labels_at
 from train_procgen.networks.kernel.trunk import NativeTrunk
 from train_procgen.networks.spec import CONVOLUTIONS_PER_STAGE
-from train_procgen.runtime.backend import tf
+from train_procgen.runtime.backend import CustomGradients, tf
 
 Definition = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 
@@ -33,7 +33,6 @@ class NativeConvolutions:
     ) -> None:
         self._library_path, self._definition = library_path, definition
         self._takes_features = takes_features
-        self._trunks: list[NativeTrunk] = []  # the buffers of each call site in a graph
 
     def __call__(
         self,
@@ -64,10 +63,9 @@ class NativeConvolutions:
         trunk = NativeTrunk(
             self._library_path, obs.shape[1:], depths, labels, takes_features=self._takes_features
         )
-        if not tf.executing_eagerly():  # TensorFlow never frees a graph's Python functions
-            self._trunks.append(trunk)
-            trunk = weakref.proxy(trunk)
         call = _Call(trunk, definition, (height, width, depths[-1]))
+        if not tf.executing_eagerly():
+            weakref.finalize(self, call.release)
         flat = tf.concat([tf.reshape(weight, [-1]) for weight in weights], 0)
         return call(obs if obs.dtype == tf.uint8 else tf.cast(obs, tf.float32), flat, keys)
 
@@ -88,11 +86,17 @@ class _Call:
         self._trunk, self._definition, self._output_shape = trunk, definition, output_shape
         self._lock, self._passes, self._needs_backward = threading.Lock(), 0, False
         self._kept_pass = -1  # the forward pass whose activations `trunk` holds
+        self._custom_gradient = CustomGradients()
+
+    def release(self) -> None:
+        """Let go of the buffers and the graph. TensorFlow never frees a graph's Python objects."""
+        self._custom_gradient.unregister()
+        vars(self).clear()
 
     def __call__(self, frames: tf.Tensor, weights: tf.Tensor, keys: tf.Tensor | None) -> tf.Tensor:
         optional, takes_features = [] if keys is None else [keys], self._trunk.takes_features
 
-        @tf.custom_gradient
+        @self._custom_gradient
         def forward(frames: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Any]:
             inputs = [frames, weights, *optional]
             output, number = tf.numpy_function(
@@ -100,7 +104,7 @@ class _Call:
             )
             output.set_shape([frames.shape[0], *self._output_shape])
 
-            @tf.custom_gradient
+            @self._custom_gradient
             def backward(
                 frames: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor
             ) -> tuple[list[tf.Tensor], Any]:
