@@ -7,6 +7,7 @@ from reference import seeded_weights
 from support import train
 
 from train_procgen.cli.screen import show_messages
+from train_procgen.evaluation.levels import validation_sets
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 
@@ -48,6 +49,12 @@ def pytest_runtest_setup(item):
 def all_cores(monkeypatch):
     """This process, and those that the test starts, see all cores as they would for a user."""
     monkeypatch.delenv("LOKY_MAX_CPU_COUNT")
+
+
+@pytest.fixture
+def evaluate_as_validation(monkeypatch):
+    """In this process, evaluate plays the episodes of --eval_interval, so the scores agree."""
+    monkeypatch.setattr("train_procgen.evaluation.targets.level_sets", validation_sets)
 
 
 @pytest.fixture(scope="session")

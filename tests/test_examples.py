@@ -156,6 +156,7 @@ def test_sticky_actions_repeat_at_their_rate_but_never_across_episodes():
     assert len(repeats) < 8 * 499 and np.mean(repeats) == pytest.approx(0.25, abs=0.03)
 
 
+@pytest.mark.usefixtures("evaluate_as_validation")
 def test_an_agent_is_scored_only_inside_the_wrappers_that_it_needs(tmp_path):
     sticky = ("--addon", "sticky_actions:StickyActions")
     flags = ("--sticky_probability", 0.9, "--eval_interval", 1, "--eval_episodes", 2)

@@ -194,6 +194,7 @@ def test_observation_statistics_are_saved_and_then_frozen(tmp_path):
 
 @pytest.mark.shared_ranks
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")
+@pytest.mark.usefixtures("evaluate_as_validation")
 def test_everything_at_once_resumes_exactly_and_is_evaluated_and_rendered(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "import gymnasium\n"

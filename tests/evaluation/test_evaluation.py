@@ -238,7 +238,7 @@ def test_evaluate(tmp_path):
         assert {int(e["level"]) < 200 for e in played} == {entry is train}
     assert report["gaps"][0]["gap"] == pytest.approx(train["mean_return"] - test["mean_return"])
     assert [(s["levels"], s["seeds"]) for s in report["summaries"]] == [
-        (name, [7, 8]) for name in ("train", "test", "gap")
+        (name, [7, 8]) for name in ("train", "test", "gap", "new layouts")
     ]
 
     call("evaluate", "=a", *flags, "--csv", "alone.csv", cwd=tmp_path)

@@ -123,7 +123,7 @@ def test_it_shows_the_very_episodes_that_evaluate_scored(tmp_path):
             game.step(action[None])
         np.testing.assert_array_equal(Image.open(frames[-1]), game.render())
     assert "from stored evaluations" in call("graph", "e.json", cwd=tmp_path).stdout
-    assert "use --json" in call("evaluate", run, "--store", "--num_levels", 5, code=2).stderr
+    assert "needs a --name" in call("evaluate", run, "--store", "--num_levels", 5, code=2).stderr
     shutil.rmtree(run)
     write_run(run, env_name=env.env_name, distribution_mode=env.distribution_mode)
     assert "run was replaced" in call("graph", "e.json", code=2, cwd=tmp_path).stderr

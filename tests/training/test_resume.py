@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -27,6 +28,9 @@ from support import (
 
 from train_procgen import load_model
 from train_procgen.runtime.host import has_bfloat16
+from train_procgen.storage.evaluations import read_evaluations
+from train_procgen.storage.lookup import checkpoint_path
+from train_procgen.storage.record import read_record, write_record
 
 pytestmark = needs_procgen
 
@@ -192,6 +196,7 @@ def test_generated_assets_restart_and_no_checkpoint_starts_afresh(tmp_path, smal
     result = resume(tmp_path, "--timesteps_per_proc", 64)
     assert "use_generated_assets, so episodes restart" in result.stderr
     shutil.rmtree(tmp_path / "checkpoints")
+    write_record(tmp_path, replace(read_record(tmp_path), finished=None))  # as after a kill
     assert "starts afresh" in resume(tmp_path).stdout
     [aside] = tmp_path.glob("set-aside-*")
     assert updates(tmp_path) == updates(aside) == [1, 2]
@@ -205,8 +210,16 @@ def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
     assert (load_model(folder).get_weights()["pi/w"] == checkpoint.weights["pi/w"]).all()
 
     scores, best = tmp_path / "scores.json", checkpoint.progress["best"]
-    flags = ("--checkpoint", "best", "--episodes", 2, "--seed", 7, "--precision", "float32")
-    call("evaluate", folder, *flags, "--json", scores)
+    flags = ("--episodes", 2, "--seed", 7, "--precision", "float32")
+    refused = call("evaluate", folder, "--checkpoint", "best", *flags, code=2)
+    assert "was chosen on the episodes of --seed 7" in refused.stderr
+    call(
+        "evaluate",
+        checkpoint_path(folder / "checkpoints", best["update"]),
+        *flags,
+        "--json",
+        scores,
+    )
     report = json.loads(scores.read_text())
     unseen = report["results"][1]
     assert "not recorded" in report["gaps"][0]["reason"]  # it began from --load_path
@@ -241,6 +254,24 @@ def test_a_stored_run_of_format_3_resumes_from_inside_an_auxiliary_phase(tmp_pat
     assert "auxiliary phase 1/4" in shown.stdout and "restart" not in shown.stderr
     ours, theirs = latest(folder), latest(stored)
     assert ours.other_optimizers["aux"]["step"] == 4 and ours.trained_on == theirs.trained_on
+    for name, weight in theirs.weights.items():  # another CPU may round differently
+        np.testing.assert_allclose(ours.weights[name], weight, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "training_mode", "evaluations"),
+    [("run-format-3-keras", False, ["default"]), ("run-format-4", True, ["default", "greedy"])],
+)
+def test_a_stored_run_with_a_keras_trunk_keeps_its_mode_and_its_scores(
+    tmp_path, name, training_mode, evaluations
+):
+    stored = STORED_RUN.with_name(name)
+    folder = shutil.copytree(stored, tmp_path / "run")
+    assert [e["name"] for e in read_evaluations(folder, read_record(folder))] == evaluations
+    (folder / "checkpoints" / "000002.safetensors").unlink()
+    assert "restart" not in resume(folder, "--network", "stored_code:trunk").stderr
+    ours, theirs = latest(folder), latest(stored)
+    assert ours.settings["training_mode"] == training_mode
     for name, weight in theirs.weights.items():  # another CPU may round differently
         np.testing.assert_allclose(ours.weights[name], weight, atol=1e-5, err_msg=name)
 

@@ -62,6 +62,7 @@ def test_it_resumes_exactly_and_on_other_ranks(tmp_path, everything):
 
 
 @pytest.mark.shared_ranks
+@pytest.mark.usefixtures("evaluate_as_validation")
 def test_the_path_alone_is_enough_to_play_it(tmp_path, everything):
     flags = ("--episodes", 2, "--precision", "float32", "--json", "out.json")
     call("evaluate", everything, "--seed", 7, *flags, cwd=tmp_path)

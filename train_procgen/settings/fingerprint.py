@@ -96,7 +96,7 @@ class _Reader:
     def include(self, module: _Module, *nodes: ast.AST) -> None:
         """Include these statements in their order, and all that they use."""
         self.files[module.name] = module.path
-        self.texts.add("\n".join(map(ast.unparse, nodes)))
+        self.texts.add(repr(_structure(list(nodes))))
         for node in nodes:
             used, names = _dotted_names(node), _globals_of(node)
             for dotted in (each for each in used if each.partition(".")[0] in names):
@@ -155,6 +155,14 @@ def _without_docstrings(tree: ast.Module) -> ast.Module:
         if isinstance(node, (ast.Module, *_DEFINITIONS)) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]
     return tree
+
+
+def _structure(node: Any) -> Any:
+    """A syntax tree as plain values. Unlike `ast.dump`'s text, they are alike in every Python."""
+    if isinstance(node, ast.AST):
+        fields = [(n, _structure(v)) for n, v in ast.iter_fields(node) if v not in (None, [])]
+        return type(node).__name__, fields
+    return list(map(_structure, node)) if isinstance(node, list) else node
 
 
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
