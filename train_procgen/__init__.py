@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from train_procgen.api import evaluate_policy, read_logs, run_experiment
+    from train_procgen.api import evaluate_policy, probe_loss, read_logs, run_experiment
     from train_procgen.compat.learn import learn
     from train_procgen.compat.model import Model, load_model
     from train_procgen.compat.runner import Runner
@@ -36,6 +36,7 @@ __all__ = [
     "load_model",
     "option",
     "policy_terms",
+    "probe_loss",
     "read_logs",
     "run_experiment",
     "value_loss",
@@ -57,6 +58,7 @@ _HOMES = {
     "load_model": "compat.model.load_model",
     "option": "settings.options.part_option",
     "policy_terms": "methods.ppo2.policy_terms",
+    "probe_loss": "api.probe_loss",
     "read_logs": "api.read_logs",
     "run_experiment": "api.run_experiment",
     "value_loss": "methods.ppo2.value_loss",

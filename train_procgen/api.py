@@ -1,10 +1,14 @@
-"""The commands as functions: `run_experiment`, `evaluate_policy` and `read_logs`."""
+"""The commands as functions: `run_experiment`, `evaluate_policy` and `read_logs`.
+
+`probe_loss` evaluates a method's loss without a run.
+"""
 
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from train_procgen.analysis.options import ReadingConfig
+from train_procgen.arrays import Batch
 from train_procgen.cli.arguments import PathLike, public, require_path
 from train_procgen.cli.screen import progress_bar
 from train_procgen.cli.train import showing_updates
@@ -22,6 +26,7 @@ from train_procgen.settings.options import convert
 from train_procgen.settings.training import FLAGS, SCHEDULED, ComputeConfig
 from train_procgen.storage.settings_file import layers_of
 from train_procgen.training.launch import launch
+from train_procgen.training.probe import LossProbe, probe
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -61,6 +66,19 @@ def run_experiment(*, comm: Comm | None = None, **settings: Any) -> Model:
         raise KeyboardInterrupt if is_ctrl_c else SystemExit(EXIT_RESUME_ME) from None
     finally:
         stop.release()
+
+
+@public([*FLAGS, "config"])
+def probe_loss(
+    batch: Batch | None = None, *, learner: str = "policy", **settings: Any
+) -> LossProbe:
+    """Return a loss's `terms` and `gradients` by name, with the `weights` and the `batch`.
+
+    The settings are those of `run_experiment`, and the weights are a new run's first. `batch` is
+    one minibatch of [sample, ...] arrays, by default a whole rollout. It passes through the
+    transforms of the learner object named `learner`. Nothing is trained or written.
+    """
+    return probe(layers_of(settings), batch, learner)
 
 
 @public(_EVALUATE_OPTIONS, _EVALUATE_DEFAULTS)

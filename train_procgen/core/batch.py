@@ -5,10 +5,13 @@ are different. A scalar, such as `cliprange`, applies to all samples. `states` i
 at the start of each sequence, so it has one row per sequence.
 """
 
+from collections import Counter
+
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.device_frames import unread
+from train_procgen.errors import UsageError
 
 _NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
 
@@ -23,6 +26,26 @@ def per_sample(batch: Batch) -> Batch:
 def leading_shape(batch: Batch) -> tuple[int, ...]:
     """The shape of one of the entries that have one row per sample."""
     return tuple(next(iter(per_sample(batch).values())).shape)
+
+
+def require_aligned(batch: Batch, axes: int, origin: str) -> None:
+    """Refuse a batch whose entries differ in their first `axes` axes. `origin` begins the error."""
+    shapes = {name: tuple(np.shape(rows)) for name, rows in per_sample(batch).items()}
+    for usual, _ in Counter(shape[:axes] for shape in shapes.values()).most_common(1):
+        for name in (name for name, shape in shapes.items() if shape[:axes] != usual):
+            raise UsageError(
+                f"{origin} {name!r} with shape {shapes[name]}, while the other entries begin with "
+                f"{usual}. Give every entry one row for each sample, or make it a scalar"
+            )
+
+
+def not_finite(batch: Batch) -> list[str]:
+    """The names of the entries that hold nan or infinity. Frames on a device are passed over."""
+    arrays = {
+        k: v for k, v in unread(batch).items() if isinstance(v, np.ndarray | np.generic | float)
+    }
+    floats = {k: v for k, v in arrays.items() if np.asarray(v).dtype.kind == "f"}
+    return [name for name, value in floats.items() if not np.isfinite(value).all()]
 
 
 def flatten(rollout: Batch) -> Batch:

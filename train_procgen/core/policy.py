@@ -2,27 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
+from train_procgen.core.attributes import Attributes
 from train_procgen.core.device_frames import FrameStore
-from train_procgen.core.engines import CompiledFunction, StreamEngine, XlaEngine
-from train_procgen.errors import RunError
+from train_procgen.core.engines import BatchFunction, CompiledFunction, StreamEngine, XlaEngine
+from train_procgen.core.tracing import TrackedFunction
+from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.compute import Compute
-from train_procgen.networks.network import Network
+from train_procgen.networks.network import Network, Outputs
 from train_procgen.runtime.backend import tf
 
 
+class Hook(NamedTuple):
+    """A function of the method's, and the name under which an error blames it."""
+
+    name: str
+    call: Callable[..., Any]
+
+
 class Policy:
-    """Training, evaluation, videos and `Model` all act through this class."""
+    """Training, evaluation, videos and `Model` all act through this class.
+
+    `watched` has the attributes of the method's parts, which compiled functions may read.
+    """
 
     def __init__(self, network: Network, compute: Compute) -> None:
         self.network, self.compute = network, compute
         self.engine = XlaEngine(compute) if compute.xla else StreamEngine(compute)
+        self.watched: list[Attributes] = []
+        self._hooks: tuple[Hook, ...] = ()
+        self._variants: dict[tuple[Hook, ...], Policy] = {(): self}
         self._compiled: dict[FrameStore | None, CompiledFunction] = {}
+
+    def with_hooks(self, hooks: Sequence[Hook]) -> Policy:
+        """The same network, with logits that pass through each of `hooks` in turn."""
+        if (key := tuple(hooks)) not in self._variants:
+            variant = self._variants[key] = copy(self)
+            variant._hooks, variant._compiled = key, {}
+        return self._variants[key]
+
+    def outputs(self, batch: Batch) -> Outputs:
+        """The outputs that acting and every loss share."""
+        return Outputs(self.network, batch, change_logits=self._changed)
+
+    def compile(self, function: BatchFunction) -> CompiledFunction:
+        """Compile a function that runs the method's code."""
+        return TrackedFunction(function, self.engine.compile, self.watched, self.compute.device)
 
     def forward(
         self, inputs: Batch, *, pad: bool = False, store: FrameStore | None = None
@@ -33,10 +65,17 @@ class Policy:
         leaves the observations in `store`.
         """
         if store not in self._compiled:
-            self._compiled[store] = self.engine.compile(partial(_trace, self.network, store))
+            compile = self.compile if self._hooks else self.engine.compile
+            self._compiled[store] = compile(partial(self._trace, store))
         given = {name: value for name, value in inputs.items() if value is not None}
         output = self._compiled[store].concatenate(given, pad=pad)
         if not np.isfinite(output).all():
+            if self._hooks:  # this raises if the network or an earlier hook is the cause
+                self.with_hooks(self._hooks[:-1]).forward(inputs, pad=pad)
+                raise RunError(
+                    f"{self._hooks[-1].name} returned logits that are not finite. To rule an "
+                    "action out, give it a logit such as -1e9"
+                )
             raise RunError(
                 "the network's output is not finite. Either the observations are not, or the "
                 "weights have diverged: the learning rate may be too high"
@@ -60,11 +99,21 @@ class Policy:
         noise = np.concatenate([distribution.draw_noise(rows, rng) for rows, rng in shares])
         return distribution.sample(logits, noise)
 
+    def _changed(self, logits: tf.Tensor) -> tf.Tensor:
+        for name, call in self._hooks:
+            result = call(logits)
+            if not (tf.is_tensor(result) and result.shape.is_compatible_with(logits.shape)):
+                found = f"shape {result.shape}" if tf.is_tensor(result) else type(result).__name__
+                raise UsageError(
+                    f"{name} must return a tensor of [sample, {logits.shape[1]}], not {found}"
+                )
+            logits = tf.ensure_shape(tf.cast(result, tf.float32), logits.shape)
+        return logits
 
-def _trace(network: Network, store: FrameStore | None, inputs: Batch) -> tf.Tensor:
-    """All outputs as one tensor, so that they leave a GPU in one transfer."""
-    if store:
-        store.record(inputs["obs"])
-    outputs = network(inputs)
-    states = [outputs.states] if network.spec.lstm else []
-    return tf.concat([*states, outputs.logits, outputs.values[:, None]], axis=1)
+    def _trace(self, store: FrameStore | None, inputs: Batch) -> tf.Tensor:
+        """All outputs as one tensor, so that they leave a GPU in one transfer."""
+        if store:
+            store.record(inputs["obs"])
+        outputs = self.outputs(inputs)
+        states = [outputs.states] if self.network.spec.lstm else []
+        return tf.concat([*states, outputs.logits, outputs.values[:, None]], axis=1)

@@ -8,11 +8,19 @@ import numpy as np
 
 from train_procgen.arrays import Array, Batch, State
 from train_procgen.core.actor_memory import ActorMemory, forget
+from train_procgen.core.attributes import Attributes
 from train_procgen.core.device_frames import FrameStore
 from train_procgen.core.policy import Policy
 from train_procgen.core.stopwatch import Stopwatch
-from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv, checked_step, wrapped
-from train_procgen.errors import UsageError
+from train_procgen.envs.vec_env import (
+    EpisodeMonitor,
+    VecEnv,
+    blame_for_step,
+    checked_step,
+    wrapped,
+    wrappers_around,
+)
+from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.dropout import draw_keys
 from train_procgen.runtime.stopping import Poll, never
 
@@ -84,7 +92,8 @@ class Runner:
     """Episodes run on from one rollout into the next.
 
     Episodes are counted inside the `wrappers`, so the logged returns are the game's own. `needs`
-    names the optional entries that the rollouts should have.
+    names the optional entries that the rollouts should have. Only with `trains` may the wrappers
+    choose levels.
     """
 
     def __init__(
@@ -96,13 +105,19 @@ class Runner:
         wrappers: Sequence[Callable[[VecEnv], VecEnv]] = (),
         needs: Collection[str] = (),
         stopwatch: Stopwatch | None = None,
+        trains: bool = False,
     ) -> None:
-        self.monitor = EpisodeMonitor(env, player.needs_transposed(env))
+        self.monitor = EpisodeMonitor(env, player.needs_transposed(env), trains=trains)
         self.env = wrapped(self.monitor, wrappers)
         self._player, self._nsteps, self._needs = player, nsteps, needs
         self._stopwatch = stopwatch or Stopwatch()
         states = player.initial_states(env.num_envs)
         self.memory = ActorMemory(self.env.obs, player.frame_stack, states)
+        self.wrappers = wrappers_around(self.env)  # outermost first
+        self.attributes = [Attributes(wrapper, ("state",)) for wrapper in self.wrappers]
+        self.unrestored: list[str] = []  # the wrappers' attributes that a resume found no place for
+        for each in self.attributes:
+            each.adopt()
 
     def run(self, poll: Poll = never, is_late: Callable[[], bool] = lambda: False) -> Batch:
         """Play `nsteps` steps, or fewer once it `is_late`. Return these as [env, step, ...]:
@@ -131,12 +146,18 @@ class Runner:
                     rollout = {name: rows[:, : t + 1] for name, rows in rollout.items()}
                     break
             last_values = self._player.value(memory.obs, memory.states, memory.masks)
+        if not np.isfinite(rollout["rewards"]).all():
+            raise RunError(f"{blame_for_step(self.env)} returned a reward that is not finite")
         rollout["next_values"] = np.c_[rollout["values"][:, 1:], np.float32(last_values)]
         return rollout | first_states
 
     def _step(self) -> Batch:
         memory, env = self.memory, self.env
-        step, memory.states = self._player.step(memory.obs, memory.states, memory.masks)
+        try:
+            step, memory.states = self._player.step(memory.obs, memory.states, memory.masks)
+        except RunError:
+            self._blame_observations()
+            raise
         step["masks"], step["final_values"] = memory.masks, np.zeros(env.num_envs, np.float32)
         with self._stopwatch.timing("games"):
             if "level_seeds" in self._needs:
@@ -148,6 +169,13 @@ class Runner:
             step["final_values"][env.truncated] = np.asarray(values)[env.truncated]
         memory.observe(env.obs, step["dones"])
         return step
+
+    def _blame_observations(self) -> None:
+        """Name the innermost wrapper whose observations are not finite, if the game's own are."""
+        if np.isfinite(self.monitor.obs).all():
+            for wrapper in (w for w in self.wrappers[::-1] if not np.isfinite(w.obs).all()):
+                name = type(wrapper).__name__
+                raise RunError(f"{name}.observation returned values that are not finite") from None
 
     def replay(self, start: State, actions: Array) -> Array:
         """Take a rollout's actions again, and return its "obs".
@@ -169,10 +197,13 @@ class Runner:
 
     def export_state(self) -> State:
         """The "env" is None if the environment cannot be saved."""
-        wrappers = self._wrappers()
+        wrappers = [
+            {"rng": wrapper.rng.bit_generator.state} | attributes.export_state()
+            for wrapper, attributes in zip(self.wrappers, self.attributes, strict=True)
+        ]
         return {
             "env": self.monitor.env.export_state(),
-            "wrappers": [wrapper.export_state() for wrapper in wrappers],
+            "wrappers": wrappers,
             "episodes": self.monitor.export_state(),
             "memory": self.memory.export_state(with_obs=bool(wrappers)),  # theirs may be random
         }
@@ -193,19 +224,13 @@ class Runner:
         return is_exact
 
     def _restore_wrappers(self, state: State) -> None:
-        wrappers = self._wrappers()
+        wrappers = self.wrappers
         if len(wrappers) != len(state["wrappers"]):
             raise UsageError(
                 f"the run had {len(state['wrappers'])} wrapper(s) around its environment, and its "
                 f"add-ons now make {len(wrappers)}: restore their code"
             )
-        for wrapper, stored in zip(wrappers, state["wrappers"], strict=True):
-            wrapper.restore_state(stored)
-
-    def _wrappers(self) -> list[EnvWrapper]:
-        """The wrappers around the monitor, outermost first."""
-        wrappers, env = [], self.env
-        while isinstance(env, EnvWrapper) and env is not self.monitor:
-            wrappers.append(env)
-            env = env.env
-        return wrappers
+        self.unrestored = []
+        for wrapper, own, stored in zip(wrappers, self.attributes, state["wrappers"], strict=True):
+            wrapper.rng.bit_generator.state = stored["rng"]
+            self.unrestored += own.restore_state(stored)

@@ -60,13 +60,17 @@ class Stepper:
                 self._compiled[len(flat)] = lean_call(function.get_concrete_function(*specs))
             return self._compiled[len(flat)]([flat, np.array(lr, np.float32)])
 
-    def export_state(self) -> State:
-        def by_name(slot: tf.Variable) -> dict[str, Array]:
-            parts = np.split(slot.numpy(), np.cumsum(self._sizes)[:-1])
-            named = zip(self._shapes.items(), parts, strict=True)
-            return {name: part.reshape(shape) for (name, shape), part in named}
+    @property
+    def rule_name(self) -> str:
+        return type(self._rule).__name__
 
-        slots = {key: by_name(slot) for key, slot in self._slots.items()}
+    def by_name(self, flat: Array) -> dict[str, Array]:
+        """Cut the start of a flat vector into one array for each variable."""
+        named = zip(self._shapes.items(), np.split(flat, np.cumsum(self._sizes)), strict=False)
+        return {name: part.reshape(shape) for (name, shape), part in named}
+
+    def export_state(self) -> State:
+        slots = {key: self.by_name(slot.numpy()) for key, slot in self._slots.items()}
         return {"step": int(self._count.numpy()), **slots}
 
     def fits(self, state: State | None) -> bool:
@@ -127,7 +131,7 @@ class Stepper:
     ) -> Step:
         weights, keys = tf.convert_to_tensor(self.variables[name]), set(slots)
         result = self._rule.step(name, gradient, weights, slots, lr, tf.cast(count, tf.float32))
-        whose = f"{type(self._rule).__name__}.step"
+        whose = f"{self.rule_name}.step"
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         if not is_pair or result[1].keys() != keys:
             raise UsageError(

@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from train_procgen.arrays import Array, State
-from train_procgen.envs.vec_env import VecEnv
+from train_procgen.envs.vec_env import VecEnv, checked_level
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import LEVEL_LIMIT
@@ -47,6 +47,7 @@ class GymnasiumEnv(VecEnv):
         self._spaces = describe_spaces(env.single_observation_space, env.single_action_space)
         self._rng, self._levels = np.random.default_rng(seed), levels
         self._seeds = np.zeros(env.num_envs, np.int64)
+        self._chosen = np.full(env.num_envs, -1)  # the level that `set_level` gave each, if any
         self._success: Array | None = None
         self._truncated = np.zeros(env.num_envs, bool)
         self._obs = self._final_obs = self._reset(np.ones(env.num_envs, bool))
@@ -83,6 +84,13 @@ class GymnasiumEnv(VecEnv):
         resets_itself = _mode(self.env) == AutoresetMode.SAME_STEP
         return super().level_seeds() if resets_itself else self._seeds.copy()
 
+    def set_level(self, index: int, seed: int) -> None:
+        if _mode(self.env) == AutoresetMode.SAME_STEP:
+            super().set_level(index, seed)
+        self._chosen[index] = checked_level(seed, self._levels)
+        which, self._obs = np.arange(self.num_envs) == index, self._obs.copy()
+        self._obs[index] = self._reset(which)[index]
+
     def won(self) -> bool | None:
         return None if self._success is None else bool(self._success[0])
 
@@ -97,6 +105,7 @@ class GymnasiumEnv(VecEnv):
 
     def _reset(self, which: Array) -> Array:
         self._seeds[which] = self._rng.integers(self._levels.start, self._levels.stop, which.sum())
+        self._seeds = np.where(self._chosen < 0, self._seeds, self._chosen)
         if which.all() and not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
             return self._batch(self.env.reset(seed=int(self._seeds[0]))[0])
         options = None if which.all() else {"reset_mask": which.copy()}
@@ -148,12 +157,14 @@ class RegisteredEnv(GymnasiumEnv):
         return {
             "rng": self._rng.bit_generator.state,
             "seeds": self._seeds.copy(),
+            "chosen": self._chosen.copy(),
             "actions": [np.array(history) for history in self._actions],
             "frames": self._obs.copy(),
         }
 
     def restore_state(self, state: State) -> bool:
         self._rng.bit_generator.state, self._seeds = state["rng"], state["seeds"].copy()
+        self._chosen = state.get("chosen", self._chosen).copy()
         self._actions = [list(history) for history in state["actions"]]
         self._obs = np.stack([self._replay(index) for index in range(len(self._seeds))])
         return np.array_equal(self._obs, state["frames"])

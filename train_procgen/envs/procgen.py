@@ -2,13 +2,14 @@
 
 import io
 from contextlib import closing, redirect_stderr
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.envs.vec_env import VecEnv
+from train_procgen.envs.vec_env import VecEnv, checked_level
 from train_procgen.errors import RunError, UsageError
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import GAMES
@@ -51,11 +52,16 @@ class Gym3Env(VecEnv):
             return super().level_seeds()
         return np.array([info["level_seed"] for info in self.env.get_info()])
 
-    def set_level(self, index: int, level: EnvConfig) -> None:
-        """Restart environment `index` on `level`. Procgen loses its last reward and level seed."""
-        if not hasattr(self.env, "call_c_func"):
-            super().set_level(index, level)
-        with closing(make_procgen(level, 1, 0)) as source:
+    def set_level(self, index: int, seed: int) -> None:
+        """Procgen loses the environment's last reward. Several games take turns by `index`."""
+        if not (self._settings and hasattr(self.env, "call_c_func")):
+            super().set_level(index, seed)
+        config = EnvConfig(**self._settings)
+        if config.use_generated_assets:
+            raise UsageError("set_level copies a game, and Procgen cannot with generated assets")
+        level = config.on_levels(checked_level(seed, config.levels), 1)
+        game = config.games[index % len(config.games)]
+        with closing(make_procgen(replace(level, env_name=game), 1, 0)) as source:
             [state] = source.env.get_state()
         self.env.call_c_func("set_state", index, state, len(state))
         self._obs[index] = source.obs[0]

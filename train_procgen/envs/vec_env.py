@@ -3,15 +3,18 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from copy import deepcopy
 from typing import Any, TypedDict
 
 import numpy as np
 
-from train_procgen.arrays import Array, Metrics, State, checked_copy
+from train_procgen.arrays import Array, Metrics, State
 from train_procgen.errors import UsageError
-from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.network import Spaces
+
+ONLY_IN_TRAINING = (
+    "set_level is only for training, as test workers and evaluation must play their own levels: "
+    "choose levels in an add-on without wraps_evaluation"
+)
 
 
 class VecEnv:
@@ -56,9 +59,12 @@ class VecEnv:
         """The seed of the level that each environment is playing."""
         raise UsageError("this environment does not report its level seeds")
 
-    def set_level(self, index: int, level: EnvConfig) -> None:
-        """Restart one environment on the single level that `level` describes."""
-        raise UsageError("choosing levels needs a bare ProcgenEnv or ProcgenGym3Env")
+    def set_level(self, index: int, seed: int) -> None:
+        """Restart one environment on the level `seed`, and keep it there until the next call."""
+        raise UsageError(
+            "set_level needs a bare ProcgenEnv or ProcgenGym3Env, or a Gymnasium environment that "
+            "does not reset itself"
+        )
 
     def won(self) -> bool | None:
         """Whether the first environment won the episode that just ended, if the game says."""
@@ -83,8 +89,7 @@ class VecEnv:
 class EnvWrapper(VecEnv):
     """A `VecEnv` that passes everything on to `env`. Subclasses override what they change.
 
-    `rng` and the dict `state` are saved with the run, so a wrapper that keeps all that it
-    remembers in them resumes exactly.
+    `rng`, the dict `state` and the wrapper's other attributes are saved with the run.
     """
 
     def __init__(self, env: VecEnv, rng: np.random.Generator) -> None:
@@ -101,7 +106,13 @@ class EnvWrapper(VecEnv):
 
     @property
     def obs(self) -> Array:
-        return self.observation(self.env.obs)
+        obs = self.observation(inner := self.env.obs)
+        if np.shape(obs)[:1] != inner.shape[:1]:
+            raise UsageError(
+                f"{type(self).__name__}.observation must return an array with a row for each of "
+                f"the {len(inner)} environment(s), not {getattr(obs, 'shape', type(obs).__name__)}"
+            )
+        return obs
 
     @property
     def final_obs(self) -> Array:
@@ -123,36 +134,52 @@ class EnvWrapper(VecEnv):
     def level_seeds(self) -> Array:
         return self.env.level_seeds()
 
-    def set_level(self, index: int, level: EnvConfig) -> None:
-        self.env.set_level(index, level)
-
-    def export_state(self) -> State:
-        """A copy of the wrapper's own state, without that of `env`."""
-        state = checked_copy(self.state, f"{type(self).__name__}.state")
-        return {"rng": self.rng.bit_generator.state, "state": state}
-
-    def restore_state(self, state: State) -> bool:
-        self.rng.bit_generator.state, self.state = state["rng"], deepcopy(state["state"])
-        return True
+    def set_level(self, index: int, seed: int) -> None:
+        self.env.set_level(index, seed)
 
 
 def wrapped(env: VecEnv, wrappers: Iterable[Callable[[VecEnv], VecEnv]]) -> VecEnv:
-    """Apply the add-ons' `wrap_env`, innermost first, and check what each returns."""
+    """Apply the add-ons' `wrap_env`, innermost first."""
     for wrap in wrappers:
-        if not isinstance(env := wrap(env), EnvWrapper):
-            raise UsageError(f"wrap_env must return an EnvWrapper, not {type(env).__name__}")
+        env = wrap(env)
     return env
+
+
+def wrappers_around(env: VecEnv) -> list[EnvWrapper]:
+    """The add-ons' wrappers, outermost first. They surround one that counts the game's returns."""
+    wrappers = []
+    while isinstance(env, EnvWrapper):
+        wrappers.append(env)
+        env = env.env
+    return wrappers[:-1]
+
+
+def blame_for_step(env: VecEnv) -> str:
+    """Name the wrappers that may have made the result of a step."""
+    kinds = [type(w) for w in wrappers_around(env) if type(w).step is not EnvWrapper.step]
+    return " or ".join(f"{kind.__name__}.step" for kind in kinds) or "the environment"
 
 
 def checked_step(env: VecEnv, actions: Array) -> tuple[Array, Array]:
     """Step an environment that may be inside users' wrappers, which may change `actions`."""
-    rewards, dones = env.step(actions.copy())
-    if not np.shape(rewards) == np.shape(dones) == (len(actions),):
+    result: Any = env.step(actions.copy())
+    shapes = list(map(np.shape, result)) if isinstance(result, tuple | list) else None
+    if shapes != [(len(actions),)] * 2:
         raise UsageError(
-            f"step must return a reward and a done for each of the {len(actions)} environments, "
-            f"not shapes {np.shape(rewards)} and {np.shape(dones)}"
+            f"{blame_for_step(env)} must return the rewards and the dones, each with shape "
+            f"{(len(actions),)}, not {f'shapes {shapes}' if shapes else type(result).__name__}"
         )
-    return np.asarray(rewards, np.float64), np.asarray(dones, bool)
+    return np.asarray(result[0], np.float64), np.asarray(result[1], bool)
+
+
+def checked_level(seed: int, levels: range) -> int:
+    """Refuse a level that the run does not record among its training levels."""
+    if not (isinstance(seed, int | np.integer) and int(seed) in levels):
+        raise UsageError(
+            f"set_level got the seed {seed!r}, and the run trains on levels {levels[0]} to "
+            f"{levels[-1]}: choose among those, or change --start_level and --num_levels"
+        )
+    return int(seed)
 
 
 class EpisodeInfo(TypedDict):
@@ -165,11 +192,12 @@ class EpisodeMonitor(EnvWrapper):
     """Counts the returns and lengths of episodes, as baselines' VecMonitor does.
 
     It is the first wrapper around every environment. So with `transposes`, it also presents
-    [channel, height, width] images as [height, width, channel].
+    [channel, height, width] images as [height, width, channel], and it lets the other wrappers
+    choose levels only if the agent `trains` on them.
     """
 
-    def __init__(self, env: VecEnv, transposes: bool = False) -> None:
-        self.env, self._transposes = env, transposes
+    def __init__(self, env: VecEnv, transposes: bool = False, *, trains: bool = False) -> None:
+        self.env, self._transposes, self._trains = env, transposes, trains
         self.finished: list[EpisodeInfo] = []  # until the caller clears it
         self.recent: deque[tuple[float, ...]] = deque(maxlen=100)  # returns and lengths
         self._returns = np.zeros(env.num_envs, np.float32)
@@ -190,6 +218,16 @@ class EpisodeMonitor(EnvWrapper):
 
     def observation(self, obs: Array) -> Array:
         return np.moveaxis(obs, 1, -1) if self._transposes else obs
+
+    def set_level(self, index: int, seed: int) -> None:
+        if not self._trains:
+            raise UsageError(ONLY_IN_TRAINING)
+        if index not in range(self.num_envs) or self._lengths[index]:
+            raise UsageError(
+                f"set_level got the index {index}, which is not of an environment at the start of "
+                "an episode: call it in the wrapper's constructor, or in step where dones is true"
+            )
+        self.env.set_level(int(index), seed)
 
     def recent_means(self) -> Metrics:
         """The means over the last 100 episodes, which are nan until the first has ended."""

@@ -12,6 +12,7 @@ from train_procgen.envs.procgen_pool import PooledGame
 from train_procgen.evaluation.episodes import RunningEpisode, make_episode_env
 from train_procgen.evaluation.levels import Task
 from train_procgen.methods.base import Addon
+from train_procgen.methods.parts import logit_hooks
 from train_procgen.networks.distributions import log_softmax
 from train_procgen.networks.dropout import draw_keys
 from train_procgen.settings.evaluation import AgentConfig
@@ -25,8 +26,9 @@ class Actor:
     def __init__(
         self, policy: Policy, config: AgentConfig | None = None, addons: Sequence[Addon] = ()
     ) -> None:
-        """It plays inside the wrappers of those `addons` that wrap evaluation."""
-        self._policy, self._config, self._addons = policy, config or AgentConfig(), addons
+        """It has the wrappers and the action logits of those `addons` that wrap evaluation."""
+        self._policy = policy.with_hooks(logit_hooks(addons, evaluating=True))
+        self._config, self._addons = config or AgentConfig(), addons
         compute = policy.compute
         self.batch_size = 256 if compute.xla or compute.kernel == "native" else 64 * compute.threads
         self.threads = compute.threads

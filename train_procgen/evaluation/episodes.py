@@ -17,7 +17,8 @@ from train_procgen.arrays import Array
 from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.factory import make_env
 from train_procgen.envs.procgen_pool import PooledGame, ProcgenPool
-from train_procgen.envs.vec_env import EnvWrapper, VecEnv, checked_step, wrapped
+from train_procgen.envs.vec_env import ONLY_IN_TRAINING, EnvWrapper, VecEnv, checked_step, wrapped
+from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import Task
 from train_procgen.methods.base import Addon
 from train_procgen.methods.parts import wrappers_of
@@ -61,6 +62,9 @@ class Scorekeeper(EnvWrapper):
                 won, self.done, episode.capped = self.env.won(), True, not dones[0]
                 episode.won = won if dones[0] or won is None else False
         return rewards, dones
+
+    def set_level(self, index: int, seed: int) -> None:
+        raise UsageError(ONLY_IN_TRAINING)
 
 
 class RunningEpisode:

@@ -1,14 +1,18 @@
 """`Agent`: one rank's worker, with the algorithm and add-ons that train its network."""
 
 from collections.abc import Mapping
+from functools import partial
 
-from train_procgen.arrays import State, checked_copy
+from train_procgen.arrays import State
+from train_procgen.core.attributes import Attributes
 from train_procgen.core.learner import MAIN_LEARNER, Learners
+from train_procgen.core.policy import Hook
 from train_procgen.core.schedules import Schedule, Schedules
 from train_procgen.core.worker import Worker
 from train_procgen.errors import UsageError
-from train_procgen.methods.base import Services, key_of
-from train_procgen.methods.parts import Method
+from train_procgen.methods.base import Part, Services, key_of
+from train_procgen.methods.hooks import overrides
+from train_procgen.methods.parts import Method, hooks_named, logit_hooks
 from train_procgen.networks.keras_module import seeded_keras
 from train_procgen.runtime.seeds import random_stream
 
@@ -16,7 +20,8 @@ from train_procgen.runtime.seeds import random_stream
 class Agent:
     """Sets the method's parts up. All ranks construct it together, and get the same weights.
 
-    `functions` are schedules that take the place of the settings of the same names.
+    `functions` are schedules that take the place of the settings of the same names. `policy` is the
+    worker's, with the add-ons' action logits that apply on this rank.
     """
 
     def __init__(
@@ -24,34 +29,54 @@ class Agent:
     ) -> None:
         self.worker, self.algorithm, self.addons = worker, method.algorithm, method.addons
         self.needs = method.needs(is_learner=worker.group.is_learner)
-        self.learners = Learners(worker, "seeds" in self.needs)
+        hooks = logit_hooks(self.addons, evaluating=not worker.group.is_learner)
+        self.policy = worker.policy.with_hooks(hooks)
+        self.learners = Learners(worker, self.policy, "seeds" in self.needs)
         self.schedules = Schedules(worker.config, functions or {})
-        self._parts = method.parts
-        services = Services(worker, self.learners, self.schedules, self.addons, method.code)
-        for part in self._parts:
-            with seeded_keras(random_stream(worker.config.seed, "weights", key_of(part))):
-                part._attach(services)
-            worker.network.require_added(vars(part), type(part).__name__)
+        self.parts, self.attributes = method.parts, dict[str, Attributes]()
+        services = Services(worker, self.learners, self.schedules, method.code)
+        for addon in self.addons:
+            self._set_up(addon, services)
+        self.learners.losses = hooks_named("loss", self.addons)
+        self.learners.transforms = [
+            Hook(f"{type(addon).__name__}.transform", partial(addon.transform, rng=addon.rng))
+            for addon in self.addons
+            if overrides(addon, "transform")
+        ]
+        self._set_up(self.algorithm, services)
         if MAIN_LEARNER not in self.learners:
             raise UsageError(f"the algorithm's setup must add a learner named {MAIN_LEARNER}")
         self.learners.require_all_trained()
+        self.learners.require_all_used()
         worker.share_weights()
+
+    @property
+    def end_request(self) -> tuple[str, str] | None:
+        """The class that has called `end_run` on this rank, if any has, and its reason."""
+        requests = ((type(part).__name__, part._end_reason) for part in self.parts)
+        return next(((name, reason) for name, reason in requests if reason is not None), None)
 
     def export_state(self) -> State:
         """A copy of what is this rank's own. Weights and optimizers are alike on all learners."""
-        parts = {
-            key_of(part): {
-                name: checked_copy(getattr(part, name), f"{type(part).__name__}.{name}")
-                for name in ("state", "env_state")
-            }
-            for part in self._parts
-        }
+        parts = {key: attributes.export_state() for key, attributes in self.attributes.items()}
         return {"streams": self.worker.streams.export_state(), "parts": parts}
 
-    def restore_state(self, state: State, *, mid_episode: bool) -> None:
+    def restore_state(self, state: State, *, mid_episode: bool) -> list[str]:
+        """Return the attributes that could not be restored, for lack of their objects."""
         self.worker.streams.restore_state(state["streams"])
-        for part in self._parts:
-            stored = state["parts"].get(key_of(part), {})
-            part.state.update(stored.get("state", {}))
-            if mid_episode:
-                part.env_state.update(stored.get("env_state", {}))
+        without = () if mid_episode else ("env_state",)
+        return [
+            name
+            for key, attributes in self.attributes.items()
+            for name in attributes.restore_state(state["parts"].get(key, {}), without=without)
+        ]
+
+    def _set_up(self, part: Part, services: Services) -> None:
+        worker, key = self.worker, key_of(part)
+        attributes = self.attributes[key] = Attributes(part, ("state", "env_state"))
+        self.policy.watched.append(attributes)
+        with seeded_keras(random_stream(worker.config.seed, "weights", key)):
+            part._attach(services)
+        worker.network.require_added(vars(part), type(part).__name__)
+        attributes.adopt()
+        attributes.mark_constants()

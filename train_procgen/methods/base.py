@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics, State
-from train_procgen.core.batch import flatten, leading_shape
+from train_procgen.core.batch import flatten, leading_shape, require_aligned
 from train_procgen.core.buffer import RolloutBuffer
-from train_procgen.core.learner import MAIN_LEARNER, Learner, Learners, Loss, Terms, Transform
+from train_procgen.core.learner import Learner, Learners, Transform
+from train_procgen.core.losses import Loss, Terms
 from train_procgen.core.optimizers import Optimizer
+from train_procgen.core.policy import Hook
 from train_procgen.core.schedules import Schedules
 from train_procgen.core.stepper import Stepper
 from train_procgen.core.worker import Worker
@@ -42,7 +43,6 @@ class Services:
     worker: Worker
     learners: Learners
     schedules: Schedules
-    addons: Sequence[Addon]
     code: UserCode
 
 
@@ -50,11 +50,12 @@ class Part:
     """The attributes and helper methods that algorithms and add-ons share.
 
     config      the run's settings
-    state       a dict of this rank's arrays and JSON values, which is saved with the run
+    state       a dict of this rank's data. It is saved with the run, as other attributes are
     env_state   the same, for values that belong to the episodes in progress. If a resume has to
                 restart the episodes, it keeps the values that `setup` gave it
     network     the policy's network, from `setup` on
     rng         a random stream of this part and this rank, from `setup` on
+    learner_rank    this rank's place in the lists that `gather` returns, from `setup` on
     """
 
     needs: ClassVar[tuple[str, ...]] = ()  # any of "next_obs", "level_seeds" and "seeds"
@@ -65,6 +66,7 @@ class Part:
         self.config = config
         self.state: State = {}
         self.env_state: State = {}
+        self._end_reason: str | None = None
         values = config.part_options or {}
         for name, field in options_of(type(self)).items():
             setattr(self, name, convert(field, values.get(name, field.default)))
@@ -83,7 +85,7 @@ class Part:
         if tf.inside_function():
             raise UsageError(
                 f"a loss is traced once, so current({name!r}) would never change in it: put the "
-                "value into the batch, as a scalar"
+                "value into the batch as a scalar, or into self.state"
             )
         return self._services.schedules.current(name)
 
@@ -101,7 +103,7 @@ class Part:
         loss: Loss,
         variables: Mapping[str, tf.Variable] | None = None,
         *,
-        addons: bool = False,
+        addons: bool | None = None,
         prepare: Transform | None = None,
         optimizer: str | type[Optimizer] | None = None,
         epsilon: float = 1e-5,
@@ -112,7 +114,8 @@ class Part:
         loss        a function of `outputs` and a minibatch, like `Addon.loss`
         variables   what it trains, by name. The default is all that no earlier learner trains.
                     An add-on's learner shares the network's own variables with the algorithm's
-        addons      whether the add-ons' transforms and losses apply to it
+        addons      whether the add-ons' transforms and losses apply to it. By default, they apply
+                    to the learner "policy" unless another learner asks for them
         prepare     a function that makes the last change to each minibatch
         optimizer   a built-in optimizer's name, or an `Optimizer` class. The default is the run's
         """
@@ -132,25 +135,41 @@ class Part:
             kind(config, epsilon),
             config.max_grad_norm if max_grad_norm is _AS_CONFIGURED else max_grad_norm,
         )
-        included = services.addons if addons else []
-        # Only the main learner logs the add-ons' terms, so the others need not compute them all.
-        losses = [a.loss if name == MAIN_LEARNER else _unlogged(a.loss) for a in included]
-        transforms: list[Transform] = [partial(a.transform, rng=a.rng) for a in included]
-        transforms += [prepare] if prepare else []
+        learner = Learner(
+            services.learners,
+            name,
+            _as_hook(loss),
+            rule,
+            self.rng,
+            addons=addons,
+            prepare=[_as_hook(prepare)] if prepare else [],
+        )
         claims = [n for n in trained if n.startswith(PARTS_PREFIX) or isinstance(self, Algorithm)]
-        return services.learners.add(name, [loss, *losses], rule, transforms, self.rng, claims)
+        return services.learners.add(learner, claims)
 
     def compile(self, function: Callable[[Outputs, Batch], tf.Tensor]) -> Callable[[Batch], Array]:
         """Compile a function of `outputs` and a minibatch that returns [sample, ...].
 
         The result maps a rollout to an array of [env, step, ...], without gradients.
         """
-        worker = self._services.worker
-        compiled = worker.policy.engine.compile(lambda b: function(worker.network(b), b))
+        policy, poll = self._services.learners.policy, self._services.worker.poll
+        name = _as_hook(function).name
+        refusal = UsageError(f"{name} is compiled, so it must return a tensor of [sample, ...]")
+
+        def trace(batch: Batch) -> tf.Tensor:
+            result = function(policy.outputs(batch), batch)
+            if not tf.is_tensor(result) or result.shape.rank == 0:
+                raise refusal
+            return result
+
+        compiled = policy.compile(trace)
 
         def run(rollout: Batch) -> Array:
-            rows = compiled.concatenate(flatten(rollout), worker.poll)
-            return rows.reshape(*leading_shape(rollout)[:2], *rows.shape[1:])
+            require_aligned(rollout, 2, f"the compiled {name} got")
+            envs, steps = leading_shape(rollout)[:2]
+            if len(rows := compiled.concatenate(flatten(rollout), poll)) != envs * steps:
+                raise refusal
+            return rows.reshape(envs, steps, *rows.shape[1:])
 
         return run
 
@@ -158,9 +177,19 @@ class Part:
         """Return every learner's `value`, in order of rank. All learners must call this."""
         return self._services.worker.gather(value)
 
+    def end_run(self, reason: str) -> None:
+        """Make the present update the run's last. One rank's call ends the run on all ranks."""
+        if tf.inside_function():
+            raise UsageError(
+                f"{type(self).__name__} calls end_run in traced code, which does not see the "
+                "values of tensors: call it in a hook such as after_update"
+            )
+        self._end_reason = str(reason)
+
     def _attach(self, services: Services) -> None:
         self._services, self.network = services, services.worker.network
         self.rng = services.worker.streams[key_of(self)]
+        self.learner_rank = services.worker.group.peers.rank
         self.setup()
 
 
@@ -215,8 +244,8 @@ class Algorithm(Part):
 class Addon(Part):
     """A change to the algorithm. A run has any number of add-ons, and every hook is optional.
 
-    The hooks run on the learners only. With `wraps_evaluation`, `wrap_env` also applies to test
-    workers and to every evaluation, where it may use nothing but the settings and options.
+    The hooks run on the learners only. With `wraps_evaluation`, `wrap_env` and `action_logits` also
+    apply to test workers and to every evaluation, where they may use only the settings and options.
     """
 
     wraps_evaluation: ClassVar[bool] = False
@@ -225,6 +254,13 @@ class Addon(Part):
     def wrap_env(self, env: VecEnv, rng: np.random.Generator) -> VecEnv:
         """Return an `EnvWrapper` around `env`, and give it `rng` as its random stream."""
         return env
+
+    def action_logits(self, logits: tf.Tensor) -> tf.Tensor:
+        """Return the logits to draw actions from, given the network's, as [sample, ...] tensors.
+
+        The rollout's "neglogps" and every loss's `outputs` have these logits too.
+        """
+        return logits
 
     def rewards(self, rollout: Batch) -> Array:
         """Return the rewards to learn from, as [env, step]. The algorithm then scales them."""
@@ -251,5 +287,6 @@ def key_of(part: Part) -> str:
     return part._key or type(part).__name__
 
 
-def _unlogged(loss: Loss) -> Loss:
-    return lambda outputs, batch: {k: v for k, v in loss(outputs, batch).items() if k == "loss"}
+def _as_hook(function: Callable[..., Any]) -> Hook:
+    name, owner = getattr(function, "__name__", "a function"), getattr(function, "__self__", None)
+    return Hook(name if owner is None else f"{type(owner).__name__}.{name}", function)

@@ -4,7 +4,6 @@ Two tables of [game, level] drive it. "scores" has each level's latest score, or
 has the number of each level's latest episode, or NEVER.
 """
 
-from dataclasses import replace
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -12,7 +11,6 @@ import numpy as np
 from train_procgen.arrays import Array, Batch, Metrics
 from train_procgen.envs.vec_env import EnvWrapper, VecEnv
 from train_procgen.methods.base import Addon
-from train_procgen.runtime.ranks import Ranks
 from train_procgen.settings.training import TrainConfig
 
 NEVER = -1
@@ -32,11 +30,12 @@ class LevelReplay(Addon):
         shape, envs = (len(self.config.games), self.config.num_levels), self.config.num_envs
         self.state = {"scores": np.full(shape, np.nan), "started": np.full(shape, NEVER)}
         self.env_state = {"sums": np.zeros(envs), "lengths": np.zeros(envs, np.int64)}
+        self._learners = len(self.gather(None))
 
     def wrap_env(self, env: VecEnv, rng: np.random.Generator) -> VecEnv:
         # After a resume that restarts the episodes, a level without a score must be played again.
         started = np.where(np.isnan(self.state["scores"]), NEVER, self.state["started"])
-        self._env = ChosenLevels(env, rng, self.config, self._services.worker.group.peers)
+        self._env = ChosenLevels(env, rng, self.config, self.learner_rank, self._learners)
         self._env.set_tables(self.state["scores"], started)
         for index in range(env.num_envs):
             self._env.start_episode(index)
@@ -76,9 +75,11 @@ class ChosenLevels(EnvWrapper):
     Its state has the tables as of the rollout's start, and the episodes that it has started since.
     """
 
-    def __init__(self, env: VecEnv, rng: np.random.Generator, config: TrainConfig, learners: Ranks):
+    def __init__(
+        self, env: VecEnv, rng: np.random.Generator, config: TrainConfig, rank: int, learners: int
+    ) -> None:
         super().__init__(env, rng)
-        self._config, self._learners = config, learners
+        self._config, self._rank, self._learners = config, rank, learners
         self._ranked: Array | None = None  # the scores that `_by_rank` was computed from
 
     def set_tables(self, scores: Array, started: Array) -> None:
@@ -94,8 +95,7 @@ class ChosenLevels(EnvWrapper):
         config, game = self._config, index % len(self._config.games)  # the games take turns
         level = self._choose(game)
         self.state["starts"].append((game, level))
-        single = config.on_levels(config.start_level + level, 1)
-        self.env.set_level(index, replace(single, env_name=config.games[game]))
+        self.env.set_level(index, config.start_level + level)
 
     def _choose(self, game: int) -> int:
         scores, started = self.state["scores"], self.state["started"][game].copy()
@@ -103,7 +103,7 @@ class ChosenLevels(EnvWrapper):
         started[since] = started.max() + 1 + np.arange(len(since))
         unplayed = np.flatnonzero(started == NEVER)
         if len(unplayed):  # each learner has a share, so that no two begin with the same levels
-            share = unplayed[unplayed % self._learners.size == self._learners.rank]
+            share = unplayed[unplayed % self._learners == self._rank]
             return int(self.rng.choice(share if len(share) else unplayed))
         if self._ranked is not scores:
             self._ranked = scores

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from train_procgen.core.policy import Hook
 from train_procgen.envs.factory import make_env, spaces_of
-from train_procgen.envs.vec_env import EpisodeMonitor, VecEnv, wrapped
+from train_procgen.envs.vec_env import EnvWrapper, EpisodeMonitor, VecEnv, wrapped, wrappers_around
 from train_procgen.errors import UsageError
 from train_procgen.methods.base import Addon, Algorithm, Part, key_of
+from train_procgen.methods.hooks import overrides, require_spelling
 from train_procgen.methods.level_replay import LevelReplay
 from train_procgen.methods.regularizers import Regularizers
 from train_procgen.settings.environment import EnvConfig
@@ -24,11 +26,12 @@ from train_procgen.settings.evaluation import (
     EvaluateConfig,
     RenderConfig,
 )
+from train_procgen.settings.kinds import nearest
 from train_procgen.settings.network import Spaces
 from train_procgen.settings.options import options_of
 from train_procgen.settings.resolve import part_fields
 from train_procgen.settings.spec import RunSpec
-from train_procgen.settings.training import TrainConfig
+from train_procgen.settings.training import FLAGS, TrainConfig
 from train_procgen.settings.user_code import UserCode
 
 _GROUPS = (TrainConfig, AgentConfig, EvaluateConfig, DropoutConfig, RenderConfig)
@@ -36,7 +39,16 @@ _GROUPS = (TrainConfig, AgentConfig, EvaluateConfig, DropoutConfig, RenderConfig
 _TAKEN = {
     *(name for group in _GROUPS for name in group.names()),
     *("total_timesteps", "global_envs", "help", "paths", "env", "comm"),
-    *("config", "state", "env_state", "rng", "buffer", *dir(Algorithm), *dir(Addon)),
+    *(
+        "config",
+        "state",
+        "env_state",
+        "rng",
+        "learner_rank",
+        "buffer",
+        *dir(Algorithm),
+        *dir(Addon),
+    ),
 }
 _NEEDS = ("next_obs", "level_seeds", "seeds")
 
@@ -71,7 +83,7 @@ def make_method(spec: RunSpec, spaces: Spaces) -> Method:
     if config.regularizer:
         addons.append(Regularizers(config, spec.code, spaces))
     for name in spec.code.names("optimizer"):
-        _with_free_names(spec.code.part("optimizer", name))
+        _checked(spec.code.part("optimizer", name))
     if len({key_of(addon) for addon in addons}) < len(addons):
         raise UsageError("two add-ons have the same class name: rename one of them")
     return Method(algorithm, tuple(addons), spec.code)
@@ -93,15 +105,25 @@ def make_evaluation_addons(
     options = dict(stored.get("part_options") or {})
     options |= {name: given[name] for name in part_fields(kinds) if name in given}
     config = TrainConfig.pick({**stored, "part_options": options})
-    return [_with_free_names(kind)(config) for kind in kinds]
+    return [_checked(kind)(config) for kind in kinds]
 
 
 def wrappers_of(
     addons: Sequence[Addon], stream: Callable[[str], np.random.Generator], *, evaluating: bool
 ) -> list[Callable[[VecEnv], VecEnv]]:
     """The add-ons' wrappers, innermost first. `stream` gives each a random stream by its name."""
-    chosen = [addon for addon in addons if addon.wraps_evaluation or not evaluating]
-    return [partial(addon.wrap_env, rng=stream(key_of(addon))) for addon in chosen]
+    chosen = _in_effect(addons, evaluating=evaluating)
+    return [partial(_wrap, addon, stream(key_of(addon))) for addon in chosen]
+
+
+def logit_hooks(addons: Sequence[Addon], *, evaluating: bool) -> list[Hook]:
+    return hooks_named("action_logits", _in_effect(addons, evaluating=evaluating))
+
+
+def hooks_named(name: str, addons: Sequence[Addon]) -> list[Hook]:
+    """That hook of each add-on that has its own."""
+    having = [addon for addon in addons if overrides(addon, name)]
+    return [Hook(f"{type(addon).__name__}.{name}", getattr(addon, name)) for addon in having]
 
 
 def wrapped_spaces(source: EnvConfig | VecEnv, addons: Sequence[Addon]) -> Spaces:
@@ -116,7 +138,26 @@ def wrapped_spaces(source: EnvConfig | VecEnv, addons: Sequence[Addon]) -> Space
         return wrapped_spaces(env, addons)
 
 
-def _with_free_names(kind: Any) -> Any:
+def _in_effect(addons: Sequence[Addon], *, evaluating: bool) -> list[Addon]:
+    return [addon for addon in addons if addon.wraps_evaluation or not evaluating]
+
+
+def _wrap(addon: Addon, rng: np.random.Generator, env: VecEnv) -> VecEnv:
+    result, hook = addon.wrap_env(env, rng=rng), f"{type(addon).__name__}.wrap_env"
+    if not isinstance(result, EnvWrapper):
+        raise UsageError(f"{hook} must return an EnvWrapper, not {type(result).__name__}")
+    if not {"env", "rng", "state"} <= vars(result).keys() and result is not env:
+        raise UsageError(f"{type(result).__name__}.__init__ must call super().__init__(env, rng)")
+    for wrapper in wrappers_around(result):
+        if wrapper is env:
+            break
+        require_spelling(*map(type, (wrapper, addon)))
+    return result
+
+
+def _checked(kind: Any) -> Any:
+    """Refuse a class whose names are misspelt or taken."""
+    require_spelling(kind)
     for name in sorted(options_of(kind).keys() & _TAKEN):
         raise UsageError(f"the option {name} of {kind.__name__} is taken: rename it")
     return kind
@@ -125,10 +166,18 @@ def _with_free_names(kind: Any) -> Any:
 def _make_part(
     code: UserCode, flag: str, name: str, config: TrainConfig, defaults: Mapping[str, Any]
 ) -> Any:
-    part, typed = _with_free_names(code.part(flag, name))(config), f"--{flag} {name}"
+    part, typed = _checked(code.part(flag, name))(config), f"--{flag} {name}"
+    for attribute in (a for a in ("needs", "unsupported") if isinstance(getattr(part, a), str)):
+        value = getattr(part, attribute)
+        raise UsageError(f"{type(part).__name__}.{attribute} must be a tuple: write ({value!r},)")
     for entry in {*part.needs} - {*_NEEDS}:
         raise UsageError(f"{typed} needs {entry!r}, which is not one of {', '.join(_NEEDS)}")
     for setting in part.unsupported:
+        if setting not in FLAGS:
+            raise UsageError(
+                f"{type(part).__name__}.unsupported has {setting!r}, which is not a flag of "
+                f"train{nearest(setting, FLAGS)}"
+            )
         value = getattr(config, setting)
         if value != defaults.get(setting, getattr(TrainConfig, setting)):
             raise UsageError(f"--{setting} {value} is not allowed with {typed}")

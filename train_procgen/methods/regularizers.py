@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from train_procgen.arrays import Batch
-from train_procgen.core.learner import Terms, per_sample_term
+from train_procgen.core.losses import Terms, has_gradient, no_gradient, per_sample_term
 from train_procgen.errors import UsageError
 from train_procgen.methods.base import Addon
 from train_procgen.networks.network import Outputs
@@ -77,10 +77,14 @@ class Regularizers(Addon):
         terms, weighted = {}, []
         for name, coef in self.config.regularizers.items():
             function = {"l2": l2, "drac": drac}.get(name) or self._code.get("regularizer", name)
-            term = per_sample_term(function(argument), batch, f"the result of --regularizer {name}")
+            description = f"the result of --regularizer {name}"
+            term = per_sample_term(function(argument), batch, description)
             terms[name.rpartition(":")[2]] = term
-            weighted.append(coef * term)
-        return terms | {"loss": sum(weighted[1:], start=weighted[0])}
+            if has_gradient(term, self.network.trainable.values()):
+                weighted.append(coef * term)
+            elif coef:
+                raise no_gradient(description, "set its --regularizer_coef to 0")
+        return terms | ({"loss": sum(weighted[1:], start=weighted[0])} if weighted else {})
 
 
 def l2(batch: RegularizerBatch) -> tf.Tensor:

@@ -6,7 +6,7 @@ Everything after the trunk is float32, whatever the precision of the convolution
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -155,12 +155,21 @@ class Network:
 class Outputs:
     """The network's outputs for a batch, as tensors. Each is computed when it is first read."""
 
-    def __init__(self, network: Network, batch: Batch, portable: bool) -> None:
+    def __init__(
+        self,
+        network: Network,
+        batch: Batch,
+        portable: bool = False,
+        change_logits: Callable[[tf.Tensor], tf.Tensor] = lambda logits: logits,
+    ) -> None:
         self._network, self._batch, self._portable = network, batch, portable
+        self._change_logits = change_logits
 
     def forward(self, obs: tf.Tensor) -> Outputs:
         """The outputs for other observations, under the same dropout masks and LSTM states."""
-        return Outputs(self._network, self._batch | {"obs": obs}, self._portable)
+        return Outputs(
+            self._network, self._batch | {"obs": obs}, self._portable, self._change_logits
+        )
 
     @cached_property
     def latent(self) -> tf.Tensor:
@@ -181,9 +190,10 @@ class Outputs:
             logits = self._both_heads[:, : spec.actions]
         else:
             logits = self._head("pi", self._head_input)
-        if not spec.continuous:
-            return logits
-        return tf.concat([logits, tf.zeros_like(logits) + self._network.variables["pi/logstd"]], 1)
+        if spec.continuous:
+            log_deviations = tf.zeros_like(logits) + self._network.variables["pi/logstd"]
+            logits = tf.concat([logits, log_deviations], 1)
+        return self._change_logits(logits)
 
     @cached_property
     def values(self) -> tf.Tensor:

@@ -63,11 +63,25 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """A method's call of `end_run`."""
+
+    update: int  # the run's last
+    by: str  # the class that called it
+    reason: str  # for people only
+
+
+@dataclass(frozen=True)
 class RunRecord:
     made_by: str  # "train", or "learn", whose environment and functions cannot be stored
     spec: RunSpec  # as of the latest launch
     launches: tuple[Launch, ...] = ()
     run_id: str | None = None  # its checkpoints have the same one, if it has any
+    ending: Ending | None = None
+
+    def has_ended(self, saved: int) -> bool:
+        """Whether the method has ended the run, given the update of its newest checkpoint."""
+        return self.ending is not None and saved >= self.ending.update
 
     def stages(self, update: int) -> tuple[Stage, ...]:
         """The budget and precision of each launch that trained the weights of this update."""
@@ -108,6 +122,7 @@ def write_record(folder: Path, record: RunRecord) -> None:
         "defaults": record.spec.defaults,
         "roles": record.spec.roles,
         "launches": [asdict(launch) for launch in record.launches],
+        "ending": record.ending and asdict(record.ending),
     }
     write_json(folder / RECORD_NAME, content)
 
@@ -122,7 +137,8 @@ def read_record(path: Path) -> RunRecord:
             raise UsageError(f"{name} is not a setting{nearest(name, TrainConfig.names())}")
         spec = RunSpec.stored(content["settings"], content["roles"], defaults=content["defaults"])
         launches = tuple(_launch(**each) for each in content["launches"])
-        record = RunRecord(content["made_by"], spec, launches, content.get("run_id"))
+        ending = Ending(**content["ending"]) if content.get("ending") else None
+        record = RunRecord(content["made_by"], spec, launches, content.get("run_id"), ending)
         latest, first, _ = record.to_resume(launches[-1].from_update)
         if not (latest.learners and first.learners):
             raise UsageError("it names no learner")

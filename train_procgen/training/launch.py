@@ -31,7 +31,7 @@ from train_procgen.storage.record import RunRecord, write_record
 from train_procgen.storage.weights import restore
 from train_procgen.training.loop import Display, Hooks, TrainingLoop
 from train_procgen.training.memory_check import check_hosts
-from train_procgen.training.notes import describe_launch, show_summary
+from train_procgen.training.notes import describe_ending, describe_launch, show_summary
 from train_procgen.training.start import Start, find_start
 from train_procgen.training.trainer import Trainer
 
@@ -153,7 +153,7 @@ def _train(
     if stop:
         stop.start_training(start.spec.config.max_hours)
     if run.group.world.is_root:
-        show_summary(start.spec, trainer.agent.worker.policy.compute, remarks, warnings)
+        show_summary(trainer, remarks, warnings)
     if folder:
         if not before and folder.holds_a_run():  # that run never finished an update
             folder.set_aside(copied=[folder.record_path])
@@ -204,3 +204,5 @@ def _leave_complete(folder: RunFolder, record: RunRecord, start: Start) -> None:
         write_record(folder.path, replace(record, spec=spec))
         log.info(f"the run's label is now {label}")
     log.info(f"{folder.path} is complete: {start.done} updates are done")
+    if record.ending:
+        log.info(f"{describe_ending(record.ending)}. To train on, start a new run with --load_path")

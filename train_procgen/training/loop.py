@@ -17,6 +17,7 @@ from train_procgen.settings.spec import TEST_WORKER, RunSpec
 from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.record import RunRecord
 from train_procgen.storage.wandb_link import WandbLink
+from train_procgen.training.notes import describe_ending
 from train_procgen.training.saver import Saver
 from train_procgen.training.trainer import PhaseProgress, Trainer
 from train_procgen.training.validator import Validator
@@ -70,7 +71,7 @@ class TrainingLoop:
         self._has_warned_of_lag = False
 
     def run(self, display: Display) -> None:
-        """Train to the end of the budget, or save the last whole update and raise Interrupted."""
+        """Train until the run is finished, or save the last whole update and raise Interrupted."""
         trainer, spec = self._trainer, self._record.spec
         if self._folder and spec.config.wandb_project:
             self._wandb = WandbLink(self._folder.path, self._record)
@@ -79,8 +80,10 @@ class TrainingLoop:
         is_root = self._worker.group.world.is_root
         try:
             with display(spec, trainer.update) if is_root else nullcontext() as self._view:
-                while trainer.update < spec.updates:
+                while not trainer.is_finished:
                     self._run_update()
+            if is_root and trainer.ending:
+                log.info(describe_ending(trainer.ending))
         except Interrupted:
             self._saver.save()
             if self._folder and self._stop:
@@ -92,7 +95,7 @@ class TrainingLoop:
             raise
         finally:
             if self._wandb:
-                self._wandb.close(wait=trainer.update == spec.updates)
+                self._wandb.close(wait=trainer.is_finished)
 
     def _run_update(self) -> None:
         stopwatch, validator = self._worker.stopwatch, self._validator
@@ -103,7 +106,7 @@ class TrainingLoop:
         metrics |= stopwatch.lap() | {"misc/time_elapsed": elapsed}
         with stopwatch.timing("logging"):
             is_due = update % self._hooks.log_interval == 0 or update == 1
-            rows = self._log(metrics) if is_due else {}
+            rows = self._log(metrics) if is_due or self._trainer.ending else {}
         with stopwatch.timing("saving"):
             self._saver.after_update(elapsed, validator.best)
         if self._view and rows and self._may_print():

@@ -6,21 +6,28 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from train_procgen.core.learner import MAIN_LEARNER
-from train_procgen.networks.compute import CPU, Compute, has_threaded_operations, why_not_native
+from train_procgen.core.packing import is_our_class
+from train_procgen.methods.hooks import hooks_in_use
+from train_procgen.networks.compute import CPU, has_threaded_operations, why_not_native
 from train_procgen.settings.level_history import History, why_none_is_unseen
 from train_procgen.settings.network import CONVOLUTIONAL
 from train_procgen.settings.presets import PRESETS, experiment_in
 from train_procgen.settings.resolve import PER_LAUNCH
 from train_procgen.settings.spec import LEARNER, TEST_WORKER, RunSpec
-from train_procgen.settings.training import SCHEDULED
+from train_procgen.settings.training import FLAGS, SCHEDULED
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.record import Inexact, Launch, package_versions
+from train_procgen.storage.record import Ending, Inexact, Launch, package_versions
 from train_procgen.storage.weights import ASSUMED_NETWORK, is_network_assumed
 from train_procgen.training.start import Start
 from train_procgen.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 _HARDWARE = ("device", "precision", "threads", "microbatch_size", "xla", "kernel", "instructions")
+# The settings that have a line of their own in the summary, or that it need not repeat.
+_SHOWN = (
+    *("env_name", "distribution_mode", "num_levels", "start_level", "algorithm", "addon"),
+    *("network", "num_envs", "nsteps", "precision", "seed", "log_dir", "resume", "origin"),
+)
 _CAUSES = {
     "threads per operation": "TensorFlow's threads per operation change from {before} to {after}",
     "gpu": "a GPU's kernels need not repeat bit for bit",
@@ -30,6 +37,7 @@ _CAUSES = {
     "environment": "the environment does not repeat an episode from its seed and actions",
     "buffer": "the algorithm's buffer of rollouts starts empty",
     "buffer replay": "the environment or its wrappers did not repeat the buffer's rollouts",
+    "attribute": "the code no longer makes the objects that were saved in {before}",
     "random streams": "the checkpoint lacks some of the random streams",
     "schedule": "the linear schedule now ends at the new budget, and so jumps back up",
 }
@@ -57,16 +65,20 @@ def describe_launch(
     on_any_rank = [each for own in worker.group.world.exchange(trainer.inexact) for each in own]
     launch = replace(launch, inexact=(*_changes(start, launch), *dict.fromkeys(on_any_rank)))
     remarks = [*remarks_on_settings(spec), *_remarks_on_start(start, trainer, launch)]
+    remarks += _remarks_on_attributes(trainer)
     warnings = [*idle_flag_warnings(spec), *_warnings(start, launch, folder)]
     notes = (*remarks, *(f"warning: {warning}" for warning in warnings))
     return replace(launch, notes=notes), remarks, warnings
 
 
-def show_summary(spec: RunSpec, compute: Compute, remarks: list[str], warnings: list[str]) -> None:
+def show_summary(trainer: Trainer, remarks: list[str], warnings: list[str]) -> None:
+    spec, compute = trainer.spec, trainer.agent.worker.policy.compute
     config = spec.config
     lines = {"game": config.title, "levels": config.levels_in_words} if spec.knows_game else {}
     lines |= {
         "method": ", ".join([config.algorithm, *(config.addon or ())]),
+        "hooks": "; ".join(_hooks(trainer)),
+        "options": ", ".join(_options(spec)),
         "network": config.network,
         "ranks": f"{spec.learners} learner(s), {spec.roles.count(TEST_WORKER)} test worker(s)",
         "global batch": f"{spec.global_batch:,} = {spec.learners} x {config.num_envs} "
@@ -77,9 +89,40 @@ def show_summary(spec: RunSpec, compute: Compute, remarks: list[str], warnings: 
         "seed": str(config.seed),
         "folder": config.log_dir or "none",
     }
-    log.info("\n".join([*(f"{name:<14}{text}" for name, text in lines.items()), *remarks]))
+    log.info("\n".join([*(f"{name:<14}{text}" for name, text in lines.items() if text), *remarks]))
     for warning in warnings:
         log.warning(warning)
+
+
+def describe_ending(ending: Ending) -> str:
+    return f"{ending.by} ended the run after update {ending.update}: {ending.reason}"
+
+
+def _hooks(trainer: Trainer) -> Iterator[str]:
+    """The hooks that each of the user's own parts and wrappers overrides."""
+    for kind in map(type, (*trainer.agent.parts, *trainer.runner.wrappers[::-1])):
+        if not is_our_class(kind):
+            yield f"{kind.__name__}: {', '.join(hooks_in_use(kind)) or 'none'}"
+
+
+def _options(spec: RunSpec) -> Iterator[str]:
+    """The settings that the user gave, and the options of parts that a resumed run had changed."""
+    own = dict(spec.config.part_options or {})
+    for name, value in ({name: getattr(spec.config, name) for name in FLAGS} | own).items():
+        default = spec.defaults.get(name, FLAGS[name].default if name in FLAGS else value)
+        if name not in _SHOWN and (name in spec.chosen or (name in own and value != default)):
+            usual = "" if default in (None, value) else f" (default {_as_typed(default)})"
+            yield f"{name} {_as_typed(value)}{usual}"
+
+
+def _as_typed(value: object) -> str:
+    return " ".join(map(str, value if isinstance(value, tuple) else [value]))
+
+
+def _remarks_on_attributes(trainer: Trainer) -> Iterator[str]:
+    for attributes in (*trainer.agent.attributes.values(), *trainer.runner.attributes):
+        if unsaved := ", ".join(attributes.unsaved()):
+            yield f"a resume is exact only if these do not change, as they are not saved: {unsaved}"
 
 
 def idle_flag_warnings(spec: RunSpec) -> Iterator[str]:

@@ -7,7 +7,7 @@ from train_procgen.arrays import State
 from train_procgen.settings.level_history import History
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.record import RunRecord
+from train_procgen.storage.record import RunRecord, write_record
 from train_procgen.storage.weights import checkpoint_of
 from train_procgen.training.trainer import Trainer
 
@@ -43,7 +43,10 @@ class Saver:
         interval = self._config.save_interval
         is_due = self._is_time() if interval is None else interval and self.update % interval == 0
         is_best = best is not None and best["update"] == self.update
-        self._save_if(bool(is_due or is_best or self.update == self._record.spec.updates))
+        if self._folder and (ending := self._trainer.ending):
+            # This comes first: until the checkpoint exists, a resume pays no heed to the ending.
+            write_record(self._folder.path, replace(self._record, ending=ending))
+        self._save_if(bool(is_due or is_best or self._trainer.is_finished))
 
     def in_extra_phase(self, elapsed: float, best: State | None, *, is_over: bool) -> None:
         if is_over or self._steps_at_copy is None:

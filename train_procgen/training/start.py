@@ -42,7 +42,8 @@ class Start:
 
     @property
     def is_complete(self) -> bool:
-        return self.done >= self.spec.updates
+        has_ended = self.record is not None and self.record.has_ended(self.done)
+        return has_ended or self.done >= self.spec.updates
 
 
 def find_start(

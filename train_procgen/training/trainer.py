@@ -1,10 +1,10 @@
 """One update on one rank: collect a rollout, learn from it, and report the log's columns."""
 
-import re
+import random
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import SupportsFloat
 
 import numpy as np
 
@@ -24,18 +24,23 @@ from train_procgen.networks.compute import CPU
 from train_procgen.settings.games import LEVEL_LIMIT
 from train_procgen.settings.spec import LEARNER, RunSpec
 from train_procgen.settings.training import SCHEDULED
-from train_procgen.storage.record import Inexact
+from train_procgen.storage.record import Ending, Inexact
+from train_procgen.training.results import (
+    NO_MORE_STEPS,
+    add_columns,
+    advantages_of,
+    checked_progress,
+    rewards_of,
+)
 
 PhaseProgress = tuple[int, int] | None  # how much of an extra phase is done; None once it is over
-_COLUMN_NAME = re.compile(r"\w[\w./ -]*")
-_OWN_COLUMNS = re.compile(r"eprewmean|eplenmean|fps|time/.*|misc/.*(nupdates|timesteps|elapsed)")
 
 
 class Trainer:
     """Starts after `done` updates, from the `progress` that a checkpoint stored, if any.
 
     Without `env`, it makes the environment that the settings describe. `inexact` lists what this
-    rank could not restore.
+    rank could not restore. `ending` is set on all ranks once a part on any has called `end_run`.
     """
 
     def __init__(
@@ -48,6 +53,8 @@ class Trainer:
     ) -> None:
         self.agent, self.spec, self.update = agent, spec, done
         self.inexact: list[Inexact] = []
+        self.ending: Ending | None = None
+        self._can_resume = env is None
         self._worker, self._algorithm = agent.worker, agent.algorithm
         group = self._group = agent.worker.group
         self._phase_done_before = done if progress and progress.get("phase_is_over") else None
@@ -58,8 +65,14 @@ class Trainer:
         # The parts' state comes first, as their wrappers may read it.
         state = self._restore_agent(progress) if progress else None
         self._sampler, self.runner = self._make_runner(env or self._make_env())
+        for attributes in agent.attributes.values():  # `wrap_env` may have made more objects
+            attributes.adopt()
         if state:
             self._restore_episodes(state)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.ending is not None or self.update >= self.spec.updates
 
     def run_update(self, on_phase: Callable[[PhaseProgress], None] = lambda _: None) -> Metrics:
         """Do the next update, and return this rank's columns. All ranks call this together.
@@ -72,13 +85,22 @@ class Trainer:
             has_phase = type(self._algorithm).extra_phase is not Algorithm.extra_phase
             if has_phase and self.update != self._phase_done_before:
                 self._run_extra_phase(on_phase)
+            positions = _global_random_positions()
             race = group.world.racing(sets_the_pace=group.is_learner)
             pace = race if self._is_racing else nullcontext(lambda: False)
             with group.world.together(), pace as is_late, group.peers.together():
                 metrics = self._collect_and_learn(is_late)
             # Test workers need this. It also keeps learners identical on hosts that round apart.
-            self._worker.share_weights()
+            self._worker.share_weights(expects_same=True)
+            requests = filter(None, group.world.exchange(self.agent.end_request))
+        if self._can_resume and positions != _global_random_positions():
+            warnings.warn(
+                "an update drew from the global generator of np.random or random, which is not "
+                "saved, so the run will not resume exactly: use self.rng",
+                stacklevel=1,
+            )
         self.update += 1
+        self.ending = next((Ending(self.update, *request) for request in requests), None)
         if config.has_linear_schedule:
             logged = SCHEDULED if config.ent_coef_schedule == "linear" else ("lr", "cliprange")
             metrics |= {f"misc/{name}": self.agent.schedules.current(name) for name in logged}
@@ -92,6 +114,21 @@ class Trainer:
             "misc/global_timesteps": self.update * self.spec.global_batch,
         }
 
+    def collect(self, is_late: Callable[[], bool] = lambda: False) -> Batch:
+        """Play a rollout, and return it with its rewards to learn from, advantages and returns."""
+        worker = self._worker
+        rollout = self.runner.run(worker.poll, is_late)
+        if self._sampler.store:
+            rollout = LazyBatch(rollout, obs=self._sampler.store.rollout())
+        if "next_obs" in self.agent.needs:
+            last = worker.network.normalizer(self.runner.memory.obs)
+            rollout["next_obs"] = np.concatenate([rollout["obs"][:, 1:], last[:, None]], axis=1)
+        with worker.stopwatch.timing("gradient"):
+            for addon in self.agent.addons if self._group.is_learner else ():
+                rollout["rewards"] = rewards_of(addon, rollout)
+            rollout |= advantages_of(self._algorithm, rollout)
+        return rollout
+
     def export_state(self) -> State:
         """A copy of all that this rank needs to continue, besides the weights and optimizers."""
         buffer = {"buffer": self._algorithm.buffer.export_state()}
@@ -100,59 +137,46 @@ class Trainer:
     def _run_extra_phase(self, on_phase: Callable[[PhaseProgress], None]) -> None:
         group, has_run = self._group, False
         steps = self._algorithm.extra_phase() if group.is_learner else iter(())
+        if not isinstance(steps, Iterator):
+            raise UsageError(f"{type(self._algorithm).__name__}.extra_phase must be a generator")
         timing = self._worker.stopwatch.timing
         while True:
             with group.world.together(), group.peers.together(), timing("gradient"):
-                own = next(steps, None)
+                own = checked_progress(self._algorithm, next(steps, NO_MORE_STEPS))
             if (progress := group.world.broadcast(own)) is None:
                 break
             has_run = True
             on_phase(progress)
         if has_run:
-            self._worker.share_weights()
+            self._worker.share_weights(expects_same=True)
             on_phase(None)
 
     def _collect_and_learn(self, is_late: Callable[[], bool]) -> Metrics:
         worker, algorithm = self._worker, self._algorithm
         is_kept = self._group.is_learner and algorithm.buffer.capacity
         start = self.runner.export_state() if is_kept else None
-        rollout = self.runner.run(worker.poll, is_late)
-        if self._sampler.store:
-            rollout = LazyBatch(rollout, obs=self._sampler.store.rollout())
-        if "next_obs" in self.agent.needs:
-            last = worker.network.normalizer(self.runner.memory.obs)
-            rollout["next_obs"] = np.concatenate([rollout["obs"][:, 1:], last[:, None]], axis=1)
+        rollout = self.collect(is_late)
         with worker.stopwatch.timing("gradient"):
             if self._group.is_learner:
                 metrics = self._learn(rollout)
             else:
-                rollout |= algorithm.advantages(rollout)
                 played = rollout["dones"].shape[1]
                 metrics = {"misc/rollout_steps": played} if self._is_racing else {}
-                _add_columns(metrics, algorithm.test_metrics(rollout), algorithm)
+                add_columns(metrics, algorithm, "test_metrics", rollout)
         if start:
             algorithm.buffer.append(rollout, start)
         fit = explained_variance(rollout["values"], rollout["returns"])
         return metrics | {"misc/explained_variance": fit}
 
     def _learn(self, rollout: Batch) -> Metrics:
-        for addon in self.agent.addons:
-            rewards = np.asarray(addon.rewards(rollout), np.float64)
-            if rewards.shape != rollout["dones"].shape:
-                raise UsageError(
-                    f"{type(addon).__name__}.rewards must return an array of [env, step], "
-                    f"{rollout['dones'].shape}, not of {rewards.shape}"
-                )
-            rollout["rewards"] = rewards
-        rollout |= self._algorithm.advantages(rollout)
         metrics: Metrics = {}
         learner = self.agent.learners[MAIN_LEARNER]
         learner.gradient_norm_sum, steps_before = 0.0, learner.steps
-        _add_columns(metrics, self._algorithm.update(rollout), self._algorithm)
+        add_columns(metrics, self._algorithm, "update", rollout)
         if steps := learner.steps - steps_before:
             metrics.setdefault("misc/grad_norm", learner.gradient_norm_sum / steps)
         for addon in self.agent.addons:
-            _add_columns(metrics, addon.after_update(rollout), addon)
+            add_columns(metrics, addon, "after_update", rollout)
         self._worker.network.normalizer.pool(self._worker.gather)
         return metrics
 
@@ -168,7 +192,7 @@ class Trainer:
     def _make_runner(self, env: VecEnv) -> tuple[Sampler, Runner]:
         worker, config, is_learner = self._worker, self.spec.config, self._group.is_learner
         sampler = Sampler(
-            worker.policy,
+            self.agent.policy,
             worker.rng,
             worker.dropout,
             keeps_masks=config.dropout_masks == "rollout",
@@ -181,11 +205,14 @@ class Trainer:
             wrappers=wrappers_of(self.agent.addons, self._stream, evaluating=not is_learner),
             needs=self.agent.needs,
             stopwatch=worker.stopwatch,
+            trains=is_learner,
         )
         if (shape := runner.memory.obs.shape[1:]) != worker.network.obs_shape:
+            names = " and ".join(type(wrapper).__name__ for wrapper in runner.wrappers)
             raise UsageError(
-                f"the wrapped environment has observations of {shape}, and the network takes "
-                f"{worker.network.obs_shape}. An add-on that changes them needs wraps_evaluation"
+                f"the environment inside {names} has observations of {shape}, and the network "
+                f"takes {worker.network.obs_shape}. An add-on that changes them needs "
+                "wraps_evaluation"
             )
         if is_learner and worker.policy.compute.xla:
             first = in_32_bits({"obs": worker.network.normalizer(runner.memory.obs)})["obs"]
@@ -222,27 +249,22 @@ class Trainer:
             self.inexact += [Inexact("buffer")] if stored else []
         elif not self._algorithm.buffer.restore_state(stored, self.runner):
             self.inexact.append(Inexact("buffer replay"))
+        # Making the wrappers and replaying the buffer may have changed the parts' state again.
+        unrestored = (
+            [] if state["env"] is None else self.agent.restore_state(state, mid_episode=True)
+        )
         if not self.runner.restore_state(state):
             self.inexact.append(Inexact("environment"))
+        self.inexact += [Inexact("attribute", name) for name in unrestored + self.runner.unrestored]
 
 
 def is_on_a_gpu(worker: Worker) -> bool:
     return worker.policy.compute.device != CPU
 
 
-def _add_columns(metrics: Metrics, more: Metrics | None, part: object) -> None:
-    """Add a part's columns. None may replace another, or be a formula in a spreadsheet."""
-    for name, value in (more or {}).items():
-        whose = f"{type(part).__name__} logs the column {name!r}"
-        if (
-            name in metrics
-            or _OWN_COLUMNS.fullmatch(str(name))
-            or not _COLUMN_NAME.fullmatch(str(name))
-        ):
-            raise UsageError(f"{whose}: use a new name of letters, digits and _ . / -")
-        if np.ndim(value) or not isinstance(value, SupportsFloat):
-            raise UsageError(f"{whose}, whose value must be one number, not {value!r}")
-        metrics[name] = value if type(value) is int else float(value)
+def _global_random_positions() -> tuple[object, ...]:
+    _, key, *rest = np.random.get_state()
+    return np.asarray(key).tobytes(), rest, random.getstate()
 
 
 def explained_variance(values: Array, returns: Array) -> float:

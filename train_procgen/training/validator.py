@@ -11,7 +11,7 @@ from train_procgen.evaluation.episodes import Episode, play_on_ranks
 from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
 from train_procgen.evaluation.scores import score
 from train_procgen.methods.agent import Agent
-from train_procgen.methods.parts import wrappers_of
+from train_procgen.methods.parts import logit_hooks, wrappers_of
 from train_procgen.settings.evaluation import AgentConfig, RenderConfig
 from train_procgen.settings.level_history import History
 from train_procgen.storage.files import replacing
@@ -78,7 +78,8 @@ class Validator:
         """It plays one rollout per update, without dropout, and from random streams of its own."""
         stream = partial(self._worker.group.random_stream, self._config.seed)
         wrappers = wrappers_of(self._addons, lambda name: stream(f"eval_{name}"), evaluating=True)
-        sampler = Sampler(self._worker.policy, stream("eval_env"), keeps_obs=False)
+        policy = self._worker.policy.with_hooks(logit_hooks(self._addons, evaluating=True))
+        sampler = Sampler(policy, stream("eval_env"), keeps_obs=False)
         return Runner(env, sampler, self._config.nsteps, wrappers=wrappers)
 
     def _play(self, levels: LevelSet) -> list[Episode]:

@@ -1,0 +1,82 @@
+"""Checks what the hooks that the trainer calls return, and blames the hook."""
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
+
+import numpy as np
+
+from train_procgen.arrays import Array, Batch, Metrics
+from train_procgen.core.batch import not_finite
+from train_procgen.errors import RunError, UsageError
+from train_procgen.methods.base import Addon, Algorithm, Part
+
+_COLUMN_NAME = re.compile(r"\w[\w./ -]*")
+_OWN_COLUMNS = re.compile(r"eprewmean|eplenmean|fps|time/.*|misc/.*(nupdates|timesteps|elapsed)")
+NO_MORE_STEPS = object()
+
+
+def rewards_of(addon: Addon, rollout: Batch) -> Array:
+    hook, result = f"{type(addon).__name__}.rewards", addon.rewards(rollout)
+    if np.shape(result) != rollout["dones"].shape:
+        raise UsageError(
+            f"{hook} must return an array of [env, step], {rollout['dones'].shape}, not "
+            f"{getattr(result, 'shape', type(result).__name__)}"
+        )
+    rewards = np.asarray(result, np.float64)
+    if not np.isfinite(rewards).all():
+        raise RunError(f"{hook} returned values that are not finite")
+    return rewards
+
+
+def advantages_of(algorithm: Algorithm, rollout: Batch) -> Batch:
+    hook, result = f"{type(algorithm).__name__}.advantages", algorithm.advantages(rollout)
+    required, shape = ("advantages", "returns"), rollout["dones"].shape
+    if not (isinstance(result, dict) and result.keys() >= set(required)):
+        raise UsageError(f'{hook} must return a dict with "advantages" and "returns"')
+    for name in required:
+        if np.shape(result[name]) != shape:
+            raise UsageError(
+                f"{hook} must return {name!r} as an array of [env, step], {shape}, not "
+                f"{np.shape(result[name])}"
+            )
+    for name in not_finite(result):
+        raise RunError(f"{hook} returned {name!r} with values that are not finite")
+    return result
+
+
+def checked_progress(algorithm: Algorithm, progress: Any) -> tuple[int, int] | None:
+    """Check what an extra phase has yielded. The result is None for NO_MORE_STEPS."""
+    if progress is NO_MORE_STEPS:
+        return None
+    if np.shape(progress) != (2,):
+        raise UsageError(
+            f"{type(algorithm).__name__}.extra_phase must yield the steps done and their total, "
+            f"not {progress!r}"
+        )
+    return int(progress[0]), int(progress[1])
+
+
+def add_columns(metrics: Metrics, part: Part, hook: str, rollout: Batch) -> None:
+    """Call a hook, and add its columns. None may replace another, or be a spreadsheet's formula.
+
+    A column may be nan, which stands for a value that is not known yet.
+    """
+    columns, whose = getattr(part, hook)(rollout), f"{type(part).__name__}.{hook}"
+    if not isinstance(columns, Mapping | None):
+        raise UsageError(f"{whose} must return a dict of columns, not {type(columns).__name__}")
+    for name, value in (columns or {}).items():
+        subject = f"{whose} logs the column {name!r}"
+        if (
+            name in metrics
+            or _OWN_COLUMNS.fullmatch(str(name))
+            or not _COLUMN_NAME.fullmatch(str(name))
+        ):
+            raise UsageError(f"{subject}: use a new name of letters, digits and _ . / -")
+        if np.ndim(value) or not isinstance(value, SupportsFloat):
+            raise UsageError(f"{subject}, whose value must be one number, not {value!r}")
+        metrics[name] = value if type(value) is int else float(value)
+        if math.isinf(metrics[name]):
+            warnings.warn(f"{subject} with an infinite value", stacklevel=1)
