@@ -6,18 +6,21 @@ import json
 import batch_norm
 import numpy as np
 import pytest
+from epsilon_greedy import EpsilonGreedy
+from growing_levels import GrowingLevels
 from inverse_dynamics import InverseDynamics
 from mixreg import MixReg
 from rad import ColourCutout
 from reference import ONE_RANK, as_batch, relative_error
 from rnd import RND
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 from sticky_actions import Sticky
 from support import ROOT, assert_same_run, call, cut_back, latest, needs_procgen, rows, train
-from toys import SMALL, gradient_of, joined, make_agent, make_trainer
+from toys import SMALL, ColourGame, addon, gradient_of, joined, make_agent, make_trainer
 
 import train_procgen
 from train_procgen import EnvWrapper
+from train_procgen.envs.factory import adapt
 from train_procgen.envs.procgen import make_procgen
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.settings.environment import EnvConfig
@@ -31,6 +34,10 @@ FLAGS = {
     "rnd": "--addon rnd:RND",
     "inverse_dynamics": "--addon inverse_dynamics:InverseDynamics",
     "sticky_actions": "--addon sticky_actions:StickyActions",
+    "growing_levels": "--addon growing_levels:GrowingLevels",
+    "epsilon_greedy": "--addon epsilon_greedy:EpsilonGreedy",
+    "lion": "--optimizer lion:Lion",
+    "hl_gauss": "--algorithm hl_gauss:HLGauss",
     "batch_norm": "--network batch_norm:trunk --depths 16 32 32",
 }
 
@@ -45,14 +52,14 @@ def test_each_uses_public_names_only():
                 assert not node.attr.startswith("_")
 
 
-ALL_ADDONS = " ".join(flags for flags in FLAGS.values() if flags.startswith("--addon"))
+TOGETHER = " ".join(flags for flags in FLAGS.values() if not flags.startswith("--network"))
 
 
 @pytest.mark.shared_ranks
 @pytest.mark.parametrize(
     "method",
     [
-        pytest.param(ALL_ADDONS, id="all add-ons"),
+        pytest.param(TOGETHER, id="all but the trunks"),
         *(pytest.param(flags, id=name, marks=pytest.mark.slow) for name, flags in FLAGS.items()),
     ],
 )
@@ -154,6 +161,36 @@ def test_sticky_actions_repeat_at_their_rate_but_never_across_episodes():
         repeats += list((taken == previous)[previous >= 0])
         previous = np.where(dones, -1, taken)
     assert len(repeats) < 8 * 499 and np.mean(repeats) == pytest.approx(0.25, abs=0.03)
+
+
+def test_growing_levels_plays_the_first_levels_and_more_with_each_update():
+    seen = []
+    spy = addon(needs=("level_seeds",), after_update=lambda _, r: seen.append(r["level_seeds"]))
+    config = STARPILOT | {"addon": [GrowingLevels, spy], "start_level": 100, "num_levels": 4}
+    config |= {"num_envs": 8, "nsteps": 128, "levels_per_update": 2, "noptepochs": 1}
+    trainer = make_trainer("direct", config, spec=NetworkSpec("mlp", latent=2), microbatch_size=512)
+    assert [trainer.run_update()["curriculum/levels"] for _ in range(3)] == [1, 3, 4]
+    first, second, third = (set(levels.ravel()) for levels in seen)
+    assert first == {100} < second <= {100, 101, 102} and third <= {100, 101, 102, 103}
+
+
+def test_epsilon_greedy_acts_records_and_trains_with_one_mixture():
+    seen = []
+    spy = addon(after_update=lambda _, rollout: seen.append(rollout))
+    config = {"addon": [EpsilonGreedy, spy], "epsilon": 0.6, "epsilon_decay": 0.5, "lr": 0}
+    config |= {"num_envs": 64, "nsteps": 32, "nminibatches": 1, "noptepochs": 1}
+    spec, game = NetworkSpec("mlp", (1, 1, 3), 3, latent=2), adapt(ColourGame(64, side=1))
+    trainer = make_trainer("direct", config, game, spec=spec, microbatch_size=2048)
+    network, bias = trainer.agent.worker.network, np.float32([4, 0, -4])
+    network.set_weights(network.get_weights() | {"pi/w": np.zeros((2, 3), "f4"), "pi/b": bias})
+    for epsilon in (0.6, 0.3, 0.15):
+        columns, mixture = trainer.run_update(), (1 - epsilon) * softmax(bias) + epsilon / 3
+        actions = seen[-1]["actions"]
+        np.testing.assert_allclose(seen[-1]["neglogps"], -np.log(mixture)[actions], atol=1e-5)
+        errors = np.bincount(actions.ravel()) / actions.size - mixture
+        assert (abs(errors) < 4 * np.sqrt(mixture * (1 - mixture) / actions.size)).all()
+        assert columns["loss/policy_entropy"] == pytest.approx(-mixture @ np.log(mixture), abs=1e-5)
+        assert columns["loss/approxkl"] < 1e-10
 
 
 def test_an_agent_is_scored_only_inside_the_wrappers_that_it_needs(tmp_path):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from train_procgen import Model
+from train_procgen import Addon, Model
 from train_procgen.core.worker import make_worker
 from train_procgen.methods.agent import Agent
 from train_procgen.methods.parts import make_method
@@ -31,6 +31,10 @@ PATHS = {
     "xla": {"xla": True, "microbatch_size": None},
     "bfloat16": {"precision": "bfloat16"},
 }
+
+
+def addon(**members):
+    return type("Mine", (Addon,), members)
 
 
 def make_agent(path="direct", *, weights=None, spec=None, config=None, ranks=None, **compute):

@@ -3,7 +3,6 @@
 import json
 import signal
 import warnings
-from collections import Counter
 
 import keras
 import numpy as np
@@ -20,7 +19,7 @@ from support import (
     rows,
     train,
 )
-from toys import SMALL, ColourGame, gradient_of, joined, make_agent, make_trainer
+from toys import SMALL, ColourGame, addon, gradient_of, joined, make_agent, make_trainer
 
 from train_procgen import PPO2, Addon, EnvWrapper, evaluate_policy, learn, option, run_experiment
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
@@ -52,10 +51,6 @@ class Mine(Addon):
         self.state["total"] = self.state.get("total", np.float32(0)) + self.bonus
         return {"mine/total": self.state["total"], "mine/reward": rollout["rewards"].min()}
 """
-
-
-def addon(**members):
-    return type("Mine", (Addon,), members)
 
 
 @needs_procgen
@@ -172,11 +167,11 @@ STRAY = []
         ({"addon": addon(after_update=lambda self, rollout: {"eprewmean": 1})}, "use a new name"),
         ({"addon": addon(after_update=lambda self, rollout: {"=1+1": 1})}, "use a new name"),
         ({"addon": addon(after_update=lambda self, rollout: {"x": "high"})}, "one number"),
-        ({"addon": addon(setup=lambda self: self.state.update(x={1, 2}))}, "Mine.state.*set"),
-        ({"addon": addon(setup=lambda self: self.state.update(x={1: 2}))}, "Mine.state.*key 1"),
-        (remembering({"counts": {7: 1}}), "Remembering.state has the key 7"),
-        (remembering({"counts": Counter()}), "Remembering.state holds a Counter"),
-        (remembering({"array": np.zeros(1)}), "the key 'array'"),
+        (
+            {"addon": addon(setup=lambda self: self.state.update(x=[len]))},
+            r"Mine.state\['x'\]\[0\]",
+        ),
+        (remembering({"names": np.array(["a"])}), r"Remembering.state\['names'\] holds a ndarray"),
         ({"addon": addon(loss=lambda self, o, b: {"x": self.current("lr")})}, "traced once"),
         ({"addon": addon(), "bonus": 1}, "no argument bonus"),
         ({"ppg_aux_epochs": 1}, "an option of algorithm ppg"),
@@ -307,7 +302,9 @@ def test_evaluation_nests_wrappers_as_training_did_and_refuses_an_idle_one(tmp_p
 
 def test_global_random_numbers_in_a_loss_get_a_warning():
     with pytest.warns(UserWarning, match="neither repeat nor resume"):
-        learn(env=ColourGame(side=1), regularizer=lambda batch: tf.random.normal([]), **QUICK)
+        learn(
+            env=ColourGame(side=1), regularizer=lambda b: tf.random.normal([]) * b.values, **QUICK
+        )
 
 
 def keras_trunk(*middle, **dense):

@@ -69,6 +69,9 @@ class Attributes:
         is_own = bool(self._constants) and place[0] in vars(self.owner)
         return is_own and self.fingerprint(value) != self._constants.get(place)
 
+    def fingerprints(self) -> dict[str, str]:
+        return {name: self.fingerprint(value) for name, value in self._values().items()}
+
     def fingerprint(self, value: Any) -> str:
         """A text that changes with a value, but not with the contents of its variables."""
         try:

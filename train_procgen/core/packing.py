@@ -274,9 +274,9 @@ def _variables_of(value: Any) -> list[Any] | None:
     kind = type(value)
     if not any(base.__module__.startswith(("keras.", "tensorflow.")) for base in kind.__mro__):
         return None
-    if hasattr(kind, "assign"):
-        return [value]
-    return list(value.variables) if hasattr(kind, "variables") else None
+    if hasattr(kind, "variables"):
+        return list(value.variables)
+    return [value] if hasattr(kind, "assign") else None
 
 
 def _fill(target: Any, contents: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array, State
+from train_procgen.core.attributes import Attributes
 from train_procgen.core.optimizers import Optimizer, Slots, Step
 from train_procgen.errors import UsageError
 from train_procgen.networks.compute import Compute
@@ -117,12 +118,19 @@ class Stepper:
         """The rule's change of all variables, and its new slots, as flat vectors."""
         if self._rule._is_elementwise:
             return self._rule.step("", gradient, None, dict(self._slots), lr, count)
-        gradients = self._by_variable(gradient)
+        attributes = Attributes(self._rule, ())
+        attributes.adopt()
+        before, gradients = attributes.fingerprints(), self._by_variable(gradient)
         slots = {key: self._by_variable(slot) for key, slot in self._slots.items()}
         steps = [
             self._checked_step(name, gradients[name], {k: slots[k][name] for k in slots}, lr, count)
             for name in self.variables
         ]
+        for name, _ in attributes.fingerprints().items() - before.items():
+            raise UsageError(
+                f"{self.rule_name}.step changes self.{name}, but its Python code runs only when it "
+                "is traced: use slots and count for whatever changes from step to step"
+            )
         new_slots = {key: _joined([new[key] for _, new in steps]) for key in slots}
         return _joined([change for change, _ in steps]), new_slots
 

@@ -81,17 +81,18 @@ def find_start(
         weights=settings_of_weights(parent[1]) if parent else None,
         has_images=lambda spec: spaces_of(spec).has_images,
     )
-    if spec.config.wandb_project and done < spec.updates:
+    goes_on = done < spec.updates and not (record and record.has_ended(done))
+    if spec.config.wandb_project and goes_on:
         world.from_root(require_wandb)
     spaces = spaces_of(spec)
     method = make_method(spec, spaces)
     if found:
         path, checkpoint = found
-        if done < spec.updates and not checkpoint.progress:
+        if goes_on and not checkpoint.progress:
             raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
         checkpoint.network.require_spaces(spaces, path)
         return Start(spec, method, spaces, checkpoint.network, record, path, checkpoint, done)
-    if 0 < done < spec.updates:
+    if done and goes_on:
         raise UsageError(
             f"the run finished its {done} updates, and cannot be extended without a checkpoint. "
             "Start a new run in another folder"

@@ -67,6 +67,7 @@ class Trainer:
         self._sampler, self.runner = self._make_runner(env or self._make_env())
         for attributes in agent.attributes.values():  # `wrap_env` may have made more objects
             attributes.adopt()
+        agent.policy.watched += self.runner.attributes
         if state:
             self._restore_episodes(state)
 
