@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array, State
+from train_procgen.core.attributes import Attributes
 from train_procgen.core.optimizers import Optimizer, Slots, Step
 from train_procgen.errors import UsageError
 from train_procgen.networks.compute import Compute
@@ -60,13 +61,17 @@ class Stepper:
                 self._compiled[len(flat)] = lean_call(function.get_concrete_function(*specs))
             return self._compiled[len(flat)]([flat, np.array(lr, np.float32)])
 
-    def export_state(self) -> State:
-        def by_name(slot: tf.Variable) -> dict[str, Array]:
-            parts = np.split(slot.numpy(), np.cumsum(self._sizes)[:-1])
-            named = zip(self._shapes.items(), parts, strict=True)
-            return {name: part.reshape(shape) for (name, shape), part in named}
+    @property
+    def rule_name(self) -> str:
+        return type(self._rule).__name__
 
-        slots = {key: by_name(slot) for key, slot in self._slots.items()}
+    def by_name(self, flat: Array) -> dict[str, Array]:
+        """Cut the start of a flat vector into one array for each variable."""
+        named = zip(self._shapes.items(), np.split(flat, np.cumsum(self._sizes)), strict=False)
+        return {name: part.reshape(shape) for (name, shape), part in named}
+
+    def export_state(self) -> State:
+        slots = {key: self.by_name(slot.numpy()) for key, slot in self._slots.items()}
         return {"step": int(self._count.numpy()), **slots}
 
     def fits(self, state: State | None) -> bool:
@@ -113,12 +118,19 @@ class Stepper:
         """The rule's change of all variables, and its new slots, as flat vectors."""
         if self._rule._is_elementwise:
             return self._rule.step("", gradient, None, dict(self._slots), lr, count)
-        gradients = self._by_variable(gradient)
+        attributes = Attributes(self._rule, ())
+        attributes.adopt()
+        before, gradients = attributes.fingerprints(), self._by_variable(gradient)
         slots = {key: self._by_variable(slot) for key, slot in self._slots.items()}
         steps = [
             self._checked_step(name, gradients[name], {k: slots[k][name] for k in slots}, lr, count)
             for name in self.variables
         ]
+        for name, _ in attributes.fingerprints().items() - before.items():
+            raise UsageError(
+                f"{self.rule_name}.step changes self.{name}, but its Python code runs only when it "
+                "is traced: use slots and count for whatever changes from step to step"
+            )
         new_slots = {key: _joined([new[key] for _, new in steps]) for key in slots}
         return _joined([change for change, _ in steps]), new_slots
 
@@ -127,7 +139,7 @@ class Stepper:
     ) -> Step:
         weights, keys = tf.convert_to_tensor(self.variables[name]), set(slots)
         result = self._rule.step(name, gradient, weights, slots, lr, tf.cast(count, tf.float32))
-        whose = f"{type(self._rule).__name__}.step"
+        whose = f"{self.rule_name}.step"
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         if not is_pair or result[1].keys() != keys:
             raise UsageError(

@@ -66,6 +66,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """A method's call of `end_run`."""
+
+    update: int  # the run's last
+    by: str  # the class that called it
+    reason: str  # for people only
+
+
+@dataclass(frozen=True)
 class CodeChange:
     """A change to the user's code that the user has declared harmless."""
 
@@ -83,6 +92,11 @@ class RunRecord:
     run_id: str | None = None  # its checkpoints have the same one, if it has any
     finished: int | None = None  # the update at which its latest launch ended, if it did
     code_changes: tuple[CodeChange, ...] = ()
+    ending: Ending | None = None
+
+    def has_ended(self, saved: int) -> bool:
+        """Whether the method has ended the run, given the last update that is saved or finished."""
+        return self.ending is not None and saved >= self.ending.update
 
     def with_code(self, code: Mapping[str, Any] | None) -> "RunRecord":
         """Take those fingerprints in `code` whose names the run uses, and record what changed."""
@@ -139,6 +153,7 @@ def write_record(folder: Path, record: RunRecord) -> None:
         "launches": [asdict(launch) for launch in record.launches],
         "finished": record.finished,
         "code_changes": [asdict(change) for change in record.code_changes],
+        "ending": record.ending and asdict(record.ending),
     }
     write_json(folder / RECORD_NAME, content)
 
@@ -164,8 +179,9 @@ def read_record(path: Path) -> RunRecord:
             raise UsageError(f"{name} is not a setting{nearest(name, TrainConfig.names())}")
         spec = RunSpec.stored(content["settings"], content["roles"], defaults=content["defaults"])
         launches = tuple(_launch(**each) for each in content["launches"])
+        ending = Ending(**content["ending"]) if content.get("ending") else None
         changes = tuple(CodeChange(**each) for each in content["code_changes"])
-        facts = content.get("run_id"), content["finished"], changes
+        facts = content.get("run_id"), content["finished"], changes, ending
         record = RunRecord(content["made_by"], spec, launches, *facts)
         latest, first, _ = record.to_resume(launches[-1].from_update)
         if not (latest.learners and first.learners):
