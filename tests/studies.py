@@ -7,7 +7,7 @@ import numpy as np
 from train_procgen.cli.train import train_flags
 from train_procgen.settings.resolve import PER_LAUNCH, StoredRun, resolve
 from train_procgen.storage.evaluations import store_evaluations
-from train_procgen.storage.record import Launch, RunRecord, write_record
+from train_procgen.storage.record import Launch, RunRecord, read_record, write_record
 
 BATCH = 16384
 
@@ -59,6 +59,13 @@ def write_run(
     return folder
 
 
+def store(folder, name, *results, **method):
+    """Store one more evaluation. By default a result is of 1,000 test episodes at update 1."""
+    usual = {"update": 1, "levels": "test", "episodes": 1000}
+    entries = [usual | result for result in results]
+    store_evaluations(folder, read_record(folder), entries, {"seed": 0} | method, name)
+
+
 def report_of(folder, *flags):
     """Run graph in `folder`. Return its JSON, and its rows per game by group."""
     from support import call
@@ -67,5 +74,6 @@ def report_of(folder, *flags):
     result.json = json.loads((folder / "table.json").read_text())
     result.rows = [row for row in result.json["rows"] if row["measure"] == "return"]
     result.runs = {row["group"]: row["runs"] for row in result.rows}
+    result.caption = result.json["caption"]
     result.curves = (folder / "curves.svg").read_text()
     return result

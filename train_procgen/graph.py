@@ -12,7 +12,7 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Flags("graph", f"{__doc__} With no PATH, show OpenAI's results.")
-    flags.add_paths("[PATH ...]", "a run folder, a folder of runs, a CSV log or evaluate's JSON")
+    flags.add_paths("[PATH ...]", "a run folder, a folder of runs, a log file or evaluate's JSON")
     for group in (GraphConfig, OutputConfig, ReadingConfig):
         flags.add_group(group)
     run_command(flags, lambda given, world: world.from_root(lambda: graph(given)), argv)

@@ -13,8 +13,9 @@ from studies import report_of
 from support import ROOT, SCRIPT, STORED_RUN, call, rows, run, without_tensorflow
 
 from train_procgen import read_logs
+from train_procgen.analysis.formats import read_table
 from train_procgen.analysis.frame import ROLLOUTS, TRAIN, make_rows
-from train_procgen.analysis.log_file import read_log, rows_of_logs
+from train_procgen.analysis.log_file import Columns, rows_of_logs
 from train_procgen.analysis.plots import over_seeds, smoothed
 from train_procgen.analysis.statistics import interquartile_mean, mean_over_games
 from train_procgen.errors import UsageError
@@ -93,7 +94,7 @@ def test_baselines_logs_among_other_files(tmp_path):
     result = report_of(tmp_path, ".", "=$x^$", *flags, "--csv", "t.csv")
     [row] = result.json["rows"]
     assert (row["runs"], row["steps"], row["train"], row["test"]) == (2, 2 * 3 * 16384, 2.5, 1)
-    assert rows(tmp_path / "t.csv")[0]["group"] == "./=$x^$"
+    assert rows(tmp_path / "t.csv")[0]["group"] == "'=$x^$"
     for words in ("empty.csv: it is empty", "shopping.csv", "seed2 ends at"):
         assert words in result.stderr
     assert "in easy or hard mode" in refusal(*flags, "--normalize_and_reduce")
@@ -147,9 +148,6 @@ def test_under_level_replay_the_evaluated_return_is_the_training_return(table, t
     log, text = tmp_path / "run" / "progress.csv", "eprewmean,{},misc/global_timesteps\n9,3,32\n"
     log.write_text(text.format("eval_train_eprewmean"))
     assert table("run")[0]["train"] == 3
-    log.write_text(text.format("fps"))
-    result = report_of(tmp_path, "run")
-    assert result.rows[0]["train"] == 9 and "replay biases" in result.stderr
 
 
 def test_sequential_levels_are_neither_normalised_nor_set_beside_openais(table, tmp_path):
@@ -162,7 +160,7 @@ def test_sequential_levels_are_neither_normalised_nor_set_beside_openais(table, 
 
 
 def curve_of(path):
-    found = rows_of_logs({TRAIN: read_log(path)}, column=None, prefer_test=False)
+    found = rows_of_logs({TRAIN: read_table([path], Columns())}, column=None, prefer_test=False)
     return found[found.split == TRAIN]
 
 
@@ -171,7 +169,7 @@ def test_runs_that_have_no_return_yet(tmp_path):
     write_log(tmp_path / "maze-young.csv", ["nan"])
     assert call("graph", ".", code=2, cwd=tmp_path).stderr.count("logged no return yet") == 2
     with_a_column = call("graph", ".", "--column", "eplenmean", code=2, cwd=tmp_path)
-    assert "no run has a final score" in with_a_column.stderr
+    assert "there is no final score" in with_a_column.stderr
     assert read_logs(tmp_path).eplenmean.tolist() == [80.5]
 
 
@@ -189,6 +187,8 @@ TEXT = log_text(RETURNS)
         "my run,,\n\n" + TEXT.replace("\n", ",,\n") + ",,,,,\n",
         TEXT.replace("timesteps\n", "timesteps,eval_eprewmean\n") + "80.5,nan,5,81920,7\n",
         TEXT.replace("misc/", ""),
+        "# " + TEXT,
+        "# a note, eprewmean\n" + TEXT,
         TEXT.replace(".0\n", ".0,\n"),
         TEXT + TEXT.splitlines()[-1] + "\n",
         TEXT + '80.5,"7',
@@ -225,7 +225,7 @@ def test_a_half_written_row_is_whole_or_left_out(tmp_path_factory, cut):
 def test_an_ambiguous_log_names_the_line(tmp_path, text, words):
     (tmp_path / "log.csv").write_text(text)
     with pytest.raises(UsageError, match=words):
-        read_log(tmp_path / "log.csv")
+        read_table([tmp_path / "log.csv"], Columns())
 
 
 def test_smoothing_counts_updates_and_the_mean_ends_with_the_shortest_run():

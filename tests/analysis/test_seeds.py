@@ -9,6 +9,8 @@ from studies import BATCH, new_run, report_of, write_run
 from support import call, needs_procgen, train
 
 from train_procgen import learn
+from train_procgen.analysis.frame import ROLLOUTS, TRAIN, Description, make_rows
+from train_procgen.analysis.groups import group_runs
 from train_procgen.envs.factory import describe_origin
 from train_procgen.settings.identity import describe_weights
 
@@ -134,3 +136,44 @@ def test_a_complete_run_takes_a_new_label(tmp_path):
     assert json.loads((copy / "config.json").read_text())["settings"]["label"] == "New"
     result = call("evaluate", tmp_path, "--episodes", 1, "--max_steps", 2)
     assert "leaving out" not in result.stderr
+
+
+def test_settings_per_game_are_one_column_unless_a_game_has_two_setups(tmp_path):
+    for game, lr in (("maze", 1e-3), ("miner", 1e-4)):
+        write_run(tmp_path / game, env_name=game, label="A", lr=lr)
+    result = report_of(tmp_path, ".")
+    assert [row["group"] for row in result.rows] == ["A", "A"]
+    assert "The settings of A differ by game in lr." in result.caption
+
+    write_run(tmp_path / "hard", env_name="heist", label="A", distribution_mode="hard")
+    assert list(report_of(tmp_path, ".").runs) == [
+        "A, distribution_mode hard",
+        "A, distribution_mode easy",
+    ]
+    write_run(tmp_path / "other", env_name="maze", label="A", lr=1e-4, seed=1)
+    assert list(report_of(tmp_path, "maze", "miner", "other").runs) == [
+        "A, lr 0.001",
+        "A, lr 0.0001",
+    ]
+
+
+def test_versions_of_a_method_are_named_and_never_joined_across_games():
+    def run(game, version):
+        setup = {"algorithm": "ppo2", "addon": ["rad:RAD"]}
+        setup |= {"code of rad:RAD": version} if version else {}
+        return Description(f"{game}-{version}", game, "own", "RAD", setup, seed=0)
+
+    rows = make_rows([1], [1], [1], split=TRAIN, source=ROLLOUTS)
+    runs = [run("maze", "3fa9c2d1"), run("miner", "77aa01b2"), run("heist", None)]
+    assert list(group_runs(dict.fromkeys(runs, rows), ())) == [
+        f"RAD, rad:RAD version {version}" for version in ("3fa9c2d1", "77aa01b2", "unknown")
+    ]
+
+
+def test_the_defaults_are_called_ppo(tmp_path):
+    write_run(tmp_path / "a")
+    assert list(report_of(tmp_path, ".").runs) == ["PPO"]
+    write_run(tmp_path / "b", algorithm="daac")
+    write_run(tmp_path / "c", regularizer="l2")
+    assert list(report_of(tmp_path, ".").runs) == ["PPO", "DAAC", "regularizer l2"]
+    assert list(report_of(tmp_path, "c").runs) == ["PPO, regularizer l2"]

@@ -11,7 +11,7 @@ from studies import BATCH, report_of, write_run
 from support import call, rows, run
 
 from train_procgen.analysis import statistics
-from train_procgen.analysis.frame import EVALUATIONS, ROLLOUTS, TEST, TRAIN, VALIDATION
+from train_procgen.analysis.frame import EVALUATIONS, REPLAYED, ROLLOUTS, TEST, TRAIN, VALIDATION
 from train_procgen.analysis.options import GraphConfig, ReadingConfig
 from train_procgen.analysis.reading import read_study
 from train_procgen.storage.study import write_methods
@@ -27,29 +27,16 @@ def test_each_row_says_how_it_was_measured(tmp_path):
     columns = {"eval_train_eprewmean": [3], "eval_eprewmean": [4]}
     write_run(tmp_path / "0", [1], [2], columns=columns, scores={1: (5, 6)}, curriculum="plr")
     frame, _, _ = read_study([tmp_path], ReadingConfig(), GraphConfig())
-    frame["episodes"] = [json.loads(protocol).get("episodes") for protocol in frame.protocol]
-    found = frame.sort_values("value")[["value", "split", "source", "biased"]]
+    found = frame.sort_values("value")[["value", "split", "source", "evaluation"]]
     assert found.to_numpy().tolist() == [
-        [1, TRAIN, ROLLOUTS, True],
-        [2, TEST, ROLLOUTS, False],
-        [3, TRAIN, VALIDATION, False],
-        [4, TEST, VALIDATION, False],
-        [5, TRAIN, EVALUATIONS, False],
-        [6, TEST, EVALUATIONS, False],
+        [1, REPLAYED, ROLLOUTS, ""],
+        [2, TEST, ROLLOUTS, ""],
+        [3, TRAIN, VALIDATION, ""],
+        [4, TEST, VALIDATION, ""],
+        [5, TRAIN, EVALUATIONS, "default"],
+        [6, TEST, EVALUATIONS, "default"],
     ]
-    assert frame.dropna(subset="episodes").set_index("value").episodes.to_dict() == {
-        5: 1000,
-        6: 1000,
-    }
     assert set(frame.steps) == {BATCH}
-
-
-def test_evaluations_of_different_protocols_are_warned_of(tmp_path):
-    write_run(tmp_path / "0", scores={1: (6, 5)})
-    stored = write_run(tmp_path / "1", scores={1: (6, 5)}, seed=1) / "evaluations.json"
-    assert report_of(tmp_path, ".").stderr == ""
-    stored.write_text(stored.read_text().replace('"episodes": 1000', '"episodes": 10'))
-    assert "the stored evaluations differ in episodes\n" in report_of(tmp_path, ".").stderr
 
 
 def test_a_gap_subtracts_like_from_like(tmp_path):
@@ -173,16 +160,16 @@ def test_the_table_and_its_files(study):
     lines = (study / "t.md").read_text().splitlines()
     assert lines[0] == r"| game | PPO | a\_b 5% \& #{c} \$d^e\~ \\f \[\*\|\<λé\>\] |"
     assert lines[2:4] == [
-        "| coinrun | 7.50 ± 0.71 | 10.00 ± 1.41 |",
-        "| maze | 5.50 ± 0.71 | 7.50 ± 2.12 |",
+        "| coinrun | 7.50 ± 0.71 | **10.00** ± 1.41 |",
+        "| maze | 5.50 ± 0.71 | **7.50** ± 2.12 |",
     ]
     assert [
         [cell.split(" [")[0].strip() for cell in line.split("|")[1:-1]] for line in lines[4:10]
     ] == [
-        ["mean", "0.300", "0.750"],
-        ["median", "0.300", "0.750"],
-        ["IQM", "0.300", "0.800"],
-        ["optimality gap", "0.700", "0.300"],
+        ["mean", "0.300", "**0.750**"],
+        ["median", "0.300", "**0.750**"],
+        ["IQM", "0.300", "**0.800**"],
+        ["optimality gap", "0.700", "**0.300**"],
         ["IQM difference over PPO", "-", "0.500"],
         ["probability of improvement over PPO", "-", "0.938"],
     ]
@@ -196,9 +183,11 @@ def test_the_table_and_its_files(study):
 
 def test_other_games_and_other_steps_are_warned_of(study):
     write_run(study / "logs" / "more", [10, 10], [10, 10], label="More")
-    result = report_of(study, "logs", "--baseline", "PPO")
+    write_run(study / "logs" / "miner", [10], [10], label="More", env_name="miner")
+    result = report_of(study, "logs", "--baseline", "PPO", "--markdown", "t.md")
     assert "over different games" in result.stderr and "More lacks coinrun" in result.stderr
-    assert "--max_steps lines them up" in result.stderr
+    assert "**" not in (study / "t.md").read_text().split("| mean |")[1]
+    assert f"--max_steps {BATCH} lines them up" in result.stderr
     assert result.json["comparisons"][-1]["games"] == ["maze"]
 
 
@@ -208,12 +197,14 @@ def test_other_games_and_other_steps_are_warned_of(study):
 )
 def test_the_latex_compiles_alone_and_within_a_paper(study):
     report_of(study, "logs", "--baseline", ODD, "--latex", "table.tex")
-    paper = r"\documentclass{article}\begin{document}\tiny\input{table}\par The end\end{document}"
+    body = r"\tiny\input{table}\par\procgencaption\par The end"
+    paper = r"\documentclass{article}\begin{document}" + body + r"\end{document}"
     (study / "paper.tex").write_text(paper)
     for name, last in (("table", "16,384"), ("paper", "The end")):
         run(["pdflatex", "-halt-on-error", "-interaction=nonstopmode", name], cwd=study)
         text = run(["pdftotext", "-layout", f"{name}.pdf", "-"], cwd=study).stdout
         assert "5% & #{c} $d" in text and "7.50 ± 0.71" in text and last in text
+        assert "Return on test levels" in text
 
 
 @given(st.integers(0, 1000), st.integers(1, 6), st.integers(1, 5), st.integers(1, 5))

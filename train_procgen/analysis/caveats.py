@@ -1,11 +1,10 @@
 """Warns of whatever makes two numbers in the table less comparable than they look."""
 
-import json
 import logging
 
 from pandas import DataFrame
 
-from train_procgen.analysis.frame import ROLLOUTS, RUN, TEST, TRAIN, by, name_runs, select
+from train_procgen.analysis.frame import REPORTED, ROLLOUTS, RUN, TEST, TRAIN, by, name_runs, select
 from train_procgen.analysis.options import SCORE_UPDATES
 from train_procgen.analysis.scores import in_window, last_points
 
@@ -23,8 +22,9 @@ def warn_of_caveats(rows: DataFrame, scored: DataFrame, scores: DataFrame) -> No
             log.warning(f"only {count} of the {len(tests)} runs of {name} have a test score")
     _warn_of_sparse_logs(scored[(scored.measured_by == ROLLOUTS) & ~scored.averaged])
     _warn_of_other_games(scores)
-    _warn_of_other_training(scores[~scores.published])
-    _warn_of_other_measurements(scores)
+    _warn_of_other_steps(scores.dropna(subset="steps"))
+    _warn_of_other_levels(scores)
+    _warn_of_other_sources(scores[scores.measured_by != REPORTED])
 
 
 def _warn_of_short_runs(ends: DataFrame) -> None:
@@ -63,20 +63,28 @@ def _warn_of_sparse_logs(logged: DataFrame) -> None:
 
 def _warn_of_other_games(scores: DataFrame) -> None:
     games = {name: set(its.game) for name, its in by(scores[scores.normalisable], "group").items()}
+    games = {name: its for name, its in games.items() if len(its) > 1}  # those with aggregates
     if len(set(map(frozenset, games.values()))) > 1:
-        lacking = {name: sorted(set(scores.game) - its) for name, its in games.items()}
+        lacking = {name: sorted(set().union(*games.values()) - its) for name, its in games.items()}
         listed = "; ".join(f"{name} lacks {', '.join(its)}" for name, its in lacking.items() if its)
         log.warning(f"the aggregates are over different games, so do not compare them: {listed}")
 
 
-def _warn_of_other_training(scores: DataFrame) -> None:
-    for game, steps in scores.groupby("game").steps:
-        if steps.min() < 0.99 * steps.max():
+def _warn_of_other_steps(scores: DataFrame) -> None:
+    for game, its in by(scores, "game").items():
+        if (fewest := its.steps.min()) < 0.99 * (most := its.steps.max()):
+            # --max_steps moves neither a reported score, nor OpenAI's to a step that they lack.
+            fixed = its.steps[its.published | (its.measured_by == REPORTED)]
+            can_line_up = (fixed <= fewest).all()
+            advice = f"--max_steps {fewest:.0f} lines them up" if can_line_up else ""
             log.warning(
-                f"on {game}, the methods are scored at {steps.min():,} to {steps.max():,} steps. "
-                "--max_steps lines them up"
+                f"on {game}, the methods are scored at {fewest:,.0f} to {most:,.0f} steps. "
+                f"{advice or 'Do not compare them'}"
             )
-            break
+            return
+
+
+def _warn_of_other_levels(scores: DataFrame) -> None:
     labelled = scores[scores.method.notna()]
     for column, setting in (("scoring_mode", "distribution_mode"), ("num_levels", "num_levels")):
         if labelled[column].nunique() > 1:
@@ -85,13 +93,7 @@ def _warn_of_other_training(scores: DataFrame) -> None:
             log.warning(f"the methods differ in {setting}: {listed}")
 
 
-def _warn_of_other_measurements(scores: DataFrame) -> None:
+def _warn_of_other_sources(scores: DataFrame) -> None:
     if len(groups := dict(zip(scores.measured_by, scores.group, strict=True))) > 1:
         listed = "; ".join(f"{group} from {source}" for source, group in groups.items())
         log.warning(f"the scores are measured in different ways: {listed}")
-    differing: dict[str, None] = {}
-    for split in by(scores, "split").values():
-        protocols = DataFrame(filter(None, map(json.loads, split.protocol.dropna().unique())))
-        differing |= {name: None for name in protocols if len(set(map(str, protocols[name]))) > 1}
-    if differing:
-        log.warning(f"the stored evaluations differ in {', '.join(differing)}")

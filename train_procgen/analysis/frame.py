@@ -5,10 +5,11 @@ A reader gives these columns for each of its runs:
     value      the return
     steps      when it was measured, in steps over all learners
     updates    the same moment, in updates
-    split      the levels that it was measured on: TRAIN or TEST
+    split      the levels that it was measured on: TRAIN, TEST, UNSEEN, OVERLAP, OTHER or REPLAYED
     source     how it was measured: ROLLOUTS, VALIDATION, EVALUATIONS or COLUMN
-    protocol   the episodes, cap and add-ons of a stored evaluation, as JSON
-    biased     whether level replay chose the levels
+    evaluation the name of a stored evaluation; empty for any other row
+    protocol   how a stored evaluation was played, as JSON: see protocols.py
+    capped     how many of its episodes were cut off
     averaged   whether it is a score already, which is neither smoothed nor averaged again
     on_curve   whether it is one of several points that together make a learning curve
 
@@ -16,14 +17,15 @@ groups.py then adds the columns that are the same in all rows of a run:
 
     group, game, run, seed     which run it is. A group holds the seeds of one experiment
     method                     the label that the user gave the run, if any
-    scoring_mode, num_levels   what it trained on
+    scoring_game, scoring_mode   what its returns are normalised by
+    num_levels, has_gap        how many levels it trained on, and whether training kept to them
+    set_by_game                the settings in which its group's games differ, in words
     published                  whether it is one of OpenAI's runs
 
 Rows are in order of group, game and run, and the rows of a curve are in order of steps.
 """
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -33,15 +35,23 @@ from numpy.typing import ArrayLike
 from pandas import DataFrame
 
 TRAIN, TEST, GAP = "train", "test", "gap"
-SPLITS = (TRAIN, TEST, GAP)
+UNSEEN, UNSEEN_GAP = "unseen", "unseen_gap"  # of the test levels whose layouts are new
+OVERLAP = "overlap"  # not a return, but the share of test episodes whose layout is not new
+OTHER = "other"  # levels that are not the training levels, but may have been trained on
+REPLAYED = "replayed"  # the training levels as level replay chooses them, which biases the return
+GAPS = {GAP: TEST, UNSEEN_GAP: UNSEEN}  # with the split that each subtracts from TRAIN
 
 ROLLOUTS = "the episodes of training"
 VALIDATION = "evaluation while training"
 EVALUATIONS = "stored evaluations"
 COLUMN = "a column of the logs"
+REPORTED = "reported scores"
 
 RUN = ["group", "game", "run"]  # together these columns tell one run from all others
-ABOUT_RUN = [*RUN, "seed", "method", "scoring_mode", "num_levels", "published"]
+ABOUT_RUN = [
+    *(*RUN, "seed", "method", "scoring_game", "scoring_mode"),
+    *("num_levels", "has_gap", "set_by_game", "published"),
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,14 +86,16 @@ def make_rows(
     *,
     split: ArrayLike,
     source: str,
-    protocol: Mapping[str, Any] | None = None,
+    evaluation: str = "",
+    protocol: ArrayLike = "{}",
+    capped: ArrayLike = 0,
     averaged: bool = False,
     on_curve: bool = True,
 ) -> DataFrame:
     """Make the rows of returns that were all measured in one way, leaving out any that is nan."""
     numbers = np.array([steps, updates, values], float)
-    how = {"split": split, "source": source, "protocol": json.dumps(protocol or {})}
-    flags = {"biased": False, "averaged": averaged, "on_curve": on_curve}
+    how = {"split": split, "source": source, "evaluation": evaluation, "protocol": protocol}
+    flags = {"capped": capped, "averaged": averaged, "on_curve": on_curve}
     rows = DataFrame(dict(zip(("steps", "updates", "value"), numbers, strict=True)) | how | flags)
     return rows[~np.isnan(numbers[2])]
 
@@ -114,6 +126,16 @@ def name_runs(names: Sequence[str]) -> str:
     return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} other runs"
 
 
-def name_sources(sources: Iterable[str]) -> str:
-    """Name the sources in a caption, each once."""
-    return " and from ".join(dict.fromkeys(sources))
+def listed(words: Iterable[str]) -> str:
+    """List words as a sentence does, each once."""
+    *first, last = dict.fromkeys(words)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def spell(value: Any) -> str:
+    """A setting's value as a user would type it."""
+    if isinstance(value, list | tuple):
+        return " ".join(map(spell, value))
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

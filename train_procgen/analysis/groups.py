@@ -1,28 +1,27 @@
-"""Sorts runs into groups of seeds, and names each group by its label or by what sets it apart."""
+"""Sorts runs into groups of seeds."""
 
 import json
 import logging
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
-from typing import Any
 
 import numpy as np
 import pandas
 from pandas import DataFrame
 
-from train_procgen.analysis.frame import Description, Runs, select
+from train_procgen.analysis.frame import Description, Runs, listed, name_runs, select
+from train_procgen.analysis.names import CODE_OF, Setup, differing, name_groups
+from train_procgen.analysis.other_runs import GAME
 from train_procgen.analysis.own_runs import one_per_seed
 from train_procgen.analysis.published import paper_experiment
 from train_procgen.errors import UsageError
-from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import scoring_mode
 
 log = logging.getLogger(__name__)
 
-Setup = dict[str, Any]
 Groups = dict[str, Runs]  # by the group's name, in order of game and run
 # These settings decide how a run is scored, so even --group keeps their values apart.
 _SCORING = {
@@ -31,10 +30,8 @@ _SCORING = {
     "use_sequential_levels": False,
     "curriculum": "uniform",
 }
-_DEFAULTS = _SCORING | {
-    "distribution_mode": EnvConfig.distribution_mode,
-    "num_levels": EnvConfig.num_levels,
-}
+_LEVELS = ("distribution_mode", "num_levels", "start_level", "use_sequential_levels")
+_NUMBERS = re.compile(r"\d+([-_:.T ]+\d+)*")
 
 
 def group_runs(runs: Runs, named: Sequence[str], order: Sequence[str] = ()) -> Groups:
@@ -52,14 +49,17 @@ def group_runs(runs: Runs, named: Sequence[str], order: Sequence[str] = ()) -> G
         if not more and other != key and other in by_key:
             by_key[other] |= by_key.pop(key)
 
-    firsts = [next(iter(members)) for members in by_key.values()]
+    columns = _with_settings_by_game(list(by_key.values()))
+    firsts = [_with_shared_setup(members) for members in columns]
+    _suggest_groups(firsts)
     places = [order.index(run.method) if run.method in order else len(order) for run in firsts]
-    groups = sorted(zip(places, _names(firsts), by_key.values(), strict=True), key=lambda g: g[0])
+    groups = sorted(zip(places, name_groups(firsts), columns, strict=True), key=lambda g: g[0])
     return {name: _seeds(members) for _, name, members in groups}
 
 
 def join_groups(groups: Groups) -> DataFrame:
     """Make the one frame of all runs' rows, each with the columns that say whose it is."""
+    by_game = {group: ", ".join(_set_by_game(runs)) for group, runs in groups.items()}
     about = [
         {
             "group": group,
@@ -67,8 +67,11 @@ def join_groups(groups: Groups) -> DataFrame:
             "run": run.name,
             "seed": run.seed,
             "method": run.method,
+            "scoring_game": run.game,
             "scoring_mode": scoring_mode(run.setup),
             "num_levels": run.setup.get("num_levels"),
+            "has_gap": not run.setup.get("use_sequential_levels"),
+            "set_by_game": by_game[group],
             "published": run.kind == "published",
         }
         for group, runs in groups.items()
@@ -76,12 +79,58 @@ def join_groups(groups: Groups) -> DataFrame:
     ]
     by_run = [rows for runs in groups.values() for rows in runs.values()]
     rows = pandas.concat(by_run, keys=range(len(by_run))).droplevel(1)
-    rows = rows.join(DataFrame(about, dtype=object).astype({"published": bool}))
+    rows = rows.join(DataFrame(about, dtype=object).astype({"published": bool, "has_gap": bool}))
     return rows.reset_index(drop=True)
 
 
 def _key(run: Description, setup: Setup) -> str:
     return json.dumps([run.kind, run.title, setup], sort_keys=True)
+
+
+def _with_settings_by_game(groups: list[Runs]) -> list[Runs]:
+    """Join the groups of one label and one set of levels, if each game is in only one of them."""
+    alike: dict[object, list[Runs]] = defaultdict(list)
+    for index, members in enumerate(groups):
+        run = next(iter(members))
+        is_labelled = run.kind == "own" and run.title
+        alike[(run.title, *map(run.setup.get, _LEVELS)) if is_labelled else index].append(members)
+    joined = []
+    for parts in alike.values():
+        games = [game for part in parts for game in {run.game for run in part}]
+        whole = {run: rows for part in parts for run, rows in part.items()}
+        setups = [run.setup for run in whole]
+        has_versions = any(CODE_OF in name for setup in setups for name in differing(setup, setups))
+        joined += [whole] if len(games) == len(set(games)) and not has_versions else parts
+    return joined
+
+
+def _set_by_game(members: Runs) -> list[str]:
+    """The settings that are not the same in all of a group's games."""
+    setups = [run.setup for run in members]
+    if len({_key(run, run.transfer_setup or run.setup) for run in members}) == 1:
+        return []
+    names = dict.fromkeys(name for setup in setups for name in setup)
+    return [name for name in names if any(s.get(name) != setups[0].get(name) for s in setups)]
+
+
+def _with_shared_setup(members: Runs) -> Description:
+    """The group's first run, without the settings that only its game has."""
+    first, by_game = next(iter(members)), _set_by_game(members)
+    return replace(first, setup={n: v for n, v in first.setup.items() if n not in by_game})
+
+
+def _suggest_groups(firsts: list[Description]) -> None:
+    """Say how to join other programs' runs whose paths differ only in numbers."""
+    alike: dict[tuple[str, str], list[Description]] = defaultdict(list)
+    for run in (run for run in firsts if run.kind == "other"):
+        alike[_NUMBERS.sub("*", str(run.title)), json.dumps(run.setup)].append(run)
+    for (title, _), runs in ((key, runs) for key, runs in alike.items() if len(runs) > 1):
+        name = "-".join(re.findall(r"[^\W_]+", title)[-3:]) or "seeds"
+        pattern = _NUMBERS.sub("*", GAME.sub("*", runs[0].name))
+        log.info(
+            f"{name_runs([run.name for run in runs])} are kept apart. If they are seeds of one "
+            f"experiment, give --group {shlex.quote(f'{name}={pattern}')}"
+        )
 
 
 def _with_named_groups(runs: Runs, named: Sequence[str]) -> Runs:
@@ -96,8 +145,8 @@ def _with_named_groups(runs: Runs, named: Sequence[str]) -> Runs:
                 f"looks like {next(iter(runs)).name}"
             )
         setups = [run.setup for run in members if run.kind == "own"]
-        if differing := dict.fromkeys(n for setup in setups for n in _differing(setup, setups)):
-            log.warning(f"the runs of {name} differ in {', '.join(differing)}")
+        if names := [name for setup in setups for name in differing(setup, setups)]:
+            log.warning(f"the runs of {name} differ in {listed(names)}")
         for run in members:
             setup = {key: run.setup.get(key, usual) for key, usual in _SCORING.items()}
             member = replace(run, kind="named", title=name, setup=setup, transfer_setup=None)
@@ -130,59 +179,3 @@ def _is_a_copy(rows: DataFrame, longer: DataFrame) -> bool:
     source, split = rows.source.iloc[0], rows.split.iloc[0]
     returns, others = (select(each, source, split).value for each in (rows, longer))
     return bool(returns.nunique() >= 10) and np.array_equal(returns, others.head(len(returns)))
-
-
-def _names(firsts: list[Description]) -> list[str]:
-    """Name each group, given its first run, so that no two have the same name."""
-    paths = _without_common_part([str(run.title) for run in firsts if run.kind == "other"])
-    names = []
-    for run in firsts:
-        peers = [peer.setup for peer in firsts if (peer.kind, peer.title) == (run.kind, run.title)]
-        title = paths[str(run.title)] if run.kind == "other" else run.title
-        parts = filter(None, [title, *_what_sets_apart(run, peers)])
-        names.append(", ".join(parts) or "train-procgen")
-    return [
-        f"{name} ({names[: index + 1].count(name)})" if names.count(name) > 1 else name
-        for index, name in enumerate(names)
-    ]
-
-
-def _what_sets_apart(run: Description, peers: list[Setup]) -> list[str]:
-    """The settings that differ from the peers', and if possible only those the user chose."""
-    differing = list(dict.fromkeys(_differing(run.setup, peers)))
-    defaults = run.defaults if run.kind == "own" else _DEFAULTS
-    chosen = [name for name in differing if run.setup[name] != defaults.get(name)]
-    if not chosen and "algorithm" in differing:
-        chosen = ["algorithm"]
-    if not chosen and len(differing) > 2:
-        return ["defaults"]
-    return [f"{name} {_spell(run.setup[name])}" for name in chosen or differing]
-
-
-def _without_common_part(paths: list[str]) -> dict[str, str]:
-    """Drop the words that all paths begin or end with, but keep the word before a number."""
-    words = {path: re.findall(r"[^-_/ ]+|.", path) for path in paths}
-
-    def shared(lists: list[list[str]]) -> int:
-        return len(list(takewhile(lambda same: len(set(same)) == 1, zip(*lists, strict=False))))
-
-    start = shared(list(words.values()))
-    end = shared([each[start:][::-1] for each in words.values()])
-    if any(each[start : start + 1] and each[start][0].isdigit() for each in words.values()):
-        start = max(0, start - 2)
-    short = {path: "".join(each[start : len(each) - end]) for path, each in words.items()}
-    return short if all(short.values()) and len(short) > 1 else {path: path for path in paths}
-
-
-def _differing(setup: Setup, peers: list[Setup]) -> list[str]:
-    """The settings in which some peer differs. A peer that lacks a user's option does not count."""
-    names = [name for name in setup if any(p.get(name, setup[name]) != setup[name] for p in peers)]
-    return names + [n for n in EnvConfig.names() if n in setup and any(n not in p for p in peers)]
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return " ".join(map(_spell, value))
-    if isinstance(value, float):
-        return f"{value:.12g}"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -2,15 +2,21 @@
 
 from dataclasses import dataclass
 
+from train_procgen.errors import UsageError
 from train_procgen.settings import games
-from train_procgen.settings.kinds import Choice, Location, Pattern, Repeated, Switch, Whole
+from train_procgen.settings.evaluation import DEFAULT_NAME, EVALUATION_NAME
+from train_procgen.settings.kinds import Choice, Location, Pattern, Repeated, Several, Switch, Whole
 from train_procgen.settings.options import Options, option
 from train_procgen.settings.training import LABEL
 from train_procgen.settings.user_code import GameName
 
+# frame.py says what each split is. This module is imported without pandas, which is slow to load.
+SPLITS = ("train", "test", "gap", "unseen", "unseen_gap", "overlap", "other", "replayed")
 SCORE_UPDATES = 10  # a score is the mean return of this many updates
 _FIGURE = Location((".png", ".pdf", ".svg"))
 _COLUMN = Pattern(r".*\S.*", "NAME", "a column's name")
+_LOG = Pattern(r".*\S.*", "PATTERN", "a file's name, in which * is any text")
+_REPORTED = Pattern(r".*\S.*", "NAME|PATH", "a method's name or a CSV file")
 _GROUP = Pattern(rf"{LABEL.expression}=.+", "NAME=PATTERN", "a name, = and part of a path")
 
 
@@ -19,6 +25,14 @@ class GraphConfig(Options):
     """What to show."""
 
     published: bool = option(False, Switch(), "add OpenAI's results for the same mode and levels")
+    reported: tuple[str, ...] | None = option(
+        None,
+        Several(_REPORTED),
+        "add the scores that papers report: PPO, PPG, IDAAC, PLR, UCB-DrAC, MixReg or a CSV file",
+    )
+    evaluation: str | None = option(
+        None, EVALUATION_NAME, f"use the stored evaluations of this name (default: {DEFAULT_NAME})"
+    )
     source: str = option(
         "auto",
         Choice(("auto", "logs", "evaluations")),
@@ -26,9 +40,9 @@ class GraphConfig(Options):
     )
     split: str | None = option(
         None,
-        Choice(("train", "test", "gap")),
-        "show only this split (default: all on the screen, and test in --latex, --markdown and "
-        "--comparison)",
+        Choice(SPLITS),
+        "the table to make; unseen is the test levels with new layouts (default: test, and on the "
+        "screen train if a run has no test score)",
     )
     baseline: str | None = option(
         None, LABEL, "the method to compare the others with (default: a sweep's first method)"
@@ -39,6 +53,15 @@ class GraphConfig(Options):
     )
     smoothing: int = option(SCORE_UPDATES, Whole(), "number of updates averaged in a drawn point")
     max_steps: int | None = option(None, Whole(), "end the curves and scores at this many steps")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.column and self.normalize_and_reduce:
+            raise UsageError(
+                "--normalize_and_reduce draws returns, so it cannot be used with --column"
+            )
+        if self.evaluation and self.source == "logs":
+            raise UsageError("--evaluation and --source logs both choose the scores: give one")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +102,10 @@ class ReadingConfig(Options):
         "the runs trained on the paper's 200 easy or 500 hard levels, as is assumed if there is a "
         "test log; with no PATH, show OpenAI's results on those levels",
     )
+    train_log: str | None = option(
+        None, _LOG, "the name of the training logs, in which * is the name of the run"
+    )
+    test_log: str | None = option(None, _LOG, "the name of the test logs, as for --train_log")
     train_column: tuple[str, ...] | None = option(
         None, Repeated(_COLUMN), "column of the training return (default: eprewmean); repeatable"
     )

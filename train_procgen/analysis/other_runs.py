@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from train_procgen.analysis.frame import TEST, TRAIN, Description
+from train_procgen.analysis.frame import Description
 from train_procgen.analysis.log_file import Log
 from train_procgen.analysis.options import ReadingConfig
 from train_procgen.analysis.published import paper_levels
@@ -18,16 +18,12 @@ from train_procgen.settings.games import GAMES
 from train_procgen.settings.presets import PRESETS
 
 _ENVS_PER_LEARNER = 64  # in OpenAI's published runs
-_SPLIT = re.compile(r"(?:^|[-_])(train|test|rank\d+)$")
-_GAME = re.compile(rf"(?<![a-z])({'|'.join(GAMES)})(?![a-z])", re.IGNORECASE)
-_SEED = re.compile(r"(?<![a-z])(run|seed|s)[-_= ]?\d+|(?<![^/])\d(?![^/])", re.IGNORECASE)
-
-
-def stem_and_split(file: Path) -> tuple[Path, str]:
-    """The name that a run's training log and test log share, and which of the two `file` is."""
-    found = _SPLIT.search(file.stem)
-    split = TEST if found and found[1] != "train" else TRAIN
-    return file.with_name(_SPLIT.sub("", file.stem) or "progress"), split
+GAME = re.compile(rf"(?<![a-z])({'|'.join(GAMES)})(?![a-z])", re.IGNORECASE)
+# A larger number after "run" or "s" may be a setting, such as the number of levels.
+_SEED = re.compile(
+    r"(?<![a-z])(seed[-_= ]?\d+|(run|s)[-_= ]?0*\d(?![\da-z]|\.\d))|(?<![^/])\d(?![^/])",
+    re.IGNORECASE,
+)
 
 
 def run_name(stem: Path) -> str:
@@ -67,11 +63,11 @@ def _settings_in_path(stem: Path) -> dict[str, Any]:
     folders = Path(os.path.relpath(stem.parent)).parts
     names = [stem.name, *reversed(folders), stem.resolve().parent.name]
     settings: dict[str, Any] = {}
-    if games := next(filter(None, map(_GAME.findall, names)), None):
+    if games := next(filter(None, map(GAME.findall, names)), None):
         settings["env_name"] = ",".join(dict.fromkeys(games)).lower()
     if preset := next((PRESETS[key] for name in names for key in PRESETS if key in name), None):
         settings |= {"distribution_mode": preset.distribution_mode, "num_levels": preset.num_levels}
-        if _GAME.search(stem.name):  # this is OpenAI's layout, so their learners are assumed
+        if GAME.search(stem.name):  # this is OpenAI's layout, so their learners are assumed
             settings["learners"] = preset.global_envs // _ENVS_PER_LEARNER
     return settings
 
@@ -82,5 +78,5 @@ def _title(stem: Path, *, without_game: bool) -> str:
     A game's name stays if a flag overrules it, or runs of different games would become seeds.
     """
     path = str(stem.with_name(stem.name.removeprefix("progress") or "_"))
-    path = _SEED.sub("", _GAME.sub("", path) if without_game else path)
+    path = _SEED.sub("", GAME.sub("", path) if without_game else path)
     return "/".join(filter(None, (part.strip("-_ .") for part in path.split("/")))) or "other logs"

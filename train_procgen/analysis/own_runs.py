@@ -1,5 +1,6 @@
 """Reads this program's run folders. No other module of `analysis` knows what they store."""
 
+import json
 import logging
 import os
 from collections import defaultdict
@@ -12,19 +13,31 @@ from typing import Any
 import pandas
 from pandas import DataFrame
 
-from train_procgen.analysis.frame import EVALUATIONS, ROLLOUTS, TEST, TRAIN, Description, make_rows
+from train_procgen.analysis.frame import (
+    EVALUATIONS,
+    OTHER,
+    OVERLAP,
+    REPLAYED,
+    ROLLOUTS,
+    TEST,
+    TRAIN,
+    UNSEEN,
+    Description,
+    make_rows,
+)
 from train_procgen.analysis.log_file import GLOBAL_STEPS
 from train_procgen.errors import UsageError
+from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.identity import UNKNOWN_GAME, Identity, as_seeds, identity, usual_setup
+from train_procgen.settings.spec import RunSpec
 from train_procgen.storage.evaluations import (
-    PROTOCOL,
     Entry,
     read_evaluations,
     read_report,
     require_own_score,
 )
 from train_procgen.storage.record import RECORD_NAME, read_record
-from train_procgen.storage.study import read_methods
+from train_procgen.storage.study import methods_below
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +67,9 @@ def open_reports(paths: Sequence[Path]) -> tuple[list[Path], Reports]:
     return [path for path in paths if path not in files] + folders, reports
 
 
-def methods_of_sweeps(paths: Sequence[Path]) -> list[str]:
-    """The labels of the methods, in their order, of those paths that are a sweep's folder."""
-    return [method for path in paths for method in read_methods(path)]
+def methods_of_sweeps(paths: Sequence[Path]) -> list[list[str]]:
+    """The labels of the methods, in their order, of each sweep in or below `paths`."""
+    return [methods for path in paths for methods in methods_below(path)]
 
 
 def read_own_run(
@@ -73,9 +86,10 @@ def read_own_run(
         experiment = replace(experiment, game=env_name)
     why = record.launches[-1].test_levels_not_unseen
     if why and (logged.split == TEST).any():
-        log.warning(f"the test levels of {folder} may not be unseen: {why}")
+        log.warning(f"the test levels of {folder} may have been trained on: {why}")
     if experiment.setup.get("curriculum") == "plr":
-        logged = logged.assign(biased=(logged.source == ROLLOUTS) & (logged.split == TRAIN))
+        is_biased = (logged.source == ROLLOUTS) & (logged.split == TRAIN)
+        logged = logged.assign(split=logged.split.mask(is_biased, REPLAYED))
 
     entries = reports.get(folder.resolve(), [])
     for entry in entries:
@@ -84,7 +98,13 @@ def read_own_run(
         entries = entries or read_evaluations(folder, record)
     except UsageError as error:
         log.warning(str(error))
-    evaluated = _rows_of_evaluations(entries, record.spec.global_batch)
+    by_name: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        by_name[entry.get("name", "")].append(entry)
+    try:
+        evaluated = [_rows_of_evaluation(name, its, record.spec) for name, its in by_name.items()]
+    except (LookupError, TypeError, ValueError) as error:
+        raise UsageError(f"evaluate did not write its scores ({error!r})") from None
     description = _describe(str(folder), experiment, usual_setup(record.spec))
     return description, pandas.concat([logged, *evaluated])
 
@@ -116,20 +136,44 @@ def _describe(name: str, experiment: Identity, defaults: dict[str, Any]) -> Desc
     )
 
 
-def _rows_of_evaluations(entries: list[Entry], steps_per_update: int) -> list[DataFrame]:
+def _rows_of_evaluation(name: str, entries: list[Entry], spec: RunSpec) -> DataFrame:
     # An extended run has a score at each of its earlier ends, and those make no learning curve.
     newest = {e["update"] for e in entries if e.get("launches") == entries[-1].get("launches")}
-    latest = {(_SPLITS[e["levels"]], e["update"]): e for e in entries if e["levels"] in _SPLITS}
-    return [
-        make_rows(
-            [update * steps_per_update],
-            [update],
-            [entry["mean_return"]],
-            split=split,
-            source=EVALUATIONS,
-            protocol={name: entry.get(name) for name in PROTOCOL if name != "seed"},
-            averaged=True,
-            on_curve=len(newest) > 1,
-        )
-        for (split, update), entry in sorted(latest.items())
-    ]
+    latest = {
+        (split, entry["update"], _protocol(entry, spec)): (value, entry.get("capped_episodes", 0))
+        for entry in entries
+        for split, value in _scores(entry).items()
+    }
+    splits, updates, protocols, values, capped = zip(
+        *(key + latest[key] for key in sorted(latest)), strict=True
+    )
+    return make_rows(
+        [update * spec.global_batch for update in updates],
+        updates,
+        values,
+        split=splits,
+        source=EVALUATIONS,
+        evaluation=name,
+        protocol=protocols,
+        capped=list(map(int, capped)),
+        averaged=True,
+        on_curve=len(newest) > 1,
+    )
+
+
+def _scores(entry: Entry) -> dict[str, float | None]:
+    """An entry's scores by split. Chosen levels are test levels only if none was trained on."""
+    is_held_out = entry["levels"] == "chosen" and entry.get("held_out") is True
+    if (split := TEST if is_held_out else _SPLITS.get(entry["levels"], OTHER)) != TEST:
+        return {split: entry["mean_return"]}
+    unseen = entry["new_layouts"]["mean_return"] if entry.get("new_layouts") else None
+    return {TEST: entry["mean_return"], UNSEEN: unseen, OVERLAP: entry.get("overlap")}
+
+
+def _protocol(entry: Entry, spec: RunSpec) -> str:
+    """The entry's protocol, as protocols.py describes it."""
+    protocol = {name: value for name, value in entry["protocol"].items() if name != "seed"}
+    played = {name: entry.get(name, getattr(spec.config, name)) for name in EnvConfig.names()}
+    wrappers = spec.config.evaluation_addons or ()
+    own = {"wrappers": wrappers, "own_options": (wrappers and spec.config.part_options) or {}}
+    return json.dumps(protocol | own | {"played": played | protocol.get("game_options", {})})

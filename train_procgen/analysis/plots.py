@@ -1,9 +1,9 @@
 """Draws the learning curves, and the figure that compares the methods.
 
-Training curves are solid, test curves are dashed, and OpenAI's results are markers.
+Training curves are solid, test curves are dashed, and OpenAI's results are markers. The returns
+that level replay biases are dotted.
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from itertools import product
@@ -18,18 +18,19 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from pandas import DataFrame, Series
 
-from train_procgen.analysis.frame import GAP, TEST, TRAIN, by
+from train_procgen.analysis.frame import GAP, OTHER, REPLAYED, TEST, TRAIN, UNSEEN, UNSEEN_GAP, by
 from train_procgen.analysis.options import GraphConfig
 from train_procgen.analysis.scores import Results, by_game, normalise, require_ranges
 from train_procgen.analysis.statistics import performance_profile
 from train_procgen.analysis.tables import wrap
 from train_procgen.arrays import Array
+from train_procgen.errors import UsageError
 from train_procgen.storage.files import replacing
 
-log = logging.getLogger(__name__)
-
 Style = dict[str, Any]
-_LINES = {TRAIN: "-", TEST: "--"}
+_LINES = {TRAIN: "-", TEST: "--", UNSEEN: "--", OTHER: "-.", REPLAYED: ":"}
+_LEVELS = {UNSEEN: "unseen levels", OTHER: "other levels", REPLAYED: "replayed levels (biased)"}
+_GAPS = {GAP: "gap", UNSEEN_GAP: "gap to unseen levels"}
 _MARKERS = "os^D"  # one for each of the paper's experiments
 _MOST_POINTS = 250  # of a curve. More would not show, and would make a PDF slow
 _INCHES_PER_LETTER, _INCHES_PER_LINE = 0.085, 0.21  # of the legend
@@ -106,19 +107,29 @@ def _bands(rows: DataFrame, config: GraphConfig) -> dict[str, dict[tuple[str, st
                 panels[game][group, split] = over_seeds(curves)
         elif len(seeds) == counts[group]:
             panels[titles[0]][group, split] = over_games(list(seeds.values()))
-    return panels
+    return {
+        title: {key: band for key, band in bands.items() if len(band.steps) or band.tails}
+        for title, bands in panels.items()
+    }
+
+
+def _measure(split: str) -> str:
+    return _GAPS.get(split) or (
+        f"return on {_LEVELS[split]}" if split in _LEVELS else f"{split} return"
+    )
 
 
 def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
     """Draw a panel per game, or one panel of the mean normalised return over games."""
-    splits = [split for split in (TRAIN, TEST) if (rows.split == split).any()]
-    if config.split in splits:
-        splits = [config.split]
-    elif config.split in (TRAIN, TEST):
-        log.warning(f"the logs have no {config.split} curve, so their other curves are drawn")
-    panels, styles = _bands(rows, config), _styles(rows)
-    measure = "normalised return" if config.normalize_and_reduce else "return"
-    measure = config.column or (f"{splits[0]} {measure}" if len(splits) == 1 else measure)
+    panels = _bands(rows, config)
+    if not (drawn := [key for bands in panels.values() for key in bands]):
+        raise UsageError("there is no curve to draw, because a group's runs have no step in common")
+    groups, present = zip(*drawn, strict=True)
+    styles = {group: style for group, style in _styles(rows).items() if group in groups}
+    splits = [split for split in _LINES if split in present]
+    measure = _measure(splits[0]) if len(splits) == 1 else "return"
+    measure = "normalised " * config.normalize_and_reduce + measure
+    measure = config.column or measure + f" ({config.evaluation})" * bool(config.evaluation)
     joined, crowd = rows.published.all(), len(styles) * len(splits)
 
     across = len(panels) if len(panels) < 4 else math.ceil(math.sqrt(len(panels)))
@@ -141,10 +152,11 @@ def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         if index % across == 0:
-            axes.set_ylabel(measure, parse_math=False)
+            axes.set_ylabel(wrap(measure, 24 if down > 1 else 40), parse_math=False)
         if index + across >= len(panels):
             axes.set_xlabel("steps over all learners")
-    _add_legend(figure, styles, splits)
+    has_points = any(len(band.steps) == 1 for bands in panels.values() for band in bands.values())
+    _add_legend(figure, styles, splits, "o" if has_points else None)
     return figure
 
 
@@ -168,30 +180,34 @@ def _draw(axes: Axes, band: Band, split: str, style: Style, *, joined: bool, cro
     """Draw one band. `joined` joins markers by lines, and a larger `crowd` makes it fainter."""
     steps, mean, runs, tails = band
     low, high = runs.min(axis=0), runs.max(axis=0)
+    reach, face = np.abs([mean - low, high - mean]), "white" if split == TEST else style["color"]
     if "marker" in style:
-        reach = np.abs([mean - low, high - mean])
         line = _LINES[split] if joined else "none"
-        face = "white" if split == TEST else style["color"]
         axes.errorbar(steps, mean, reach, ls=line, lw=1, capsize=2.5, mfc=face, zorder=3, **style)
         return
-    marker = "." if len(steps) == 1 else None
-    axes.plot(steps, mean, _LINES[split], marker=marker, lw=1.5 if crowd <= 6 else 1.1, **style)
+    if len(steps) == 1:
+        axes.errorbar(steps, mean, reach, fmt="o", capsize=2.5, mfc=face, clip_on=False, **style)
+    else:
+        axes.plot(steps, mean, _LINES[split], lw=1.5 if crowd <= 6 else 1.1, **style)
     if len(runs) > 1:
         axes.fill_between(steps, low, high, alpha=min(0.2, 1 / crowd), linewidth=0, **style)
     for tail in tails:
         axes.plot(tail.index, tail, _LINES[split], linewidth=0.7, **style)
 
 
-def _add_legend(figure: Figure, styles: dict[str, Style], splits: Sequence[str]) -> None:
+def _add_legend(
+    figure: Figure, styles: dict[str, Style], splits: Sequence[str], marker: str | None
+) -> None:
     """Put a legend beneath the panels, in as many columns as fit, and grow the figure for it."""
     entries = [
         (group, Line2D([], [], ls="none" if "marker" in style else "-", lw=2.5, **style))
         for group, style in styles.items()
     ]
-    marker = next((style["marker"] for style in styles.values() if "marker" in style), None)
+    marker = next((style["marker"] for style in styles.values() if "marker" in style), marker)
     for split in splits if len(splits) > 1 else ():
         face = "white" if split == TEST else "0.4"
-        entries.append((split, Line2D([], [], ls=_LINES[split], c="0.4", marker=marker, mfc=face)))
+        line = Line2D([], [], ls=_LINES[split], c="0.4", marker=marker, mfc=face)
+        entries.append((_LEVELS.get(split, split), line))
 
     width, height = figure.get_size_inches()
     labels = [wrap(label, 44) for label, _ in entries]
@@ -225,35 +241,37 @@ def plot_comparison(results: Results, split: str) -> Figure:
 
     measures = by(aggregates, "measure")
     for axes, name in zip(top.subplots(1, len(measures), sharey=True), measures, strict=True):
-        _draw_intervals(axes, measures[name], colours)
+        _draw_intervals(axes, measures[name], colours, list(shown))
         axes.set_title(name)
-    label = "normalised gap" if split == GAP else f"normalised {split} return"
+    label = f"normalised {_measure(split)}"
     top.supxlabel(label, fontsize="medium")
 
     if measures := by(comparisons[comparisons.group.isin(shown)], "measure"):
         *panels, profiles = bottom.subplots(1, 3, width_ratios=[1, 1, 2])
         for axes, name, even in zip(panels, measures, (0, 0.5), strict=True):
-            _draw_intervals(axes, measures[name], colours)
+            _draw_intervals(axes, measures[name], colours, list(measures[name].group))
             axes.axvline(even, color="0.3", linewidth=1, linestyle=":")
             axes.set_title(wrap(name, 16))
             axes.set_xlabel(wrap(f"over {comparisons.baseline.iloc[0]}", 30), parse_math=False)
         panels[1].tick_params(labelleft=False)
     else:
         profiles = bottom.subplots()
-    _draw_profiles(profiles, scores[scores.group.isin(shown)], colours)
+    _draw_profiles(profiles, scores[scores.group.isin(shown) & scores.summarised.isna()], colours)
     profiles.set_xlabel(label)
     return figure
 
 
-def _draw_intervals(axes: Axes, estimates: DataFrame, colours: dict[str, Any]) -> None:
+def _draw_intervals(
+    axes: Axes, estimates: DataFrame, colours: dict[str, Any], groups: list[str]
+) -> None:
     axes.use_sticky_edges = False  # or a bar's end would be the edge of the panel
-    for place, row in enumerate(estimates.itertuples()):
-        colour = colours[row.group]
+    for row in estimates.itertuples():
+        place, colour = groups.index(row.group), colours[row.group]
         if row.low is not None:
             axes.barh(place, row.high - row.low, 0.6, row.low, color=colour, alpha=0.7)
             colour = "black"
         axes.vlines(row.value, place - 0.3, place + 0.3, colour, lw=2)
-    labels = [wrap(group, _ROW_LETTERS) for group in estimates.group]
+    labels = [wrap(group, _ROW_LETTERS) for group in groups]
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(4))

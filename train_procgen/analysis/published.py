@@ -85,7 +85,8 @@ def _read(experiment: str, games: Collection[str]) -> Runs:
     with (resources.files(__package__) / "published.csv").open(encoding="utf-8") as file:
         table = pandas.read_csv(file, float_precision="round_trip")
     table = table[(table.experiment == experiment) & table.game.isin(list(games))]
-    setup = {"distribution_mode": PRESETS[experiment].distribution_mode}
+    preset = PRESETS[experiment]
+    setup = {"distribution_mode": preset.distribution_mode, "num_levels": preset.num_levels}
     runs = {}
     for game, its in by(table, "game").items():
         steps, updates, splits = its.global_timesteps, its["update"], its.split.to_numpy()

@@ -9,8 +9,19 @@ import pandas
 from pandas import DataFrame, Series
 
 from train_procgen.analysis import statistics
-from train_procgen.analysis.frame import ABOUT_RUN, GAP, RUN, SPLITS, TEST, TRAIN, by
-from train_procgen.analysis.options import SCORE_UPDATES
+from train_procgen.analysis.frame import (
+    ABOUT_RUN,
+    GAP,
+    GAPS,
+    OVERLAP,
+    REPLAYED,
+    RUN,
+    TEST,
+    TRAIN,
+    by,
+    listed,
+)
+from train_procgen.analysis.options import SCORE_UPDATES, SPLITS
 from train_procgen.analysis.sources import TRAIN_FOR_GAP
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
@@ -19,6 +30,7 @@ from train_procgen.settings.kinds import nearest
 
 log = logging.getLogger(__name__)
 
+_SCORING = ["scoring_game", "scoring_mode", "has_gap"]
 _ESTIMATE = ["measure", "value", "low", "high"]
 
 
@@ -43,52 +55,60 @@ def final_scores(rows: DataFrame) -> DataFrame:
 
     A group's runs of a game are all scored at the `steps` where the shortest ends. A score that a
     run does not have is nan. `normalisable` says whether all of the group's games have a range.
+    `summarised` and `deviation` are for a reported mean: the number of its runs, and their spread.
     """
     ends = last_points(rows)
     runs = ends[[*ABOUT_RUN, "measured_by"]].assign(
         steps=ends.groupby(["group", "game"]).steps.transform("min").astype(int),
-        normalisable=_has_range(ends).groupby(ends.group).transform("all"),
+        normalisable=has_range(ends).groupby(ends.group).transform("all"),
+        summarised=np.nan,
+        deviation=np.nan,
     )
     limits = rows.join(runs.set_index(RUN).steps.rename("limit"), on=RUN).limit
     by_curve = in_window(rows[rows.steps <= limits]).groupby([*RUN, "split"], as_index=False)
     measured = by_curve.agg(
         value=("value", lambda values: values.to_numpy().mean()),
-        **{name: (name, "last") for name in ("scoring_mode", "source", "protocol", "biased")},
+        **{name: (name, "last") for name in (*_SCORING, "source", "protocol", "capped")},
     )
-    measured["normalised"] = normalise(measured)
-    measured = pandas.concat([measured, _gaps(measured)]).drop(columns="scoring_mode")
-    scores = runs.merge(DataFrame({"split": SPLITS}), how="cross")
+    measured["normalised"] = normalise(measured).where(measured.split != OVERLAP)
+    gaps = [_gaps(measured[measured.has_gap], gap) for gap in GAPS]
+    measured = pandas.concat([measured, *gaps]).drop(columns=_SCORING).dropna(subset="value")
+    splits = [split for split in SPLITS if split in {TRAIN, TEST, GAP, *measured.split}]
+    scores = runs.merge(DataFrame({"split": splits}), how="cross")
     scores = scores.merge(measured, how="left", on=[*RUN, "split"])
     return scores.assign(normalised=scores.normalised.where(scores.normalisable))
 
 
 def last_points(rows: DataFrame) -> DataFrame:
-    """The last row of each run's training curve, or of its test curve if it has no other."""
+    """The last row of each run's training curve, or of another curve if it has none."""
     lasts = rows[rows.split != TRAIN_FOR_GAP].groupby([*RUN, "split"]).tail(1)
-    return lasts[(lasts.split == TRAIN) | ~lasts.duplicated(RUN, keep=False)]
+    is_training = lasts.split.isin([TRAIN, REPLAYED])
+    firsts = lasts.assign(later=~is_training).sort_values("later", kind="stable")
+    return lasts[lasts.index.isin(firsts.drop_duplicates(RUN).index)]
 
 
 def in_window(rows: DataFrame) -> DataFrame:
     """The rows that each curve's score is the mean of. A curve that ended long ago has none."""
     rows = rows.assign(curve_end=rows.groupby([*RUN, "split"]).updates.transform("last"))
     is_current = rows.groupby(RUN).curve_end.transform("max") - rows.curve_end < SCORE_UPDATES
-    window = np.where(rows.averaged, 1, SCORE_UPDATES)
-    return rows[is_current & (rows.updates > rows.curve_end - window)]
+    age = (rows.curve_end - rows.updates).round(6)  # updates that stand for steps are fractions
+    return rows[is_current & (age < np.where(rows.averaged, 1, SCORE_UPDATES))]
 
 
-def _gaps(measured: DataFrame) -> DataFrame:
+def _gaps(measured: DataFrame, gap: str) -> DataFrame:
     """Subtract each test score from the training score of the same run and source."""
     same, columns = [*RUN, "source"], ["value", "normalised"]
-    test = measured[measured.split == TEST].set_index(same)
+    test = measured[measured.split == GAPS[gap]].set_index(same)
     train = measured[measured.split.isin([TRAIN, TRAIN_FOR_GAP])].set_index(same)
-    gaps = train[columns].reindex(test.index) - test[columns]
-    return test.assign(split=GAP, value=gaps.value, normalised=gaps.normalised).reset_index()
+    train = train.reindex(test.index)
+    gaps = dict((train[columns] - test[columns]).items())
+    return test.assign(split=gap, capped=train.capped + test.capped, **gaps).reset_index()
 
 
 def normalise(rows: DataFrame) -> Series:
     """The rows' values on the paper's scale, or nan for a game and mode that have no range."""
     normalised = Series(np.nan, rows.index)
-    for (game, mode), its in by(rows, ["game", "scoring_mode"]).items():
+    for (game, mode), its in by(rows, ["scoring_game", "scoring_mode"]).items():
         if (values := normalised_return(game, mode, its.value)) is not None:
             normalised[its.index] = values
     return normalised
@@ -97,7 +117,7 @@ def normalise(rows: DataFrame) -> Series:
 def require_ranges(rows: DataFrame) -> None:
     """Refuse runs whose returns cannot be normalised."""
     runs = rows.drop_duplicates(RUN)
-    for run in runs[~_has_range(runs)].itertuples():
+    for run in runs[~has_range(runs)].itertuples():
         advice = "Leave it out" if run.scoring_mode else "Give --distribution_mode"
         raise UsageError(
             "normalised returns are defined for single Procgen games in easy or hard mode, but "
@@ -105,7 +125,7 @@ def require_ranges(rows: DataFrame) -> None:
         )
 
 
-def _has_range(rows: DataFrame) -> Series:
+def has_range(rows: DataFrame) -> Series:
     return normalise(rows.assign(value=0.0)).notna()
 
 
@@ -115,13 +135,13 @@ def by_game(scores: DataFrame, column: str = "value") -> dict[str, Array]:
     return {game: values[(games == game) & ~np.isnan(values)] for game in dict.fromkeys(games)}
 
 
-def first_method(scores: DataFrame, methods: Sequence[str]) -> str | None:
-    """The group of a sweep's first method, which is the baseline unless the user names one."""
-    groups: list[str] = scores[scores.method.isin(methods[:1])].group.unique().tolist()
+def first_method(scores: DataFrame, firsts: Sequence[str]) -> str | None:
+    """The group of the sweeps' first method, which is the baseline unless the user names one."""
+    groups: list[str] = scores[scores.method.isin(firsts)].group.unique().tolist()
     if len(groups) > 1:
         log.warning(
-            f"nothing is compared with {methods[0]}, because its runs differ in their settings. "
-            f"Give --baseline one of: {'; '.join(groups)}"
+            f"nothing is compared, because each of {listed(groups)} is a sweep's first method. "
+            "Give --baseline one of them"
         )
     return groups[0] if len(groups) == 1 else None
 
@@ -133,8 +153,10 @@ def _aggregates(scores: DataFrame) -> DataFrame:
         games = by_game(its, "normalised")
         if all(map(len, games.values())):
             estimates = statistics.aggregates(list(games.values()))
-            if split == GAP:  # a gap has no best value to fall short of
+            if split in GAPS:  # a gap has no best value to fall short of
                 del estimates["optimality gap"]
+            if its.summarised.notna().any():  # the others need each run's score
+                estimates = {name: estimates[name] for name in ("mean", "median")}
             rows += [(group, list(games), split, name, *e) for name, e in estimates.items()]
     return DataFrame(rows, columns=["group", "games", "split", *_ESTIMATE], dtype=object)
 
@@ -145,7 +167,10 @@ def _comparisons(scores: DataFrame, baseline: str | None) -> DataFrame:
     if baseline and baseline not in groups:
         hint = nearest(baseline, groups)
         raise UsageError(f"--baseline {baseline} is not one of: {'; '.join(groups)}{hint}")
-    parts = by(scores[scores.split != GAP], ["group", "split"])
+    summaries = set(scores.group[scores.summarised.notna()])
+    if baseline in summaries:
+        raise UsageError(f"--baseline {baseline} is not allowed: it has no score for each run")
+    parts = by(scores[~scores.split.isin(GAPS) & ~scores.group.isin(summaries)], ["group", "split"])
     rows: list[tuple[Any, ...]] = []
     for group, split in (key for key in parts if baseline and key[0] != baseline):
         ours, theirs = (by_game(parts[name, split], "normalised") for name in (group, baseline))

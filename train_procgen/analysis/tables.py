@@ -3,29 +3,28 @@
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pandas import DataFrame
 
-from train_procgen.analysis.frame import GAP, RUN, SPLITS, TEST, TRAIN, by, name_sources
-from train_procgen.analysis.scores import Results, by_game
+from train_procgen.analysis.captions import caption_of
+from train_procgen.analysis.frame import GAPS, OVERLAP, REPORTED, RUN, TRAIN, by
+from train_procgen.analysis.scores import Results
 from train_procgen.analysis.statistics import Estimate
-from train_procgen.arrays import Array
 
 Row = dict[str, Any]
 _LETTERS = 18  # in a line of a method's name in LaTeX
-_TITLES = {
-    TRAIN: "Return on training levels",
-    TEST: "Return on test levels",
-    GAP: "Generalisation gap",
-}
 _LATEX = r"""% {caption}
 % Compile this file alone, or \input it into a table of your paper. It uses booktabs if you load it.
+% After the \input, \caption{{\procgencaption}} gives the table this caption.
+\gdef\procgencaption{{{typeset_caption}}}%
 \expandafter\ifx\csname @nodocument\endcsname\relax \def\finishtable{{}}\else
   \documentclass{{article}}\usepackage[papersize={{{width}cm,{height}cm}},margin=1cm]{{geometry}}
   \usepackage{{booktabs}}
-  \def\finishtable{{\end{{document}}}}\begin{{document}}\pagestyle{{empty}}\noindent\fi
+  \def\finishtable{{\par\medskip\noindent\procgencaption\end{{document}}}}
+  \begin{{document}}\pagestyle{{empty}}\noindent\fi
 \providecommand{{\toprule}}{{\hline}}\providecommand{{\midrule}}{{\hline}}%
 \providecommand{{\bottomrule}}{{\hline}}%
 \begin{{tabular}}{{l{columns}}}
@@ -37,6 +36,20 @@ _LATEX = r"""% {caption}
 """
 
 
+class Best(str):
+    """A cell whose number is the best of its row."""
+
+
+class Spread(NamedTuple):
+    """The scores of a group's runs in one game and split. What is not known is None."""
+
+    runs: int
+    mean: float | None = None
+    deviation: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
 @dataclass(frozen=True)
 class Table:
     """The paper's table of one split. A cell's interval, if it has one, follows a line break."""
@@ -46,13 +59,18 @@ class Table:
     blocks: list[list[list[str]]]  # of rows, with a rule between two blocks
 
     def markdown(self) -> str:
+        def escaped(words: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", words)
+
         def line(cells: list[str], text: int) -> str:
-            safe = [re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", cell) for cell in cells[:text]]
-            return f"| {' | '.join(safe + cells[text:])} |".replace("\n", " ")
+            safe = [escaped(cell) for cell in cells[:text]]
+            numbers = [_bold(cell, "**{}**") for cell in cells[text:]]
+            return f"| {' | '.join(safe + numbers)} |".replace("\n", " ")
 
         rule = f"| --- |{' ---: |' * (len(self.header) - 1)}"
         rows = [line(row, 1) for block in self.blocks for row in block]
-        return "\n".join([line(self.header, len(self.header)), rule, *rows, "", self.caption, ""])
+        header = line(self.header, len(self.header))
+        return "\n".join([header, rule, *rows, "", escaped(self.caption), ""])
 
     def latex(self) -> str:
         from pylatexenc.latexencode import unicode_to_latex
@@ -65,7 +83,8 @@ class Table:
 
         def lines(row: list[str]) -> str:
             """An interval goes in small type beneath its value, which keeps the columns narrow."""
-            cells = [re.sub(r"-(?=\d)", "$-$", c).replace("±", r"$\pm$") for c in row[1:]]
+            cells = [_bold(cell, r"\textbf{{{}}}").replace("%", r"\%") for cell in row[1:]]
+            cells = [re.sub(r"-(?=\d)", "$-$", cell).replace("±", r"$\pm$") for cell in cells]
             values, _, intervals = zip(*(cell.partition("\n") for cell in cells), strict=True)
             name, _, rest = wrap(row[0], _LETTERS + 6).partition("\n")
             first = " & ".join([text(name), *values]) + r" \\"
@@ -80,52 +99,85 @@ class Table:
         header = " & ".join(map(heading, self.header)) + r" \\"
         body = "\n\\midrule\n".join([header, *("\n".join(map(lines, b)) for b in self.blocks)])
         methods, rows = len(self.header) - 1, sum(map(len, self.blocks))
-        page = {"width": 12 + 4 * methods, "height": 8 + rows // 2}  # of the file on its own
-        caption = self.caption.replace("±", "+-")
-        return _LATEX.format(caption=caption, columns="c" * methods, body=body, **page)
+        page = {"width": 12 + 4 * methods, "height": 10 + rows * 2 // 3}  # of the file on its own
+        captions = {
+            "caption": self.caption.replace("±", "+-"),
+            "typeset_caption": text(self.caption),
+        }
+        return _LATEX.format(**captions, columns="c" * methods, body=body, **page)
+
+
+def _bold(cell: str, form: str) -> str:
+    number = cell.split()[0]
+    return cell.replace(number, form.format(number), 1) if isinstance(cell, Best) else cell
 
 
 def wrap(label: str, width: int) -> str:
-    """Break a name into lines, at spaces and also after the -, _ and / of a path."""
-    wrapper = textwrap.TextWrapper(width, break_on_hyphens=False)
-    wrapper.wordsep_simple_re = re.compile(r"(\s+|(?<=[-_/]))")
+    """Break a name into lines at its spaces. A long path also breaks after a -, _ or /."""
+    is_path = any(len(word) > max(width, 30) for word in label.split())
+    wrapper = textwrap.TextWrapper(width, break_on_hyphens=False, break_long_words=False)
+    wrapper.wordsep_simple_re = re.compile(r"(\s+|(?<=[-_/]))" if is_path else r"(\s+)")
     return wrapper.fill(label)
 
 
 def make_table(results: Results, split: str) -> Table:
     """Tabulate one split: a row per game, then the aggregates, the comparisons and the sizes."""
     scores, aggregates, comparisons = results.of(split)
+    aggregates = aggregates[aggregates.games.map(len) > 1]  # of one game, they would only repeat it
     groups = by(scores, "group")
-    columns = [by_game(its) for its in groups.values()]
+    columns = [{g: _spread(runs) for g, runs in by(its, "game").items()} for its in groups.values()]
     usual = [_usual_count(column) for column in columns]
-    games = [
-        [game, *(_over_seeds(c.get(game), n) for c, n in zip(columns, usual, strict=True))]
-        for game in sorted(set(scores.game))
-    ]
+    form, best = ("{:.1%}", None) if split == OVERLAP else ("{:.2f}", min if split in GAPS else max)
+    games = []
+    for game in sorted(set(scores.game)):
+        cells = [_over_seeds(c.get(game), n, form) for c, n in zip(columns, usual, strict=True)]
+        games.append([game, *_with_best(cells, best)])
     sizes = [["runs", *map(str, usual)], ["steps", *map(_steps, groups.values())]]
-    if len(set(map(tuple, columns))) > 1:
+    if len(set(map(frozenset, columns))) > 1:
         sizes.insert(0, ["games", *(str(len(column)) for column in columns)])
-    against = comparisons.assign(measure=comparisons.measure + " over " + comparisons.baseline)
-    blocks = [games, _estimates(aggregates, list(groups)), _estimates(against, list(groups)), sizes]
 
-    sources = name_sources(scores.measured_by)
-    caption = f"{_TITLES[split]}, from {sources}: the mean ± the standard deviation over runs."
-    if len(aggregates):
-        caption += " Aggregates are of normalised returns, with 95% stratified bootstrap intervals."
+    if len(set(map(frozenset, aggregates.games))) > 1:
+        best = None  # aggregates over different games do not compete
+    summaries = [
+        [name, *_with_best(cells, best and (min if name == "optimality gap" else best))]
+        for name, *cells in _estimates(aggregates, list(groups))
+    ]
+    against = comparisons.assign(measure=comparisons.measure + " over " + comparisons.baseline)
+    blocks = [games, summaries, _estimates(against, list(groups)), sizes]
+    caption = caption_of(scores, has_aggregates=bool(summaries or len(against)))
     return Table(caption, ["game", *groups], [block for block in blocks if block])
 
 
-def _usual_count(games: dict[str, Array]) -> int:
-    counts = Counter(len(scores) for scores in games.values() if len(scores))
+def _spread(scores: DataFrame) -> Spread:
+    values = scores.value.dropna().to_numpy()
+    if not len(values):
+        return Spread(0)
+    if scores.summarised.notna().any():
+        runs, deviation = int(scores.summarised.iloc[0]), scores.deviation.dropna()
+        return Spread(runs, values[0], next(iter(deviation), None))
+    deviation = values.std(ddof=1) if len(values) > 1 else None
+    return Spread(len(values), values.mean(), deviation, values.min(), values.max())
+
+
+def _usual_count(games: Mapping[str, Spread]) -> int:
+    counts = Counter(spread.runs for spread in games.values() if spread.runs)
     return counts.most_common(1)[0][0] if counts else 0
 
 
-def _over_seeds(scores: Array | None, usual_count: int) -> str:
-    if scores is None or not len(scores):
+def _over_seeds(spread: Spread | None, usual_count: int, form: str) -> str:
+    if not spread or not (runs := spread.runs):
         return "-"
-    deviation = f" ± {scores.std(ddof=1):.2f}" if len(scores) > 1 else ""
-    count = f" ({len(scores)} run{'s' * (len(scores) > 1)})" if len(scores) != usual_count else ""
-    return f"{scores.mean():.2f}{deviation}{count}"
+    deviation = "" if spread.deviation is None else f" ± {form.format(spread.deviation)}"
+    count = f" ({runs} run{'s' * (runs > 1)})" if runs != usual_count else ""
+    return f"{form.format(spread.mean)}{deviation}{count}"
+
+
+def _with_best(cells: list[str], best: Callable[..., float] | None) -> list[str]:
+    """Mark the cells whose number, as it is printed, is the `best` of at least two."""
+    numbers = {i: float(cell.split()[0]) for i, cell in enumerate(cells) if best and cell != "-"}
+    if not best or len(numbers) < 2:
+        return cells
+    return [Best(c) if numbers.get(i) == best(numbers.values()) else c for i, c in enumerate(cells)]
 
 
 def _estimates(estimates: DataFrame, groups: list[str]) -> list[list[str]]:
@@ -138,48 +190,51 @@ def _estimates(estimates: DataFrame, groups: list[str]) -> list[list[str]]:
 
 
 def _steps(scores: DataFrame) -> str:
-    ends = dict.fromkeys([scores.steps.min(), scores.steps.max()])
-    return " to ".join(f"{steps:,}" for steps in ends)
+    ends = scores.steps.agg(["min", "max"]).dropna().unique()
+    return " to ".join(f"{steps:,.0f}" for steps in ends) or "-"
 
 
 def rows_by_game(results: Results) -> list[Row]:
     """For each group, a row per game in raw returns, and two over all games in normalised ones."""
     rows = []
     for name, group in by(results.scores, "group").items():
-        for game, scores in by(group, "game").items():
-            known = {split: by_game(its)[game] for split, its in by(scores, "split").items()}
-            ranges = {s: Estimate(v.mean(), v.min(), v.max()) for s, v in known.items() if len(v)}
-            deviations = {s: v.std(ddof=1) for s, v in known.items() if len(v) > 1}
-            rows.append(_summary(scores, game, "return", ranges, deviations))
+        games = {
+            game: (scores, {split: _spread(its) for split, its in by(scores, "split").items()})
+            for game, scores in by(group, "game").items()
+        }
+        rows += [_summary(its, game, "return", spreads) for game, (its, spreads) in games.items()]
         aggregates = results.aggregates[results.aggregates.group == name]
         for measure in ("mean", "IQM") if group.normalisable.all() else ():
             found = aggregates[aggregates.measure == measure].itertuples()
-            intervals = {row.split: Estimate(row.value, row.low, row.high) for row in found}
-            rows.append(_summary(group, "all", f"normalised {measure.lower()}", intervals, {}))
+            estimates = {row.split: Estimate(row.value, row.low, row.high) for row in found}
+            overall = {}
+            for split in group.split.unique():
+                value, low, high = estimates.get(split, Estimate(None))
+                runs = sum(spreads[split].runs for _, spreads in games.values())
+                overall[split] = Spread(runs, value, None, low, high)
+            rows.append(_summary(group, "all", f"normalised {measure.lower()}", overall))
     return rows
 
 
-def _summary(
-    scores: DataFrame, game: str, measure: str, found: dict[str, Estimate], deviations: Row
-) -> Row:
-    """One row about `scores`. `found` and `deviations` are by split, and may lack some."""
+def _summary(scores: DataFrame, game: str, measure: str, spreads: dict[str, Spread]) -> Row:
+    """One row about `scores`, whose `spreads` are by split."""
     row = {"group": scores.group.iloc[0], "game": game, "measure": measure}
-    row["runs"] = len(scores) // len(SPLITS)
+    row["runs"] = int(scores.summarised.fillna(1).sum()) // len(spreads)
     row["steps"] = int(scores.steps.iloc[0]) if scores.steps.nunique() == 1 else None
-    for split in SPLITS:
-        value, low, high = found.get(split, Estimate(None))
-        row |= {split: value, f"{split}_low": low, f"{split}_high": high}
-    row |= {f"{split}_std": deviations.get(split) for split in SPLITS}
-    row |= {f"{split}_runs": int(scores.value[scores.split == split].count()) for split in SPLITS}
+    for split, its in spreads.items():
+        row |= {split: its.mean, f"{split}_low": its.low, f"{split}_high": its.high}
+    row |= {f"{split}_std": its.deviation for split, its in spreads.items()}
+    row |= {f"{split}_runs": its.runs for split, its in spreads.items()}
     return row | {"source": scores.measured_by.iloc[0]}
 
 
 def rows_by_run(scores: DataFrame) -> list[Row]:
     """A row per run, with its scores in raw and in normalised returns."""
+    scores = scores[scores.measured_by != REPORTED].astype({"steps": int})
     by_split = by(scores.set_index(RUN, drop=False), "split")
     table = by_split[TRAIN][["group", "game", "seed", "run", "steps", "measured_by"]].assign(
         **{split: its.value for split, its in by_split.items()},
-        **{f"normalised_{split}": its.normalised for split, its in by_split.items()},
+        **{f"normalised_{s}": its.normalised for s, its in by_split.items() if s != OVERLAP},
     )
     table = table.rename(columns={"measured_by": "source"}).astype(object)
     rows: list[Row] = table.where(table.notna(), None).to_dict("records")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from train_procgen.storage.files import read_at_most
+from train_procgen.storage.lookup import walk
 from train_procgen.storage.outputs import write_json
 
 _NAME = "sweep.json"
@@ -20,3 +21,9 @@ def read_methods(folder: Path) -> list[str]:
     with suppress(OSError, ValueError, LookupError, TypeError):
         return list(map(str, json.loads(read_at_most(folder / _NAME, 1))["methods"]))
     return []
+
+
+def methods_below(top: Path) -> list[list[str]]:
+    """The labels of each sweep whose folder is `top`, or lies below it."""
+    found = (read_methods(folder) for folder, names in walk(top) if _NAME in names)
+    return [labels for labels in found if labels]

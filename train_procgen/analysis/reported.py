@@ -1,0 +1,122 @@
+"""Reads scores that papers report, to set them beside the user's own.
+
+reported.csv has the test returns of six methods on easy mode with 200 levels, after 25M steps: the
+mean and the sample standard deviation over each method's runs. They are computed from the scores
+that Agarwal et al. (arXiv 2108.13264) collected from the methods' authors, in rliable's
+procgen_data.json.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas
+from pandas import DataFrame
+
+from train_procgen.analysis.csv_file import find, key, no_such_column, open_csv
+from train_procgen.analysis.frame import GAP, REPORTED, TEST, TRAIN, by
+from train_procgen.analysis.scores import has_range, normalise
+from train_procgen.errors import UsageError
+from train_procgen.settings.games import GAMES
+from train_procgen.settings.kinds import nearest
+from train_procgen.settings.presets import PRESETS
+
+_SHIPPED, _EXPERIMENT = Path(__file__).with_name("reported.csv"), PRESETS["easy-200"]
+_NUMERIC = (TRAIN, TEST, "std", "train_std", "test_std", "runs")
+_LAYOUT = "It needs method, game, train or test, and either std and runs or a row per seed"
+
+
+def files_among(sources: Sequence[str]) -> list[Path]:
+    """Those of --reported's values that are files, and not the names of shipped methods."""
+    return [Path(source).expanduser() for source in sources if re.search(r"[./]", source)]
+
+
+def with_reported(scores: DataFrame, sources: Sequence[str]) -> DataFrame:
+    """Add a group for each reported method, on the games and in the mode of `scores`."""
+    games, modes = scores.game.unique().tolist(), scores.scoring_mode.unique()
+    tables = [_read_source(source, scores) for source in dict.fromkeys(sources)]
+    methods = [method for table in tables for method in table.method.unique()]
+    for method in (method for method in methods if methods.count(method) > 1):
+        raise UsageError(f"--reported has {method} twice. Give one of them another name")
+    table = pandas.concat(tables, ignore_index=True)
+    table = table[table.game.isin(games)]
+    for method in (method for method in methods if method not in set(table.method)):
+        raise UsageError(f"--reported has no score of {method} on {', '.join(games)}")
+
+    runs = DataFrame({"group": table.method + " (reported)", "game": table.game})
+    runs = runs.assign(run=runs.group, steps=table.steps, summarised=table.runs, published=False)
+    runs = runs.assign(scoring_game=runs.game, scoring_mode=modes[0] if len(modes) == 1 else None)
+    runs = runs.assign(measured_by=REPORTED, source=REPORTED)
+    runs["normalisable"] = has_range(runs).groupby(runs.group).transform("all")
+    known = {}
+    for split in (TRAIN, TEST):
+        its = runs.assign(value=table[split], deviation=table[f"{split}_std"])
+        known[split] = its.assign(normalised=normalise(its).where(its.normalisable))
+    columns = ["value", "normalised"]
+    known[GAP] = runs.join(known[TRAIN][columns] - known[TEST][columns])
+    added = [known.get(split, runs).assign(split=split) for split in scores.split.unique()]
+    added_in_order = pandas.concat(added).sort_index(kind="stable")
+    return pandas.concat([scores, added_in_order], ignore_index=True)
+
+
+def _read_source(source: str, scores: DataFrame) -> DataFrame:
+    for path in files_among([source]):
+        try:
+            return _read(path, scores.game.unique()).assign(steps=np.nan)
+        except UsageError as error:
+            raise UsageError(f"cannot read {path}: {error}") from None
+    methods = {name.lower(): its for name, its in by(_read(_SHIPPED, ()), "method").items()}
+    if source.lower() not in methods:
+        names = ", ".join(its.method.iloc[0] for its in methods.values())
+        raise UsageError(f"--reported {source} is not allowed: use {names} or a CSV file")
+    mode, levels = _EXPERIMENT.distribution_mode, _EXPERIMENT.num_levels
+    if not ((scores.scoring_mode == mode).all() and (scores.num_levels == levels).any()):
+        raise UsageError(
+            f"--reported {source} has scores for --distribution_mode {mode} --num_levels {levels}, "
+            "and the runs are not known to be of that experiment"
+        )
+    return methods[source.lower()].assign(steps=_EXPERIMENT.global_timesteps)
+
+
+def _read(path: Path, own_games: Sequence[str]) -> DataFrame:
+    """A row per seed, whose `runs` is nan, or a row per game with the number of its runs."""
+    file = open_csv(path, ["method"], _LAYOUT)
+    has = {
+        name: own
+        for name in (*_NUMERIC, "method", "game", "seed")
+        if (own := find(file.header, [name]))
+    }
+    for needed in (["game"], [TRAIN, TEST], ["seed", "runs"]):
+        if not has.keys() & needed:
+            raise no_such_column(needed, file.header, _LAYOUT)
+    if has.keys() >= {"seed", "runs"}:
+        raise UsageError(f"it has both seed and runs. {_LAYOUT}")
+    if has.keys() >= {TRAIN, TEST, "std"}:
+        raise UsageError("std may be of train or of test. Name it train_std or test_std")
+    numeric = [has[name] for name in _NUMERIC if name in has]
+    table = file.parse(numeric, [has.get("runs", "")], has.values()).rename(columns=key)
+    table = table.rename(columns={"std": "test_std" if TEST in has else "train_std"})
+    names = [name for name in ("method", "game", "seed") if name in has]
+    if table.empty:
+        raise UsageError("it has no rows")
+    for line in table[table[names].isna().any(axis=1)].index:
+        raise UsageError(f"line {line}: it lacks its {' or '.join(names)}")
+
+    games = {_letters(game): game for game in (*GAMES, *own_games)}
+    for line, game in table.game.items():
+        if _letters(game) not in games:
+            raise UsageError(f"line {line}: {game} is not a game{nearest(str(game), GAMES)}")
+    methods = [" ".join(str(method).split()) for method in table.method]
+    table = table.assign(method=methods, game=[games[_letters(game)] for game in table.game])
+    for line in table[table.duplicated(names)].index:
+        raise UsageError(f"line {line}: an earlier line has the same {' and '.join(names)}")
+    table = table.reindex(columns=["method", "game", *_NUMERIC])
+    for line in table[(table.runs == 0) | (table.train_std < 0) | (table.test_std < 0)].index:
+        raise UsageError(f"line {line}: runs must be at least 1, and std at least 0")
+    return table
+
+
+def _letters(game: object) -> str:
+    """Papers write BigFish or Big Fish."""
+    return re.sub(r"[\W_]", "", str(game).lower())
