@@ -59,6 +59,8 @@ def test_a_papers_table_neither_drops_a_run_nor_changes_its_source(tmp_path):
     assert "there is no test score of 2" in refusal(tmp_path, *flags)
     write_run(tmp_path / "3", ["nan"], scores={1: (8, 5)}, seed=3)
     assert "no return in the logs of 3" in refusal(tmp_path, *flags, "--split", "train")
+    write_run(tmp_path / "4", ["nan", 9], ["nan", 2], seed=4)
+    assert "before the first score of 4" in refusal(tmp_path, *flags, "--max_steps", BATCH)
 
 
 def test_a_figure_of_test_returns_holds_test_returns(tmp_path, figures):
@@ -71,14 +73,14 @@ def test_a_figure_of_test_returns_holds_test_returns(tmp_path, figures):
 def test_a_named_evaluation_has_its_own_table_and_caption(tmp_path):
     folder = write_run(tmp_path / "0", scores={1: (8, 5)})
     result = {"mean_return": 2, "episodes": 7, "capped_episodes": 3}
-    method = {"addons": [STICKY], "addon_options": {"stickiness": 0.5}, "max_steps": 5}
+    method = {"addons": [STICKY], "addon_options": {"sticky_probability": 0.5}, "max_steps": 5}
     store(folder, "sticky", result, **method)
     usual, named = report_of(tmp_path, "."), report_of(tmp_path, ".", "--evaluation", "sticky")
     assert (usual.rows[0]["test"], named.rows[0]["test"], named.rows[0]["train"]) == (5, 2, None)
     assert usual.caption.endswith("Each evaluation played 1,000 episodes.")
     assert named.caption.endswith(
-        f"played 7 episodes, with the add-on {STICKY} and stickiness 0.5. In all, 3 episode(s) "
-        "were cut off at the cap of 5 steps."
+        f"played 7 episodes, with the add-on {STICKY} and sticky_probability 0.5. In all, 3 "
+        "episode(s) were cut off at the cap of 5 steps."
     )
     assert "--evaluation default or sticky" in refusal(tmp_path, "--evaluation", "stick")
 
@@ -105,9 +107,11 @@ def test_methods_may_differ_in_the_wrappers_that_they_trained_inside(tmp_path):
     store(plain, "default", {"mean_return": 5}, seed=1)
     store(wrapped, "default", {"mean_return": 4}, addons=addons)
     caption = report_of(tmp_path, ".").caption
-    assert "1,000 episodes. B was both trained and evaluated inside the add-on " in caption
+    assert "1,000 episodes. B was trained inside the add-on " in caption
     for folder in (plain, wrapped):
-        store(folder, "all", {"mean_return": 3}, addons=addons)
+        store(folder, "all", {"mean_return": 3}, addons=addons, addon_code={STICKY: "1"})
+        store(folder, "edited", {"mean_return": 3}, addons=addons, addon_code={STICKY: folder.name})
+    assert f"differ in the code of {STICKY}" in refusal(tmp_path, "--evaluation", "edited")
     assert "episodes, with the add-on" in report_of(tmp_path, ".", "--evaluation", "all").caption
 
 
@@ -144,6 +148,7 @@ def test_new_layouts_have_their_own_return_and_gap(tmp_path):
     assert rows(tmp_path / "s.csv")[1]["normalised_unseen"] == "0.2"
     report_of(tmp_path, ".", "--split", "overlap", "--latex", "t.tex")
     assert r"maze & 15.0\% $\pm$ 7.1\%" in (tmp_path / "t.tex").read_text()
+    assert "score of OpenAI easy-200" in refusal(tmp_path, "--split", "unseen", "--published")
     write_run(tmp_path / "older", scores={1: (9, 7)}, seed=2)
     assert "there is no unseen score of older" in refusal(tmp_path, "--split", "unseen")
 
@@ -178,6 +183,14 @@ def test_the_legend_lists_only_what_is_drawn(tmp_path, figures):
     write_run(tmp_path / "b", [1, 2], label="B")
     report_of(tmp_path, ".")
     assert legend_of(figures[0]) == ["B"]
+
+
+def test_a_figure_over_games_says_which_methods_have_only_some(tmp_path, figures):
+    for label, game in (("A", "maze"), ("A", "miner"), ("B", "maze")):
+        write_run(tmp_path / f"{label}-{game}", [9], [5], label=label, env_name=game)
+    report_of(tmp_path, ".", "--normalize_and_reduce", "--comparison", "c.svg")
+    assert legend_of(figures[0])[:2] == ["A", "B (1 of 2 games)"]
+    assert "B (1 of 2 games)" in (tmp_path / "c.svg").read_text()
 
 
 def test_a_sweep_keeps_its_order_and_baseline_from_the_folder_above(tmp_path):

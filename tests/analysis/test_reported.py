@@ -1,5 +1,7 @@
 """Other papers' numbers beside the user's own."""
 
+import re
+
 import pytest
 from studies import report_of, write_run
 from support import ROOT, call, rows
@@ -38,6 +40,7 @@ def test_reported_columns_are_marked_and_change_no_other(study):
     maze, coinrun = (float(ppg[game]["test"]) for game in ("maze", "coinrun"))
     assert after["maze"][1:] == [f"{maze:.2f} ± {float(ppg['maze']['std']):.2f}", "8.00 ± 0.71"]
     assert after["mean"][1] == f"{(maze + coinrun - 10) / 10:.3f}" and after["IQM"][1] == "-"
+    assert re.search(r"\| IQM \|[^*]*?\n", (study / "after.md").read_text())  # none is the best
     assert after["IQM difference over PPO"][2].startswith("0.450")
     assert (after["runs"], after["steps"][1:]) == (["2", "10", "2"], ["25,000,000", "-"])
     assert result.rows[-1]["gap"] == 1 and len(rows(study / "s.csv")) == 4
@@ -70,6 +73,16 @@ def test_a_file_in_doubt_is_refused(tmp_path, text, words):
     (tmp_path / "paper.csv").write_text(text)
     flags = (CASE / "mine", "--reported", "paper.csv")
     assert words in call("graph", *flags, code=2, cwd=tmp_path).stderr
+
+
+def test_a_table_that_was_copied_from_a_paper(tmp_path):
+    text = "Caf\u00e9,Maze,\u22121.5,1,3\nCafe\u0301,Heist,2,1,3\n"
+    (tmp_path / "paper.csv").write_text(HEADER + text, "utf-8")
+    result = report_of(
+        tmp_path, "--restrict_training_set", "--env_name", "maze,heist", "--reported", "paper.csv"
+    )
+    found = [(row["group"], row["test"]) for row in result.rows[2:]]
+    assert found == [("Caf\u00e9 (reported)", -1.5), ("Caf\u00e9 (reported)", 2)]
 
 
 def test_the_shipped_scores_are_only_for_their_experiment(tmp_path):

@@ -4,6 +4,7 @@ import logging
 
 from pandas import DataFrame
 
+from train_procgen.analysis.captions import name_sources
 from train_procgen.analysis.frame import REPORTED, ROLLOUTS, RUN, TEST, TRAIN, by, name_runs, select
 from train_procgen.analysis.options import SCORE_UPDATES
 from train_procgen.analysis.scores import in_window, last_points
@@ -94,6 +95,6 @@ def _warn_of_other_levels(scores: DataFrame) -> None:
 
 
 def _warn_of_other_sources(scores: DataFrame) -> None:
-    if len(groups := dict(zip(scores.measured_by, scores.group, strict=True))) > 1:
-        listed = "; ".join(f"{group} from {source}" for source, group in groups.items())
-        log.warning(f"the scores are measured in different ways: {listed}")
+    if scores.measured_by.nunique() > 1:
+        sources = name_sources(scores.assign(source=scores.measured_by))
+        log.warning(f"the scores are measured in different ways: they are from {sources}")

@@ -179,7 +179,8 @@ def _number(cell: str, is_count: bool, where: str) -> float:
             raise UsageError(f"{where} has no value")
         return math.nan
     with suppress(ValueError):
-        number = float(cell.replace(",", "."))  # a comma within a cell is a decimal comma
+        # A comma within a cell is a decimal comma, and a typeset table has its own minus sign.
+        number = float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
         is_whole = number >= 0 and number.is_integer() and not _THOUSANDS.fullmatch(cell)
         if math.isfinite(number) and (is_whole or not is_count):
             return number

@@ -62,6 +62,8 @@ def read_monitors(files: Sequence[Path], wanted: Columns) -> Log:
         numeric = list(dict.fromkeys([*names, *wanted.numeric(file.header)]))
         table = file.parse_log(numeric, [str(spelt["l"])], spelt["t"], everything=wanted.everything)
         table = table.rename(columns=names)
+        for line in table.index[table.t.isna()]:
+            raise UsageError(f"line {line} of {path.name}: t has no value")
         starts.append(float(start[1]) if start else 0.0)
         tables.append(table.assign(t=table.t + (starts[-1] - starts[0])))
         games |= set(re.findall(r"env_id\W+([\w/:.-]+)", file.preamble))

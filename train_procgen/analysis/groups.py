@@ -70,7 +70,7 @@ def join_groups(groups: Groups) -> DataFrame:
             "scoring_game": run.game,
             "scoring_mode": scoring_mode(run.setup),
             "num_levels": run.setup.get("num_levels"),
-            "has_gap": not run.setup.get("use_sequential_levels"),
+            "has_gap": not any(v for n, v in run.setup.items() if "use_sequential_levels" in n),
             "set_by_game": by_game[group],
             "published": run.kind == "published",
         }

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 RECORD, LOGS = RECORD_NAME, ("progress.csv", "progress-test.csv")
 Reports = dict[Path, list[Entry]]  # the results of `evaluate --json`, by resolved run folder
+_CHOOSE_LEVELS = ("levels", "start_level", "num_levels")
 _SPLITS = {"train": TRAIN, "all": TRAIN, "test": TEST}  # by evaluate's names for the levels
 
 
@@ -103,7 +104,7 @@ def read_own_run(
         by_name[entry.get("name", "")].append(entry)
     try:
         evaluated = [_rows_of_evaluation(name, its, record.spec) for name, its in by_name.items()]
-    except (LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"evaluate did not write its scores ({error!r})") from None
     description = _describe(str(folder), experiment, usual_setup(record.spec))
     return description, pandas.concat([logged, *evaluated])
@@ -176,4 +177,10 @@ def _protocol(entry: Entry, spec: RunSpec) -> str:
     played = {name: entry.get(name, getattr(spec.config, name)) for name in EnvConfig.names()}
     wrappers = spec.config.evaluation_addons or ()
     own = {"wrappers": wrappers, "own_options": (wrappers and spec.config.part_options) or {}}
-    return json.dumps(protocol | own | {"played": played | protocol.get("game_options", {})})
+    given = protocol.get("game_options", {})
+    protocol["game_options"] = {
+        name: value
+        for name, value in given.items()
+        if name in _CHOOSE_LEVELS or value != getattr(spec.config, name)
+    }
+    return json.dumps(protocol | own | {"played": played | given})

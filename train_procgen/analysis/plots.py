@@ -121,6 +121,8 @@ def _measure(split: str) -> str:
 
 def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
     """Draw a panel per game, or one panel of the mean normalised return over games."""
+    if config.normalize_and_reduce:
+        rows = rows.assign(group=rows.group.map(_with_games(rows)))
     panels = _bands(rows, config)
     if not (drawn := [key for bands in panels.values() for key in bands]):
         raise UsageError("there is no curve to draw, because a group's runs have no step in common")
@@ -158,6 +160,14 @@ def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
     has_points = any(len(band.steps) == 1 for bands in panels.values() for band in bands.values())
     _add_legend(figure, styles, splits, "o" if has_points else None)
     return figure
+
+
+def _with_games(rows: DataFrame) -> dict[str, str]:
+    """Each group's name in a figure over all games. It says so if the group has only some."""
+    total, counts = rows.game.nunique(), rows.groupby("group").game.nunique()
+    return {
+        name: f"{name} ({n} of {total} games)" if n < total else name for name, n in counts.items()
+    }
 
 
 def _styles(rows: DataFrame) -> dict[str, Style]:
@@ -230,7 +240,10 @@ def plot_comparison(results: Results, split: str) -> Figure:
 
     Each method has the colour of its learning curves, so the rows serve as the legend.
     """
-    scores, aggregates, comparisons = results.of(split)
+    names = _with_games(results.scores)
+    scores, aggregates, comparisons = (
+        frame.assign(group=frame.group.map(names)) for frame in results.of(split)
+    )
     colours = {group: style["color"] for group, style in _styles(scores).items()}
     shown = aggregates.group.unique()
     lines = max(wrap(group, _ROW_LETTERS).count("\n") + 1 for group in shown)

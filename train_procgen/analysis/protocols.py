@@ -2,6 +2,7 @@
 
 A row's `protocol` is JSON with the keys of `storage.evaluations.PROTOCOL` but for the seed, and:
 
+    game_options  only those that differ from the run's own, and any that choose the levels
     played        the options of the game that was played, whether they were changed or not
     wrappers      the add-ons whose wrappers the run was trained inside
     own_options   the options of the run's add-ons, if it has such wrappers
@@ -19,14 +20,14 @@ from train_procgen.settings.evaluation import STEP_CAP
 from train_procgen.settings.games import scoring_mode
 
 Facts = dict[str, Any]
-_ADDON = "the add-on "
+_ADDON, _CODE = "the add-on ", "the code of "
 
 
 def as_played(rows: DataFrame) -> DataFrame:
     """Give each evaluation the game and mode that it was played in, by which it is normalised."""
     rows = rows.copy()
     for text, its in by(rows, "protocol").items():
-        if "game_options" in (protocol := json.loads(text)):
+        if (protocol := json.loads(text))["game_options"]:
             played = protocol["played"]
             rows.loc[its.index, "scoring_mode"] = scoring_mode(played)
             rows.loc[its.index, "has_gap"] &= not played.get("use_sequential_levels")
@@ -36,8 +37,13 @@ def as_played(rows: DataFrame) -> DataFrame:
     return rows
 
 
-def changes_the_game(rows: DataFrame) -> bool:
-    return any("game_options" in json.loads(text) for text in rows.protocol.dropna().unique())
+def changes_the_task(rows: DataFrame) -> bool:
+    """Whether an evaluation changed the levels, game options or wrappers of its run."""
+    protocols = map(json.loads, rows.protocol.dropna().unique())
+    return any(
+        p.get("game_options") or {*p.get("addons", ())} - {*p.get("wrappers", ())}
+        for p in protocols
+    )
 
 
 def require_one_protocol(rows: DataFrame) -> None:
@@ -47,7 +53,8 @@ def require_one_protocol(rows: DataFrame) -> None:
         are_seeds = (first.group, first.game) == (second.group, second.game)
         for name, value in first.facts.items():
             theirs = second.facts.get(name, second.trained.get(name))
-            is_own = name in first.trained and (name in second.trained or name not in second.facts)
+            part = name.replace(_CODE, _ADDON)
+            is_own = part in first.trained and (part in second.trained or name not in second.facts)
             if value != theirs and (are_seeds or not is_own):
                 raise UsageError(
                     f"a table holds one protocol, but the evaluations differ in {name}: "
@@ -61,6 +68,7 @@ def describe_protocol(scores: DataFrame) -> list[str]:
     """The sentences of a caption about the evaluations among `scores`."""
     if (played := _played(scores)).empty:
         return []
+    played["facts"] = [{n: v for n, v in f.items() if _CODE not in n} for f in played.facts]
     shared = {
         name: value
         for name, value in played.facts.iloc[0].items()
@@ -81,7 +89,7 @@ def describe_protocol(scores: DataFrame) -> list[str]:
         }
         if wrappers:
             sentences.append(
-                f"{group} was both trained and evaluated inside {listed(wrappers)}"
+                f"{group} was trained inside {listed(wrappers)}, and so is evaluated there"
                 f"{_with(others.items())}."
             )
     return sentences
@@ -91,7 +99,7 @@ def _played(rows: DataFrame) -> DataFrame:
     """A row per group, game and protocol, with its `facts` and those that it `trained` with."""
     played = rows[rows.source == EVALUATIONS].drop_duplicates(["group", "game", "protocol"])
     protocols = list(map(json.loads, played.protocol))
-    changed = dict.fromkeys(name for each in protocols for name in each.get("game_options", ()))
+    changed = dict.fromkeys(name for each in protocols for name in each["game_options"])
     return played[["group", "game", "run"]].assign(
         facts=[_facts(protocol, changed) for protocol in protocols],
         trained=[_addons(each["wrappers"]) | each["own_options"] for each in protocols],
@@ -101,6 +109,7 @@ def _played(rows: DataFrame) -> DataFrame:
 def _facts(protocol: Facts, game_options: Iterable[str]) -> Facts:
     general = {n: protocol[n] for n in ("episodes", "max_steps", "deterministic") if n in protocol}
     addons = _addons(protocol.get("addons", ())) | protocol.get("addon_options", {})
+    addons |= {_CODE + name: digest for name, digest in protocol.get("addon_code", {}).items()}
     return general | addons | {name: protocol["played"].get(name) for name in game_options}
 
 

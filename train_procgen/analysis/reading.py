@@ -41,10 +41,9 @@ def read_study(
     reader = _Reader(reading, Columns(extra=config.column))
     runs = reader.read(paths) if paths else openai_alone(reading, config.max_steps)
     cut = until(runs, config.max_steps) if config.max_steps else runs
-    if not cut:
-        raise UsageError(f"--max_steps {config.max_steps} is before the first score of every run")
-    if late := [run.name for run in runs if run not in cut]:
-        log.warning(f"leaving out {name_runs(late)}: --max_steps is before the first score")
+    if (late := [run.name for run in runs if run not in cut]) or not cut:
+        names = name_runs(late) or "OpenAI's runs"
+        raise UsageError(f"--max_steps {config.max_steps} is before the first score of {names}")
     runs = cut
     if config.published and paths:
         runs |= openai_beside(runs)

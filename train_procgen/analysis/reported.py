@@ -7,6 +7,7 @@ procgen_data.json.
 """
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from pandas import DataFrame
 
 from train_procgen.analysis.csv_file import find, key, no_such_column, open_csv
 from train_procgen.analysis.frame import GAP, REPORTED, TEST, TRAIN, by
+from train_procgen.analysis.protocols import changes_the_task
 from train_procgen.analysis.scores import has_range, normalise
 from train_procgen.errors import UsageError
 from train_procgen.settings.games import GAMES
@@ -71,10 +73,11 @@ def _read_source(source: str, scores: DataFrame) -> DataFrame:
         names = ", ".join(its.method.iloc[0] for its in methods.values())
         raise UsageError(f"--reported {source} is not allowed: use {names} or a CSV file")
     mode, levels = _EXPERIMENT.distribution_mode, _EXPERIMENT.num_levels
-    if not ((scores.scoring_mode == mode).all() and (scores.num_levels == levels).any()):
+    is_same = (scores.scoring_mode == mode).all() and (scores.num_levels == levels).any()
+    if not is_same or changes_the_task(scores):
         raise UsageError(
             f"--reported {source} has scores for --distribution_mode {mode} --num_levels {levels}, "
-            "and the runs are not known to be of that experiment"
+            "and your scores are not known to be of that experiment"
         )
     return methods[source.lower()].assign(steps=_EXPERIMENT.global_timesteps)
 
@@ -107,7 +110,7 @@ def _read(path: Path, own_games: Sequence[str]) -> DataFrame:
     for line, game in table.game.items():
         if _letters(game) not in games:
             raise UsageError(f"line {line}: {game} is not a game{nearest(str(game), GAMES)}")
-    methods = [" ".join(str(method).split()) for method in table.method]
+    methods = [" ".join(unicodedata.normalize("NFC", str(name)).split()) for name in table.method]
     table = table.assign(method=methods, game=[games[_letters(game)] for game in table.game])
     for line in table[table.duplicated(names)].index:
         raise UsageError(f"line {line}: an earlier line has the same {' and '.join(names)}")

@@ -30,7 +30,7 @@ from train_procgen.analysis.frame import (
     select,
 )
 from train_procgen.analysis.options import GraphConfig
-from train_procgen.analysis.protocols import as_played, changes_the_game, require_one_protocol
+from train_procgen.analysis.protocols import as_played, changes_the_task, require_one_protocol
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
 from train_procgen.settings.evaluation import DEFAULT_NAME
@@ -52,10 +52,10 @@ def choose_sources(
     ours = rows[~rows.published]
     scored = drawn = pandas.concat(map(_from_logs, by(rows, "group").values()))
     if (evaluated := _from_evaluations(ours, config, for_paper)) is not None:
-        if changes_the_game(evaluated) and (config.published or config.reported):
+        if config.published and changes_the_task(evaluated):
             raise UsageError(
-                "the evaluation changed the game's options, so --published and --reported have no "
-                "scores to compare it with"
+                "the evaluation changed the game, its levels or its wrappers, so --published has "
+                "no scores to compare it with"
             )
         scored = pandas.concat([evaluated, drawn[drawn.published]])
         are_curves = evaluated.on_curve.all() and evaluated.groupby(RUN).steps.nunique().min() > 1

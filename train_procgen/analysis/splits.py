@@ -9,10 +9,12 @@ from train_procgen.analysis.frame import (
     OTHER,
     OVERLAP,
     REPLAYED,
+    REPORTED,
     TEST,
     TRAIN,
     UNSEEN,
     UNSEEN_GAP,
+    listed,
     name_runs,
 )
 from train_procgen.analysis.options import GraphConfig
@@ -43,13 +45,20 @@ def choose_splits(scores: DataFrame, config: GraphConfig, *, for_paper: bool) ->
     present_in_order = [split for split in (TEST, TRAIN, OTHER, REPLAYED) if split in present]
     complete = [split for split in present_in_order if not _lacking(scores, split)]
     if split := config.split or (TEST if for_paper else None):
-        if lacking := _lacking(scores, split):
+        is_ours = ~scores.published & (scores.measured_by != REPORTED)
+        if lacking := _lacking(scores[is_ours], split):
             advice = _CURES[split]
             if config.max_steps:
                 advice += ". With --max_steps, run evaluate --store --checkpoint all"
             if complete and not config.split:
                 advice += f". For a table of other returns, give --split {complete[0]}"
             raise UsageError(f"there is no {split} score of {name_runs(lacking)}. {advice}")
+        if _lacking(scores, split):
+            others = scores.group[(scores.split == split) & scores.value.isna() & ~is_ours]
+            raise UsageError(
+                f"there is no {split} score of {listed(others) if len(others) else 'any run'}. "
+                "Choose another --split, or leave out --published or --reported"
+            )
         return [split]
     if not present_in_order:
         raise UsageError("no run has a final score")

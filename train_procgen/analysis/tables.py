@@ -136,12 +136,10 @@ def make_table(results: Results, split: str) -> Table:
     if len(set(map(frozenset, columns))) > 1:
         sizes.insert(0, ["games", *(str(len(column)) for column in columns)])
 
-    if len(set(map(frozenset, aggregates.games))) > 1:
-        best = None  # aggregates over different games do not compete
-    summaries = [
-        [name, *_with_best(cells, best and (min if name == "optimality gap" else best))]
-        for name, *cells in _estimates(aggregates, list(groups))
-    ]
+    summaries = _estimates(aggregates, list(groups))
+    for row in summaries:  # an aggregate has a best only if all groups have it, of the same games
+        if best and "-" not in row and len(set(map(frozenset, aggregates.games))) == 1:
+            row[1:] = _with_best(row[1:], min if row[0] == "optimality gap" else best)
     against = comparisons.assign(measure=comparisons.measure + " over " + comparisons.baseline)
     blocks = [games, summaries, _estimates(against, list(groups)), sizes]
     caption = caption_of(scores, has_aggregates=bool(summaries or len(against)))
