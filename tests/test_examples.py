@@ -39,6 +39,7 @@ FLAGS = {
     "lion": "--optimizer lion:Lion",
     "hl_gauss": "--algorithm hl_gauss:HLGauss",
     "batch_norm": "--network batch_norm:trunk --depths 16 32 32",
+    "layer_norm": "--network layer_norm:trunk --depths 16 16",
 }
 
 
