@@ -96,4 +96,5 @@ def _updates(log: Log, logs: Mapping[str, Log]) -> Array:
         return log.values(UPDATES)
     steps = max((each.steps for each in logs.values()), key=len)
     row = float(np.median(np.diff(steps, prepend=0)))
-    return log.steps / np.clip(max(row, steps[-1] / 10 / SCORE_UPDATES), 1, _PAPERS_UPDATE)
+    span = np.clip(max(row, steps[-1] / 10 / SCORE_UPDATES), 1, _PAPERS_UPDATE)
+    return log.steps / float(span)

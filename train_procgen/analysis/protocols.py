@@ -108,7 +108,7 @@ def _played(rows: DataFrame) -> DataFrame:
 
 def _facts(protocol: Facts, game_options: Iterable[str]) -> Facts:
     general = {n: protocol[n] for n in ("episodes", "max_steps", "deterministic") if n in protocol}
-    addons = _addons(protocol.get("addons", ())) | protocol.get("addon_options", {})
+    addons: Facts = _addons(protocol.get("addons", ())) | protocol.get("addon_options", {})
     addons |= {_CODE + name: digest for name, digest in protocol.get("addon_code", {}).items()}
     return general | addons | {name: protocol["played"].get(name) for name in game_options}
 
