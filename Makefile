@@ -1,24 +1,33 @@
-PYTHON ?= python3
+# Unless PYTHON is given, it is the first of these that the package supports.
+PYTHONS := python3 python3.13 python3.12 python3.11 python3.10 \
+	$(wildcard ~/.local/bin/python3.1? ~/.pyenv/versions/3.1*/bin/python3)
+IS_SUPPORTED := -c 'import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 13))'
+ifndef PYTHON
+PYTHON := $(shell for p in $(PYTHONS); do $$p $(IS_SUPPORTED) 2>/dev/null && echo $$p && break; done)
+endif
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install system-libraries gpu-if-any demo quick test test-full lint bench
+.PHONY: install python system-libraries gpu-if-any demo quick test test-full lint bench
 
 install: system-libraries $(INSTALLED)
 
-$(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard train_procgen/networks/kernel/*.[ch])
-	@$(PYTHON) -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' || \
-		{ echo "Python 3.10 to 3.12 is needed, as in: make PYTHON=python3.11 $(MAKECMDGOALS)"; exit 1; }
-	@$(PYTHON) -m venv $(VENV) || \
-		{ echo "On Debian and Ubuntu, run: sudo apt-get install python3-venv"; exit 1; }
+python:
+	@$(or $(PYTHON),false) $(IS_SUPPORTED) 2>/dev/null || { \
+		echo "This needs Python 3.10 to 3.13, with its venv module. This line installs one in your home folder:"; \
+		echo "    curl -LsSf https://astral.sh/uv/install.sh | sh && ~/.local/bin/uv python install 3.13"; \
+		exit 1; }
+
+$(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard train_procgen/networks/kernel/*.[ch]) | python
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.txt -e '.[dev]'
 	@touch $@
 
 # Procgen's wheels link against these. Root installs them; anyone else is told how.
 LIBRARIES := libgl1 libglib2.0-0
-system-libraries:
+system-libraries: python
 ifeq ($(shell uname -sm),Linux x86_64)
 	@$(PYTHON) -c 'from ctypes import CDLL; CDLL("libGL.so.1"); CDLL("libglib-2.0.so.0")' 2>/dev/null || \
 		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qq -y $(LIBRARIES); } || \

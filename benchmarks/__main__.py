@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks import probes, trunks
 from benchmarks.contenders import Job, ours, take_turns, warmed_up
-from train_procgen.runtime.host import has_avx512, has_bfloat16
+from train_procgen.runtime.host import cpu_has, has_bfloat16
 
 Row = tuple[str, str]  # a measure and its result
 
@@ -145,7 +145,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     flags = parser.parse_args()
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    print(f"{len(CORES)} cores of {cpu}, {'AVX-512' if has_avx512() else 'AVX2'}\n")
+    print(f"{len(CORES)} cores of {cpu}, {'AVX-512' if cpu_has('AVX512F') else 'AVX2'}\n")
     table = (row for name in flags.only for row in parts[name](flags.sb3_python))
     for row in chain([("measure", "median (range)"), ("---", "---")], table):
         print(f"| {' | '.join(row)} |", flush=True)

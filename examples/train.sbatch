@@ -4,7 +4,7 @@
 #
 #   sbatch examples/train.sbatch --preset hard-500 --env_name starpilot --log_dir logs/starpilot
 #
-#SBATCH --ntasks=8 --cpus-per-task=8 --gpus-per-node=4 --time=24:00:00
+#SBATCH --nodes=1 --ntasks=8 --cpus-per-task=8 --gpus-per-node=4 --time=24:00:00
 #SBATCH --requeue --open-mode=append --signal=B:USR1@120
 
 mpiexec -np "$SLURM_NTASKS" train-procgen train --log_dir "logs/job-$SLURM_JOB_ID" --resume "$@" &

@@ -32,8 +32,9 @@ SCRIPT = str(Path(sys.executable).with_name("train-procgen"))
 may_start_processes = True  # conftest.py sets it from each test's markers
 shared_jobs, _servers = ExitStack(), {}
 
+IS_PORTED = bool(find_spec("procgen_gym"))
 needs_procgen = pytest.mark.skipif(
-    not find_spec("procgen"), reason="Procgen has no wheel here and needs a build from source"
+    not (find_spec("procgen") or IS_PORTED), reason="Procgen has no build here"
 )
 
 # 32 steps an update.
@@ -50,10 +51,18 @@ TINY = [
 CARTPOLE = ["--env_name", "CartPole-v1", *_SIZES]
 
 
+def users_procgen(*arguments, **options):
+    """The class that a user's script would make, under whichever build is installed."""
+    module, name = ("procgen_gym", "ProcgenVecEnv") if IS_PORTED else ("procgen", "ProcgenEnv")
+    return getattr(import_module(module), name)(*arguments, **options)
+
+
 def prepare_for_many_commands():
     """Load TensorFlow as a command does, and spare this long-lived process some bookkeeping."""
     tf = load_tensorflow()
     tf.config.threading.set_intra_op_parallelism_threads(1)
+    [cpu] = tf.config.list_physical_devices("CPU")  # a second device stands in for a GPU
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     tf.debugging.disable_traceback_filtering()  # it wraps every operation that is traced
     gc.freeze()  # or every full collection walks all of TensorFlow's objects
     gc.set_threshold(20_000)

@@ -39,8 +39,8 @@ def addon(**members):
 
 def make_agent(path="direct", *, weights=None, spec=None, config=None, ranks=None, **compute):
     """`config` is a dict of settings, and `compute` overrides the path's."""
-    base = {"precision": "float32", "threads": 1, "microbatch_size": 16}
-    hardware = Compute(CPU, **base | {"xla": False} | PATHS[path] | compute)
+    base = {"device": CPU, "precision": "float32", "threads": 1, "microbatch_size": 16}
+    hardware = Compute(**base | {"xla": False} | PATHS[path] | compute)
     run, spec = resolve([{"seed": 0}, config or {}], 1), spec or NetworkSpec()
     method, group = make_method(run, spec.spaces), WorkerGroup(ranks or Ranks.alone())
     spec = replace(

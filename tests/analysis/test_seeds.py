@@ -111,7 +111,7 @@ def test_seeds_that_are_fine_tuned_from_their_own_runs_are_one_group_for_both(tm
     flags = ("--episodes", 1, "--max_steps", 2, "--json", "out.json")
     assert "leaving out tuned/copy" in call("evaluate", "tuned", *flags, cwd=tmp_path).stderr
     summaries = json.loads((tmp_path / "out.json").read_text())["summaries"]
-    assert [each["runs"] for each in summaries] == [["tuned/0", "tuned/1"]] * 3
+    assert [each["runs"] for each in summaries] == [["tuned/0", "tuned/1"]] * 4
 
 
 def test_one_games_weights_fine_tuned_on_it_and_on_others_are_one_method(tmp_path):

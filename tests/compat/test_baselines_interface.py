@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 from reference import ONE_RANK, minibatch
-from support import ROOT, assert_same_arrays, call, latest, needs_procgen, rows
+from support import (
+    IS_PORTED,
+    ROOT,
+    assert_same_arrays,
+    call,
+    latest,
+    needs_procgen,
+    rows,
+    users_procgen,
+)
 from toys import ColourGame, small_network
 
 from train_procgen import Model, Runner, learn, load_model
@@ -95,11 +104,11 @@ def test_a_checkpoint_round_trips_with_its_optimizer(tmp_path, seeded_checkpoint
 @needs_procgen
 @pytest.mark.parametrize("interface", ["ProcgenEnv", "ProcgenGym3Env"])
 def test_a_loop_driven_by_hand(interface):
-    import procgen
-
-    env = getattr(procgen, interface)(3, "starpilot", rand_seed=0)
     gym3 = interface == "ProcgenGym3Env"
-    spaces = (env.ob_space, env.ac_space) if gym3 else (env.observation_space, env.action_space)
+    make = pytest.importorskip("procgen").ProcgenGym3Env if gym3 else users_procgen
+    env = make(3, "starpilot", rand_seed=0)
+    names = ("ob", "ac") if gym3 else ("observation", "action")
+    spaces = [getattr(env, f"{'single_' * IS_PORTED}{name}_space") for name in names]
     model = Model(
         network=small_network,
         **dict(zip(("ob_space", "ac_space"), spaces, strict=True)),
@@ -128,7 +137,7 @@ def test_a_loop_driven_by_hand(interface):
         ({"save_interval": 1}, ValueError, "needs log_dir"),
         ({"mpi_rank_weight": 0}, ValueError, "no rank learns"),
         ({"lr": lambda left: left - 2}, ValueError, "lr -1"),
-        ({"dropout": 0.1}, ValueError, "IMPALA"),
+        ({"dropout": 0.1}, ValueError, "is for impala or impoola"),
         ({"emb_size": 256}, ValueError, "no argument emb_size"),
         ({"nstep": 8}, ValueError, "did you mean nsteps"),
         ({"gamma": 2}, ValueError, "^gamma 2 is not allowed"),
@@ -221,7 +230,11 @@ def test_train_fn(tmp_path):
 @pytest.mark.shared_ranks
 def test_the_scripts_in_the_manual(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
-    (tmp_path / "script.py").write_text("\n".join(blocks))
+    script = "\n".join(blocks)
+    if IS_PORTED:  # as the manual says
+        script = script.replace("from procgen import", "from procgen_gym import ProcgenVecEnv as")
+        script = re.sub(r"env\.(\w+_space)", r"env.single_\1", script)
+    (tmp_path / "script.py").write_text(script)
     call("script.py", cwd=tmp_path, ranks=2)
     folder = tmp_path / "logs" / "ported"
     assert len(rows(folder / "progress.csv")) == len(rows(folder / "progress-test.csv")) == 2

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit, TransformObservation
 from support import (
     ROOT,
@@ -90,6 +91,21 @@ def test_gymnasiums_default_vector_form_works_and_a_wrapped_one_names_its_fix():
     for wrapper in (wrap, halve, gymnasium.wrappers.vector.FlattenObservation):
         env = adapt(wrapper(gymnasium.make_vec("CartPole-v1", 3, **options)), seed=0)
         assert all(env.step(np.zeros(3, int))[0].all() for _ in range(40))
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_an_asynchronous_vector_gives_no_false_step_or_is_refused(shared_memory, mode):
+    makers = [partial(gymnasium.make, "CartPole-v1")] * 2
+    with closing(AsyncVectorEnv(makers, shared_memory, autoreset_mode=mode)) as vector:
+        if mode == AutoresetMode.NEXT_STEP and not shared_memory:
+            with pytest.raises(ValueError, match="autoreset_mode='Disabled'"):
+                adapt(vector)
+            return
+        games = adapt(vector, seed=0)
+        rewards, ended = zip(*(games.step(np.zeros(2, int)) for _ in range(40)), strict=True)
+    assert np.sum(ended) > 4 and np.all(rewards)
 
 
 class Preprocessed(gymnasium.vector.VectorEnv):

@@ -29,7 +29,7 @@ def test_the_value_is_the_mean_and_the_loss_a_cross_entropy_to_a_gaussian():
 
 @pytest.mark.learning
 def test_it_learns_the_return_and_is_loaded_without_its_code(tmp_path):
-    options = {"network": "mlp", "nsteps": 8, "lr": 0.01, "seed": 0, "scale_rewards": False}
+    options = {"network": "mlp", "nsteps": 8, "lr": 0.003, "seed": 0, "scale_rewards": False}
     learn(env=ColourGame(side=1), total_timesteps=128 * 20, log_dir=tmp_path, **options, **OPTIONS)
     assert float(rows(tmp_path / "progress.csv")[-1]["eprewmean"]) > 0.9
     values = load_model(tmp_path).value(ColourGame(side=1).observe()[1]["rgb"])

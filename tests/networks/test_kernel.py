@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,9 +54,9 @@ def results(function, dtype, obs, weights, keys=None):
 
 
 def test_every_build_that_this_cpu_can_run_was_compiled():
-    from numpy.core._multiarray_umath import __cpu_features__ as has
-
-    assert usable_builds() == ["avx512"] * has["AVX512DQ"] + ["avx2"] * has["AVX2"] + ["portable"]
+    flags = Path("/proc/cpuinfo").read_text().split()
+    fast = ["avx512"] * ("avx512dq" in flags) + ["avx2"] * ("avx2" in flags)
+    assert usable_builds() == [*fast, "portable"]
 
 
 @settings(max_examples=25)

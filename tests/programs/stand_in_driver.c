@@ -22,6 +22,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
   switch (attribute) {
     case 10: *value = 32; break;   // the warp's size
     case 16: *value = 132; break;  // multiprocessors
+    case 20: *value = setting("STAND_IN_MODE", 0); break;  // the compute mode
     case 75: *value = capability / 10; break;
     case 76: *value = capability % 10; break;
     default: *value = 1024;

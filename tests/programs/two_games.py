@@ -3,9 +3,13 @@
 import sys
 
 from mpi4py import MPI
-from procgen import ProcgenEnv
 
 from train_procgen import learn
+
+if sys.version_info < (3, 13):
+    from procgen import ProcgenEnv
+else:
+    from procgen_gym import ProcgenVecEnv as ProcgenEnv
 
 rank = MPI.COMM_WORLD.rank
 env = ProcgenEnv(2, ("maze", "heist")[rank], num_levels=5, start_level=100 * rank)

@@ -15,13 +15,15 @@ from support import (
     rows,
     train,
 )
-from toys import SMALL, gradient_of, make_agent, make_trainer, outputs_of
+from toys import SMALL, addon, gradient_of, make_agent, make_trainer, outputs_of
 
-from train_procgen import Addon
-from train_procgen.core import engines
+from train_procgen import Addon, EnvWrapper
+from train_procgen.core import xla_engine
 from train_procgen.core.device_frames import DeviceRows, LazyBatch
 from train_procgen.core.learner import Learner
+from train_procgen.core.stepper import Stepper
 from train_procgen.runtime.backend import tf
+from train_procgen.training import self_check
 from train_procgen.training.self_check import TOLERANCES
 
 pytestmark = needs_procgen
@@ -37,6 +39,7 @@ def operations():
     seen = set()
 
     def record(kind, inputs, attrs, outputs, op_name=None, graph=None):
+        kind = tf.compat.as_str(kind)
         if definition := op_def_registry.get(kind):  # or it is a call of a compiled function
             given = dict(zip(attrs[::2], attrs[1::2], strict=True))
             names = {attr.name for attr in definition.attr if attr.type == "type"} & given.keys()
@@ -79,7 +82,7 @@ def test_every_operation_has_a_gpu_kernel_for_its_types(operations):
         trainer = make_trainer("xla", SHORT | settings, spec=spec, microbatch_size=2)
         trainer.run_update(), trainer.run_update()
         trainer.agent.learners["policy"].optimizer.export_state()
-    assert {("Conv2D", False), ("ResourceScatterUpdate", False), ("AddV2", True)} <= {
+    assert {("Conv2D", False), ("ResourceScatterUpdate", False), ("Fill", True)} <= {
         (kind, is_eager) for kind, _, is_eager in operations
     }
     assert not has_kernel("Pack", {("T", tf.uint8)}, ["GPU"])  # so a lack would be noticed
@@ -92,6 +95,56 @@ def test_every_operation_has_a_gpu_kernel_for_its_types(operations):
     assert not lacking
 
 
+@pytest.mark.xla
+def test_the_built_in_network_needs_no_kernel_that_an_older_driver_cannot_load(operations):
+    """TensorFlow's element-wise kernels, such as AddV2, are for an H100 only with CUDA 12.5."""
+    config = SHORT | {"optimizer": "muon", "dropout": 0.1, "target_kl": 1.0}
+    trainer = make_trainer("xla", config, spec=SMALL, microbatch_size=2)
+    trainer.run_update()
+    optimizer = trainer.agent.learners["policy"].optimizer
+    optimizer.restore_state(optimizer.export_state()), optimizer.restore_state(None)
+    moving_data = {"VarHandleOp", "AssignVariableOp", "ReadVariableOp", "Identity", "Fill"}
+    assert {kind for kind, _, is_eager in operations if is_eager} <= moving_data
+
+
+@pytest.mark.xla
+def test_a_methods_code_runs_on_the_networks_device_and_leaves_tf32_as_it_was():
+    settings, seen = tf.config.experimental, {}
+
+    def note(hook, result=None):
+        seen[hook] = tf.Variable(0.0).device[-5:], settings.tensor_float_32_execution_enabled()
+        return result
+
+    spy = addon(
+        setup=lambda _: note("setup"),
+        wrap_env=lambda _, env, rng: note("wrap_env", EnvWrapper(env, rng)),
+        after_update=lambda *_: note("after_update", {}),
+    )
+    config = SHORT | {"addon": spy, "env_name": "CartPole-v1", "network": "mlp"}
+    spec = type(SMALL)("mlp", (4,), 2, dtype="float32", latent=2)
+    make_trainer("xla", config, spec=spec, device="/device:CPU:1").run_update()
+    note("afterwards")
+    assert seen.pop("afterwards") == ("CPU:0", True)
+    assert seen == dict.fromkeys(("setup", "wrap_env", "after_update"), ("CPU:1", False))
+
+
+@pytest.mark.xla
+def test_a_batchs_small_arrays_go_up_as_one_and_arrive_unchanged(monkeypatch):
+    floats = np.float32([[1e-45, -0.0], [np.inf, 1.5], [3, -2]])
+    batch = {"x": floats[:, ::-1], "n": np.int64([-1, 0, 2**31 - 1]), "on": np.arange(3) == 1}
+    batch |= {"obs": np.uint8([1, 2, 255]), "rate": 0.25}
+    counts, lean_call = [], xla_engine.lean_call
+    monkeypatch.setattr(
+        xla_engine, "lean_call", lambda f: counts.append(len(f.inputs)) or lean_call(f)
+    )
+    engine = make_agent("xla", spec=SMALL).worker.policy.engine
+    for name, value in batch.items():
+        found = engine.compile(lambda b, name=name: b[name]).sum(batch).numpy()
+        assert found.tobytes() == np.asarray(value, found.dtype).tobytes()
+        assert found.dtype.kind == np.asarray(value).dtype.kind
+    assert set(counts) == {2}  # the frames, and all else
+
+
 class Blinding(Addon):
     def rewards(self, rollout):
         assert type(rollout["obs"]) is np.ndarray
@@ -101,7 +154,7 @@ class Blinding(Addon):
 
 @pytest.mark.xla
 def test_frames_go_up_once_and_stay_unless_a_part_reads_them(monkeypatch):
-    lean_call, uploaded, downloads, read = engines.lean_call, [], [], DeviceRows.read
+    lean_call, uploaded, downloads, read = xla_engine.lean_call, [], [], DeviceRows.read
     monkeypatch.setattr(DeviceRows, "read", lambda rows: downloads.append(0) or read(rows))
 
     def counting(traced):
@@ -118,7 +171,7 @@ def test_frames_go_up_once_and_stay_unless_a_part_reads_them(monkeypatch):
         assert "obs" not in trainer.runner.run() and bool(downloads) == bool(settings)
         return trainer.agent.worker.network.get_weights()
 
-    monkeypatch.setattr(engines, "lean_call", counting)
+    monkeypatch.setattr(xla_engine, "lean_call", counting)
     on_device = trained()
     assert sum(uploaded) // FRAME == 3 * 2 * (4 + 1)  # each rollout, and the frames after it
     assert_same_arrays(trained(addon=(Blinding,)), on_device)
@@ -172,11 +225,11 @@ def test_any_addon_gets_numpy_frames_and_may_keep_them():
 
 @pytest.mark.xla
 def test_evaluation_compiles_few_sizes(monkeypatch):
-    sizes, lean_call = [], engines.lean_call
+    sizes, lean_call = [], xla_engine.lean_call
     monkeypatch.setattr(
-        engines, "lean_call", lambda f: sizes.append(f.inputs[0].shape[0]) or lean_call(f)
+        xla_engine, "lean_call", lambda f: sizes.append(f.inputs[0].shape[0]) or lean_call(f)
     )
-    double = engines.XlaEngine(make_agent("xla", spec=SMALL).worker.policy.compute).compile(
+    double = xla_engine.XlaEngine(make_agent("xla", spec=SMALL).worker.policy.compute).compile(
         lambda b: 2 * b["x"]
     )
     for count in [*range(256, 0, -1), 2500]:
@@ -187,25 +240,29 @@ def test_evaluation_compiles_few_sizes(monkeypatch):
 
 
 @pytest.mark.xla
-def test_a_minibatch_that_does_not_fit_is_halved_until_it_does(monkeypatch, capsys):
+@pytest.mark.parametrize("error", ["ResourceExhaustedError", "InternalError"])
+def test_a_minibatch_that_does_not_fit_is_halved_until_it_does(monkeypatch, capsys, error):
+    error = getattr(tf.errors, error)
+
     def with_room_for(frames):
         def lean_call(traced):
-            if traced.inputs[0].shape[0] > frames:
-                raise tf.errors.ResourceExhaustedError(None, None, "out of memory")
+            if traced.inputs[0].shape.num_elements() > frames:
+                raise error(None, None, "Autotuning failed")
             return real(traced)
 
-        monkeypatch.setattr(engines, "lean_call", lean_call)
+        monkeypatch.setattr(xla_engine, "lean_call", lean_call)
         return engine.compile(lambda batch: tf.reduce_sum(batch["x"]))
 
     real, engine = (
-        engines.lean_call,
-        engines.XlaEngine(make_agent("xla", spec=SMALL).worker.policy.compute),
+        xla_engine.lean_call,
+        xla_engine.XlaEngine(make_agent("xla", spec=SMALL).worker.policy.compute),
     )
     assert with_room_for(30).sum({"x": np.arange(100)}) == 4950
-    with pytest.raises(tf.errors.ResourceExhaustedError):
+    with pytest.raises(error):
         with_room_for(0).sum({"x": np.arange(2)})
     warnings = capsys.readouterr().err
     assert re.findall(r"--microbatch_size (\d+)", warnings) == ["50", "25", "1"]
+    assert warnings.count("TensorFlow says: Autotuning failed") == 3
 
 
 def to_tf32(x):
@@ -260,14 +317,28 @@ def test_check_has_a_row_for_each_rank():
     assert "MPICH" in shown and "tensorflow      2.21" in shown and shown.endswith("All agree.\n")
 
 
-@pytest.mark.learning
-def test_check_fails_on_a_gradient_that_is_one_percent_off(monkeypatch):
-    def faulty(self, minibatch):
-        is_oracle = self._worker.policy.compute.microbatch_size is None
-        return gradient(self, minibatch) * np.float32(1 if is_oracle else 1.01)
+@pytest.mark.parametrize(
+    ("algorithms", "learner"),
+    [
+        pytest.param(["ppo2"], "policy", marks=pytest.mark.learning),
+        pytest.param(list(self_check.ALGORITHMS), "aux", marks=pytest.mark.slow),
+    ],
+)
+def test_check_fails_on_what_is_one_percent_off(monkeypatch, algorithms, learner):
+    def faulty_gradient(self, minibatch):
+        is_faulty = self.name == learner and self._worker.policy.compute.microbatch_size
+        return gradient(self, minibatch) * np.float32(1.01 if is_faulty else 1)
 
-    gradient = Learner.gradient
-    monkeypatch.setattr(Learner, "gradient", faulty)
+    def faulty_step(self, flat, lr):
+        is_faulty = self.rule_name == "Muon" and self._compute.microbatch_size
+        return step(self, flat, lr * (1.01 if is_faulty else 1))
+
+    gradient, step = Learner.gradient, Stepper.apply
+    monkeypatch.setattr(Learner, "gradient", faulty_gradient)
+    monkeypatch.setattr(Stepper, "apply", faulty_step)
+    monkeypatch.setattr(self_check, "ALGORITHMS", algorithms)
     result = call("check", code=1)
-    assert "MPICH" in result.stdout and result.stdout.count("WRONG") == 1
-    assert "0.01 WRONG" in result.stdout and result.stderr.endswith("rank 0: gradient\n")
+    assert "MPICH" in result.stdout and result.stdout.count("0.01 WRONG") == 2
+    assert result.stderr.endswith(
+        f": the {learner} gradient on rank 0; muon: two steps on rank 0\n"
+    )

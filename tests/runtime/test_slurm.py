@@ -19,6 +19,7 @@ def test_the_time_limit_saves_and_requeues_and_scancel_only_saves(tmp_path_facto
             *("sbatch", "--parsable", "--ntasks=2", "--cpus-per-task=1", f"--output={output}"),
             *(ROOT / "examples" / "train.sbatch", *TINY, "--log_dir", folder),
         )
+        assert slurm.field(job, "NumNodes") in ("1", "1-1")
         wait_for_update(2)
         slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # so the warning is now due
         slurm.wait_for(job, "PENDING")

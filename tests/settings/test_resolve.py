@@ -269,14 +269,14 @@ def test_a_class_may_gain_an_option_between_launches():
 
 
 def test_auto_is_float32_and_on_a_resume_the_runs_own_precision():
-    assert new_run("--network mine:trunk", 1).config.precision == "float32"
+    assert new_run("--network stored_code:trunk", 1).config.precision == "float32"
     assert new_run("--network mlp --precision bfloat16", 1).config.precision == "float32"
     assert resumed("--precision bfloat16", 1, "--precision auto", 1).config.precision == "bfloat16"
 
 
 def test_only_a_keras_trunk_can_leave_training_mode():
-    assert new_run("--network mine:trunk", 1).config.training_mode
-    assert not new_run("--network mine:trunk --training_mode false", 1).config.training_mode
+    assert new_run("--network stored_code:trunk", 1).config.training_mode
+    assert not new_run("--network stored_code:trunk --training_mode false", 1).config.training_mode
     assert new_run("--training_mode false", 1).config.training_mode
 
 

@@ -191,6 +191,7 @@ def test_jobs_divide_the_cores_and_the_gpus(monkeypatch):
 
     assert dealt(2) == [([0, 1], "5"), ([2, 3, 8], "7")]
     assert dealt(4) == [([0], "5"), ([1], "5"), ([2], "7"), ([3, 8], "7")]
+    assert [slot.environment[cuda.RUNS_PER_GPU] for slot in local.deal_out(3)] == ["2", "2", "1"]
 
 
 @needs_procgen

@@ -65,10 +65,10 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
     assert_same_run(first, tmp_path / "unbroken")
 
     assert "from stored evaluations" in call(*graph, cwd=tmp_path).stdout
-    _, unseen = json.loads((first / "evaluations.json").read_text())["results"]
+    _, test = json.loads((first / "evaluations.json").read_text())["results"]
     table = (tmp_path / "table.tex").read_text()
     assert r"game & PPO & PPO \& RAD \\" in table and "IQM difference over PPO" in table
-    assert f"starpilot & {unseen['mean_return']:.2f} & " in table
+    assert re.search(rf"starpilot & (\\textbf\{{)?{test['mean_return']:.2f}\}}? & ", table)
     assert len(rows(tmp_path / "seeds.csv")) == 2
     if shutil.which("pdflatex"):
         run(["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "table.tex"], cwd=tmp_path)

@@ -148,21 +148,21 @@ def test_other_ranks_keep_the_global_batch_and_budget(tmp_path, full_run):
 
 
 FORGETFUL = """
-import itertools, gymnasium
+import random, gymnasium
 from gymnasium.envs.classic_control import CartPoleEnv
 from train_procgen import Addon, EnvWrapper
 
-calls = itertools.count()  # state that no checkpoint holds
+draw = random.SystemRandom().randrange  # a source of numbers that no checkpoint holds
 
 class Drifting(CartPoleEnv):
     def reset(self, *, seed=None, options=None):
-        return super().reset(seed=next(calls))
+        return super().reset(seed=draw(2**31))
 
 gymnasium.register("Drifting-v0", Drifting)
 
 class Flicker(EnvWrapper):
     def observation(self, obs):
-        return obs // 2 + next(calls) % 100
+        return obs // 2 + draw(100)
 
 class Flickering(Addon):
     def wrap_env(self, env, rng):
@@ -227,7 +227,8 @@ def test_a_stored_run_of_format_1_opens_evaluates_and_resumes(tmp_path):
 
     assert "restart" not in resume(folder, "--timesteps_per_proc", 6 * 32, ranks=2).stderr
     assert updates(folder) == updates(folder, "progress-test.csv") == [1, 2, 3, 4, 5, 6]
-    assert rows(folder / "progress.csv")[:4] == rows(STORED_RUN / "progress.csv")
+    kept = [row | {"misc/grad_norm": ""} for row in rows(STORED_RUN / "progress.csv")]
+    assert rows(folder / "progress.csv")[:4] == kept
 
 
 @pytest.mark.shared_ranks

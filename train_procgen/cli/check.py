@@ -16,14 +16,29 @@ def run_check(given: dict[str, Any], world: Ranks) -> None:
         say("".join(f"{name:<16}{version}\n" for name, version in package_versions().items()))
         header = ["rank", "host", "threads", "device", "kernel", "precision"]
         rows = [[str(rank), *_cells(report)] for rank, report in enumerate(reports)]
-        show_table([*header, *reports[0].errors, "steps/s"], rows, text_columns=len(header))
+        show_table([*header, "steps/s"], rows, text_columns=len(header))
         say("The errors are relative to TensorFlow's float32 on the CPU.")
-        if wrong := [f"rank {n}: {', '.join(r.failed)}" for n, r in enumerate(reports) if r.failed]:
+        ranks = [f"rank {rank}" for rank in range(len(reports))]
+        rows = [_errors(name, reports) for name in reports[0].comparisons]
+        show_table(["", "allowed", *ranks], rows, text_columns=1)
+        wrong = [
+            f"{name} on {rank}"
+            for rank, report in zip(ranks, reports, strict=True)
+            for name, comparison in report.comparisons.items()
+            if comparison.has_failed
+        ]
+        if wrong:
             raise RunError(
                 f"these do not agree with the CPU, so do not train on them: {'; '.join(wrong)}"
             )
         say("All agree.")
     world.exchange(None)
+
+
+def _errors(name: str, reports: list[RankReport]) -> list[str]:
+    found = [report.comparisons[name] for report in reports]
+    errors = [f"{each.error:.1g}{' WRONG' * each.has_failed}" for each in found]
+    return [name, f"{found[0].allowed:g}", *errors]
 
 
 def _cells(report: RankReport) -> list[str]:
@@ -34,6 +49,5 @@ def _cells(report: RankReport) -> list[str]:
         report.device + (", XLA" if compute.xla else ""),
         ", ".join(filter(None, (compute.kernel, compute.instructions))),
         compute.precision,
-        *(f"{error:.1g}{' WRONG' * (n in report.failed)}" for n, error in report.errors.items()),
         f"{report.speed:,.0f}",
     ]

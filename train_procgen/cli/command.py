@@ -53,7 +53,8 @@ def _run(flags: Flags, work: Work, arguments: Sequence[str]) -> None:
         if not isinstance(error, MemoryError) and type(error).__name__ != "ResourceExhaustedError":
             raise
         advice = "Use fewer environments, a smaller network or a smaller --microbatch_size"
-        end_job(f"error{where}: there is not enough memory. {advice}", EXIT_FAILED)
+        message = f"error{where}: there is not enough memory. {advice}\n{error}"
+        end_job(message.strip(), EXIT_FAILED)
 
 
 def _format_warning(

@@ -1,4 +1,4 @@
-"""The two ways to run a function of a batch: on streams on a CPU, or compiled by XLA on a GPU.
+"""What an engine is, and the engine for a CPU. xla_engine.py has the one for a GPU.
 
 An engine compiles a function from a flat batch to one tensor. The compiled function cuts a batch
 into micro-batches, and either concatenates or sums their results.
@@ -6,7 +6,6 @@ into micro-batches, and either concatenates or sums their results.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -16,15 +15,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
-from train_procgen.core.batch import in_32_bits, leading_shape, sequence_length, split, take
-from train_procgen.core.device_frames import DeviceRows
+from train_procgen.core.batch import in_32_bits, leading_shape, split
 from train_procgen.networks.compute import CPU, Compute
-from train_procgen.runtime.backend import lean_call, tf
+from train_procgen.runtime.backend import tf
 from train_procgen.runtime.stopping import Poll, never
 
-log = logging.getLogger(__name__)
 BatchFunction = Callable[[Batch], "tf.Tensor"]
-_PADDED_SIZES = (16, 64, 256, 1024)  # XLA compiles each size anew, which takes seconds
 
 
 class CompiledFunction(Protocol):
@@ -117,86 +113,3 @@ class _StreamedFunction:
 def _on_one_thread() -> Iterator[None]:
     with tf.device(CPU), tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
         yield
-
-
-class XlaEngine:
-    """Runs XLA-compiled functions, by default on whole minibatches."""
-
-    def __init__(self, compute: Compute) -> None:
-        self._compute = compute
-
-    def compile(self, function: BatchFunction) -> CompiledFunction:
-        return _XlaFunction(function, self._compute)
-
-    def upload(self, array: Array | DeviceRows) -> DeviceRows:
-        """Copy an array to the device unless it is there. Minibatches are gathered there."""
-        if isinstance(array, DeviceRows):
-            return array
-        with tf.device(self._compute.device):
-            return DeviceRows(
-                tf.identity(array), np.arange(len(array), dtype=np.int32), lambda: array
-            )
-
-
-class _XlaFunction:
-    def __init__(self, function: BatchFunction, compute: Compute) -> None:
-        self._function, self._compute = function, compute
-        self._microbatch_size = compute.microbatch_size
-        self._compiled: dict[tuple[Any, ...], Any] = {}  # by input signature
-
-    def concatenate(self, batch: Batch, poll: Poll = never, *, pad: bool = False) -> Array:
-        count, largest = leading_shape(batch)[0], _PADDED_SIZES[-1]
-        if pad:
-            step = min((size for size in _PADDED_SIZES if size >= count), default=largest)
-            if count % step:
-                batch = take(batch, np.arange(count + -count % step) % count)
-        parts = [batch] if count <= largest else split(batch, largest)
-        results = [np.asarray(memoryview(self._call(part, poll))) for part in parts]
-        rows: Array = np.concatenate(results)[:count]
-        return rows
-
-    def sum(self, batch: Batch, poll: Poll = never) -> tf.Tensor:
-        while True:
-            try:
-                results = (self._call(part, poll) for part in split(batch, self._microbatch_size))
-                with tf.device(self._compute.device):
-                    return sum(results, start=next(results))
-            except tf.errors.ResourceExhaustedError:
-                count = leading_shape(batch)[0]
-                if (size := min(count, self._microbatch_size or count)) <= sequence_length(batch):
-                    raise
-                self._microbatch_size = -(-size // 2)
-                log.warning(
-                    f"the device has no memory for {size} frames at once, so the run goes on with "
-                    f"--microbatch_size {self._microbatch_size}"
-                )
-
-    def _call(self, batch: Batch, poll: Poll) -> tf.Tensor:
-        poll()
-        batch, values = in_32_bits(batch), list[Any]()
-        for value in batch.values():
-            values += (value.source, value.rows) if isinstance(value, DeviceRows) else (value,)
-        key = (*batch, *((type(value), value.dtype, tuple(value.shape)) for value in values))
-        # This setting is the process's own, and XLA reads it as it compiles.
-        tf.config.experimental.enable_tensor_float_32_execution(self._compute.precision == "tf32")
-        with tf.device(self._compute.device):
-            if key not in self._compiled:
-                self._compiled[key] = lean_call(self._trace(batch, values))
-            return self._compiled[key](values)
-
-    def _trace(self, batch: Batch, values: list[Any]) -> Any:
-        is_gathered = {name: isinstance(value, DeviceRows) for name, value in batch.items()}
-
-        def function(*tensors: tf.Tensor) -> tf.Tensor:
-            rest = iter(tensors)
-            return self._function(
-                {
-                    name: tf.gather(next(rest), next(rest)) if gathered else next(rest)
-                    for name, gathered in is_gathered.items()
-                }
-            )
-
-        specs = [tf.TensorSpec(value.shape, value.dtype) for value in values]
-        return tf.function(function, autograph=False, jit_compile=True).get_concrete_function(
-            *specs
-        )

@@ -29,6 +29,7 @@ from train_procgen.core.losses import (
 from train_procgen.core.policy import Hook, Policy
 from train_procgen.core.stepper import Stepper
 from train_procgen.core.worker import Worker
+from train_procgen.core.xla_engine import tail
 from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.dropout import draw_keys
 from train_procgen.networks.keras_module import TrainingPass
@@ -242,7 +243,7 @@ class Learner:
             with timing("allreduce"):
                 with workers.peers.together(), timing("gradient"):
                     flat = self.gradient(minibatch)
-                    own_terms.append(self._terms_in(flat))
+                    own_terms.append(self._terms_in(flat))  # this waits for a GPU
                 if workers.peers.size > 1:
                     flat = workers.peers.sum(np.asarray(flat) * np.float32(workers.gradient_share))
             if stop and norms:  # rank 0 decides, as hosts may round the mean differently
@@ -252,11 +253,11 @@ class Learner:
             with timing("optimizer"):
                 norms.append(self.optimizer.apply(flat, lr))
                 self.steps += 1
-        with timing("gradient"):  # on a GPU, this is the first wait for the device
+        with timing("optimizer"):
             if np.isnan(total := sum(map(float, norms))):
                 self._blame(epoch())
         self.gradient_norm_sum += total
-        means = self._name(np.mean([np.asarray(terms) for terms in own_terms], 0, dtype=np.float64))
+        means = self._name(np.mean(own_terms, 0, dtype=np.float64))
         steps = {"misc/optimizer_steps": len(norms)} if stop else {}
         return steps | {f"loss/{name}": mean for name, mean in means.items()}
 
@@ -275,11 +276,11 @@ class Learner:
     def _diagnosis(self) -> Diagnosis:
         return Diagnosis(self._group.policy, self.losses, self.variables)
 
-    def _terms_in(self, flat: Any) -> Any:
-        return flat[len(flat) - len(self._term_names) :] + 0  # a view would keep all of `flat`
+    def _terms_in(self, flat: Any) -> Array:
+        return tail(flat, len(self._term_names))
 
     def _name(self, terms: Array) -> Metrics:
-        return dict(zip(self._term_names, np.asarray(terms).tolist(), strict=True))
+        return dict(zip(self._term_names, terms.tolist(), strict=True))
 
     def _trace_gradient(self, batch: Batch, *, appends_loss: bool = False) -> tf.Tensor:
         """One micro-batch's share of the flat buffer. The shares sum to the minibatch's buffer."""

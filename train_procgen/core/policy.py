@@ -12,8 +12,9 @@ import numpy as np
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.attributes import Attributes
 from train_procgen.core.device_frames import FrameStore
-from train_procgen.core.engines import BatchFunction, CompiledFunction, StreamEngine, XlaEngine
+from train_procgen.core.engines import BatchFunction, CompiledFunction, StreamEngine
 from train_procgen.core.tracing import TrackedFunction
+from train_procgen.core.xla_engine import XlaEngine
 from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.compute import Compute
 from train_procgen.networks.network import Network, Outputs

@@ -52,9 +52,9 @@ class Stepper:
         """Take one step, and return the gradient's norm before clipping.
 
         If anything is not finite, no step is taken and the result is nan. The result stays on the
-        device, so that a GPU is not waited for after each minibatch.
+        device, so that the host prepares the next minibatch while a GPU takes this step.
         """
-        with tf.device(self._compute.device):
+        with self._compute.scope():
             if len(flat) not in self._compiled:
                 function = tf.function(self._trace, autograph=False, jit_compile=self._compute.xla)
                 specs = tf.TensorSpec([len(flat)]), tf.TensorSpec([])

@@ -2,6 +2,8 @@
 
 import socket
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -16,6 +18,7 @@ from train_procgen.networks.compute import Compute, choose_compute, fitted_to_tr
 from train_procgen.networks.keras_module import TrunkFunction
 from train_procgen.networks.network import Network
 from train_procgen.networks.spec import NetworkSpec
+from train_procgen.runtime.gpus import explaining_failures
 from train_procgen.runtime.seeds import SavedStreams, random_stream
 from train_procgen.runtime.stopping import Poll, never
 from train_procgen.runtime.workers import WorkerGroup
@@ -47,6 +50,12 @@ class Worker:
     def dropout(self) -> float:
         """The share of activations that this rank drops. A test worker drops none."""
         return self.config.dropout if self.group.is_learner else 0.0
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """The method's code runs in this block, so that what it builds is beside the network."""
+        with explaining_failures(self.policy.compute.device), self.policy.compute.scope():
+            yield
 
     def gather(self, value: T) -> list[T]:
         """Return the values of all ranks that have this one's role. They call this together."""
@@ -106,7 +115,8 @@ def make_worker(
     """
     compute = compute or choose_compute(config, group, spec)
     rng = random_stream(config.seed, "weights")
-    network = Network(spec, compute, rng, trunk, config.training_mode)
+    with explaining_failures(compute.device):
+        network = Network(spec, compute, rng, trunk, config.training_mode)
     policy = Policy(network, fitted_to_trunk(compute, config, spec, network.stages))
     streams = SavedStreams(partial(group.random_stream, config.seed))
     return Worker(config, policy, group, streams, poll)

@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from train_procgen.envs.procgen import BaselinesEnv, Gym3Env, describe_spaces, make_procgen
+from train_procgen.envs.procgen_builds import is_ported, with_gym3_interface
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
@@ -44,8 +45,7 @@ def spaces_of(config: EnvConfig, *, render: bool = False) -> Spaces:
 
 def adapt(env: Any, seed: int | None = None, argument: str = "env") -> VecEnv:
     """Wrap a user's environment as a `VecEnv`. `seed` seeds a Gymnasium environment's resets."""
-    if type(env).__name__ == "ToBaselinesVecEnv":  # a bare ProcgenEnv, whose reset does nothing
-        env = env.env
+    env = with_gym3_interface(env)
     if hasattr(env, "observe") and hasattr(env, "act"):
         return Gym3Env(env)
     if _is_from_gymnasium(env) and hasattr(env, "single_action_space"):
@@ -70,6 +70,7 @@ def describe_origin(env: Any) -> dict[str, Any]:
     *wrappers, core = (type(layer).__name__ for layer in layers)
     specs = [layer.spec for layer in layers if hasattr(getattr(layer, "spec", None), "kwargs")]
     options = {"max_episode_steps": specs[0].max_episode_steps, **specs[0].kwargs} if specs else {}
+    options = {} if is_ported(layers[-1]) else options  # the run's own settings have those
     plain = [f"{k}={v}" for k, v in sorted(options.items()) if isinstance(v, int | float | str)]
     found = {
         "env": specs[0].id if specs else core,

@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from train_procgen.arrays import Array, State
+from train_procgen.envs.procgen_builds import is_ported
 from train_procgen.envs.vec_env import VecEnv, checked_level
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
@@ -186,6 +187,8 @@ def _make(name: str, count: int, **options: Any) -> Any:
 
 
 def _mode(env: Any) -> AutoresetMode:
+    if is_ported(env.unwrapped):
+        return AutoresetMode.SAME_STEP
     # SyncVectorEnv writes its mode into metadata that all instances of an environment may share.
     stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
@@ -196,6 +199,11 @@ def _resettable(env: Any) -> Any:
     is_bare = env is env.unwrapped
     if _mode(env) != AutoresetMode.NEXT_STEP:
         return env
+    if is_bare and isinstance(env, AsyncVectorEnv) and not env.shared_memory:
+        raise UsageError(
+            "without shared memory, AsyncVectorEnv spends a step on a second reset after ours, and "
+            "that step must not be trained on. Make it with autoreset_mode='Disabled'"
+        )
     if is_bare and isinstance(env, SyncVectorEnv | AsyncVectorEnv):
         return env
     if is_bare and (twin := _twin(env)):

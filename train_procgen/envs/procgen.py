@@ -1,22 +1,28 @@
 """Procgen as a `VecEnv`: made from checked settings, or adapted from a user's environment."""
 
-import io
-from contextlib import closing, redirect_stderr
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from train_procgen.arrays import Array
+from train_procgen.envs.procgen_builds import (
+    MODE_NUMBERS,
+    PortedGames,
+    open_games,
+    with_gym3_interface,
+)
 from train_procgen.envs.vec_env import VecEnv, checked_level
-from train_procgen.errors import RunError, UsageError
+from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import GAMES
 from train_procgen.settings.network import Spaces
-from train_procgen.silence import quietly
 
-_MODES_BY_NUMBER = {0: "easy", 1: "hard", 2: "extreme", 10: "memory"}
+_MODES_BY_NUMBER = {number: mode for mode, number in MODE_NUMBERS.items()}
+# Procgen's threads take each game from one queue under one lock, so more would mostly wait.
+_GAMES_PER_THREAD, _MOST_THREADS = 8, 8
 
 
 class Gym3Env(VecEnv):
@@ -35,6 +41,8 @@ class Gym3Env(VecEnv):
 
     @property
     def spaces(self) -> Spaces:
+        if isinstance(self.env, PortedGames):
+            return Spaces()
         return describe_spaces(self.env.ob_space, self.env.ac_space)
 
     def step(self, actions: Array) -> tuple[Array, Array]:
@@ -61,10 +69,9 @@ class Gym3Env(VecEnv):
             raise UsageError("set_level copies a game, and Procgen cannot with generated assets")
         level = config.on_levels(checked_level(seed, config.levels), 1)
         game = config.games[index % len(config.games)]
-        with closing(make_procgen(replace(level, env_name=game), 1, 0)) as source:
-            [state] = source.env.get_state()
+        state, frame = first_state(replace(level, env_name=game))
         self.env.call_c_func("set_state", index, state, len(state))
-        self._obs[index] = source.obs[0]
+        self._obs[index] = frame
 
     @property
     def has_time_limit(self) -> bool:
@@ -116,38 +123,24 @@ def make_procgen(
     config: EnvConfig, num_envs: int, seed: int, *, threads: int = 1, render: bool = False
 ) -> Gym3Env:
     """Make Procgen games. `render` also draws 512 x 512 frames, which is ten times slower."""
-    options = EnvConfig.pick(vars(config)).as_dict()
-    if config.distribution_mode == "exploration":  # Procgen refuses these options, even as 0
-        del options["num_levels"], options["start_level"]
-    try:
-        with quietly(), redirect_stderr(io.StringIO()):  # gym prints a notice as it loads
-            import procgen
-    except ModuleNotFoundError as error:
-        raise RunError(
-            f"Procgen is not installed ({error}). There is no wheel for this platform: build "
-            "Procgen from source, as github.com/openai/procgen describes"
-        ) from error
-    try:
-        env = procgen.ProcgenGym3Env(
-            num=num_envs,
-            rand_seed=seed,
-            num_threads=threads if threads > 1 else 0,  # 0 steps in the caller's thread
-            render_mode="rgb_array" if render else None,
-            **options,
-        )
-    except OSError as error:
-        raise RunError(
-            f"Procgen's library did not load: {error}. On Debian and Ubuntu, run: "
-            "sudo apt-get install libgl1 libglib2.0-0"
-        ) from error
+    threads = min(threads, num_envs // _GAMES_PER_THREAD, _MOST_THREADS)
+    env = open_games(config, num_envs, seed, threads if threads > 1 else 0, render)
     return Gym3Env(env, can_save=not config.use_generated_assets)
+
+
+@lru_cache(maxsize=4096)  # at most 250 MB, and enough for 200 levels of every game
+def first_state(level: EnvConfig) -> tuple[bytes, Array]:
+    """The state and the frame with which one game starts on its one level."""
+    with closing(make_procgen(level, 1, 0)) as source:
+        source.obs.flags.writeable = False
+        return source.env.get_state()[0], source.obs[0]
 
 
 def settings_of(env: Any) -> dict[str, Any]:
     """Return the options that a Procgen environment was made with, or {} for any other."""
     while not hasattr(env, "options") and hasattr(env, "env"):
         env = env.env
-    options = getattr(env, "options", {})
+    options = getattr(with_gym3_interface(env), "options", {})
     if str(options.get("env_name")).split(",")[0] not in GAMES:
         return {}
     mode = _MODES_BY_NUMBER[options["distribution_mode"]]

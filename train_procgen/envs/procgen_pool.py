@@ -6,13 +6,12 @@ loaded into a slot of the batch, and moved to another slot when the batch grows 
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from functools import cached_property
 
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.envs.procgen import Gym3Env, make_procgen
+from train_procgen.envs.procgen import Gym3Env, first_state, make_procgen
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.network import Spaces
@@ -23,8 +22,8 @@ class PooledGame(VecEnv):
 
     def __init__(self, config: EnvConfig) -> None:
         self.config, self._level = config, config.levels.start
-        with closing(make_procgen(config, 1, 0)) as source:
-            [self.state], self._obs = source.env.get_state(), source.obs
+        self.state, frame = first_state(config)
+        self._obs = frame[None].copy()
         self._step: _Step | None = None
         self._slot = 0
 
@@ -111,7 +110,7 @@ class ProcgenPool:
                     game.state = states[slot]
                 count += count // 4 if count > env.num_envs else 0  # spare slots, to grow rarely
                 env.close()
-            env, slots = make_procgen(config, count, 0, threads=min(self._threads, count // 8)), {}
+            env, slots = make_procgen(config, count, 0, threads=self._threads), {}
         free = iter(set(range(env.num_envs)) - set(slots.values()))
         for game in (game for game in games if game not in slots):
             slots[game] = next(free)

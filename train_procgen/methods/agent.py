@@ -75,7 +75,8 @@ class Agent:
         worker, key = self.worker, key_of(part)
         attributes = self.attributes[key] = Attributes(part, ("state", "env_state"))
         self.policy.watched.append(attributes)
-        with seeded_keras(random_stream(worker.config.seed, "weights", key)):
+        rng = random_stream(worker.config.seed, "weights", key)
+        with worker.on_device(), seeded_keras(rng):
             part._attach(services)
         worker.network.require_added(vars(part), type(part).__name__)
         attributes.adopt()

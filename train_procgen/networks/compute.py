@@ -3,8 +3,8 @@
 import logging
 import math
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,11 +15,17 @@ from train_procgen.networks.kernel.library import usable_builds, why_unsupported
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runtime import cuda, host
 from train_procgen.runtime.backend import tf
-from train_procgen.runtime.gpus import Gpu, choose_gpu, hide_gpus
+from train_procgen.runtime.gpus import (
+    Gpu,
+    choose_gpu,
+    explaining_failures,
+    hide_gpus,
+    try_convolution,
+)
 from train_procgen.runtime.launcher import is_own_process
 from train_procgen.runtime.workers import WorkerGroup
 from train_procgen.settings.games import FRAME_SHAPE
-from train_procgen.settings.network import CONVOLUTIONAL, DEPTHS
+from train_procgen.settings.network import CONVOLUTIONAL, DEPTHS, MLP
 from train_procgen.settings.training import ComputeConfig, TrainConfig
 
 log = logging.getLogger(__name__)
@@ -36,6 +42,21 @@ class Compute:
     xla: bool
     kernel: str = "tensorflow"  # or "native"
     instructions: str | None = None  # which build of the native kernel
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """TensorFlow code in this block uses this device, and TF32 only if that is the precision.
+
+        TF32 is a setting of the whole process, so the program's own choice is restored afterwards.
+        """
+        settings = tf.config.experimental
+        before = settings.tensor_float_32_execution_enabled()
+        settings.enable_tensor_float_32_execution(self.precision == "tf32")
+        try:
+            with tf.device(self.device):
+                yield
+        finally:
+            settings.enable_tensor_float_32_execution(before)
 
     def describe(self) -> str:
         if self.device != CPU:
@@ -111,7 +132,12 @@ def choose_compute(config: TrainConfig, workers: WorkerGroup, network: NetworkSp
         with suppress(RuntimeError):
             tf.config.threading.set_intra_op_parallelism_threads(1)
     gpu = _gpu_or_none(config, workers)
+    if gpu and gpu.is_taken:
+        gpu, config = None, _off_the_gpu(config, workers)
     threads = host.share_host(workers, on_gpu=bool(gpu)).threads
+    if gpu and network.trunk != MLP:
+        with explaining_failures(gpu.device):
+            try_convolution(gpu.device)
     is_native = not gpu and config.kernel != "tensorflow" and not why_not_native(config, network)
     precision = config.precision_for(network.trunk)
     xla, size = config.xla or bool(gpu), config.microbatch_size
@@ -119,7 +145,7 @@ def choose_compute(config: TrainConfig, workers: WorkerGroup, network: NetworkSp
         size = 64 if network.spaces.has_images else 2048
     elif not size and gpu and workers.is_learner:
         frame = math.prod(network.input_shape) * np.dtype(network.dtype).itemsize
-        per_frame = _XLA_BYTES_PER_FRAME * relative_activations(network)
+        per_frame = _XLA_BYTES_PER_FRAME * relative_activations(network) * _passes(config, network)
         minibatch = config.batch // config.nminibatches
         size = gpu.microbatch_size(minibatch, per_frame, config.batch * frame)
     kernel = ("native", usable_builds()[0]) if is_native else ("tensorflow", None)
@@ -140,6 +166,27 @@ def relative_activations(network: NetworkSpec) -> float:
     return pixels * network.depths[0] / DEPTHS[0]
 
 
+def _passes(config: TrainConfig, network: NetworkSpec) -> int:
+    """How many passes through a trunk one gradient may hold.
+
+    Any loss that is not known to need only one may call `outputs.forward` for a second.
+    """
+    regularizers = config.regularizers.keys() - {"l2"}
+    has_second = config.addon or regularizers or config.algorithm not in ("ppo2", "ppg", "daac")
+    return (2 if network.value_network == "separate" else 1) * (2 if has_second else 1)
+
+
+def _off_the_gpu(config: TrainConfig, workers: WorkerGroup) -> TrainConfig:
+    """A test worker plays on the CPU if another rank holds its GPU. A learner would be too slow."""
+    if workers.is_learner:
+        raise UsageError(
+            "the GPUs are in exclusive-process mode, so each takes one rank, and this host has "
+            "more ranks that need one: use fewer ranks, or --device cpu"
+        )
+    hide_gpus()
+    return replace(config, device="cpu", precision="float32")
+
+
 def _gpu_or_none(config: ComputeConfig, workers: WorkerGroup) -> Gpu | None:
     """Refuse what needs a GPU if there is none, and warn of one that lies idle unasked."""
     share, is_wanted = (
@@ -155,7 +202,7 @@ def _gpu_or_none(config: ComputeConfig, workers: WorkerGroup) -> Gpu | None:
         raise UsageError(
             f"--precision tf32 needs an NVIDIA GPU of compute capability 8.0 or later, and {why}"
         )
-    is_idle = is_wanted and not gpu and cuda.has_driver() and not cuda.is_switched_off()
+    is_idle = is_wanted and not gpu and cuda.may_have_gpus()
     everyone = workers.world.gather((socket.gethostname(), found) if is_idle else None)
     for name, why in dict.fromkeys(filter(None, everyone)):
         log.warning(

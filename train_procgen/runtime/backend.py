@@ -27,7 +27,8 @@ if "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" not in os.environ:
     )
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow's default depends on the CPU
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # lets ranks share a GPU
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Without a GPU, TensorFlow's errors only say that there is none. With one, they give causes.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2" if cuda.may_have_gpus() else "3")
 cuda.prepare()  # at import, because a user's module may start TensorFlow before this package does
 
 

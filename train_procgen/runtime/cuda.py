@@ -6,7 +6,10 @@ Nothing here loads TensorFlow or opens a context on a GPU.
 import ctypes
 import glob
 import os
-from collections.abc import Sequence
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -18,15 +21,19 @@ _LIBRARIES = (
     *("libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12", "libcufft.so.11"),
     *("libcusolver.so.11", "libcusparse.so.12", "libcudnn.so.9"),
 )
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # the numbers of these attributes in cuda.h
-_OLDEST_DRIVER = 12_000  # CUDA 12.0
-_CUDNN_WITHOUT_OLD_CARDS = 91_100  # from 9.11 on, cuDNN needs compute capability 7.5
+_ATTRIBUTES = (75, 76, 20)  # cuda.h's numbers for the capability's two parts and the compute mode
+_EXCLUSIVE_PROCESS = 3
+_CUDNN_FOR_OLD_CARDS = '"nvidia-cudnn-cu12==9.10.*"'  # later ones need compute capability 7.5
+Version = tuple[int, int]
+# A sweep sets this variable to the number of its runs that share each of this run's GPUs.
+RUNS_PER_GPU = "TRAIN_PROCGEN_RUNS_PER_GPU"
 
 
 class Card(NamedTuple):
     name: str
-    capability: tuple[int, int]
+    capability: Version
     memory: int  # in bytes
+    is_exclusive: bool = False  # whether only one process at a time may use it
 
 
 @cache
@@ -48,6 +55,10 @@ def is_switched_off() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
+def may_have_gpus() -> bool:
+    return not is_switched_off() and has_driver()
+
+
 @cache
 def prepare() -> None:
     """Work around two bugs in how TensorFlow 2.21 finds the gpu extra, before TensorFlow starts.
@@ -55,13 +66,22 @@ def prepare() -> None:
     TensorFlow's search path lacks cuSOLVER's folder, so it would list no GPU. TensorFlow also
     prefers the system's `ptxas` to the extra's, but CUDA 13's cannot compile for older GPUs.
     """
-    if is_switched_off() or not has_driver() or not (wheels := find_spec("nvidia")):
+    if not may_have_gpus():
         return
-    for folder in map(Path, wheels.submodule_search_locations or ()):
+    for folder in _folders_of_extra():
         _library(str(folder / "cusolver" / "lib" / "libcusolver.so.11"))
-        flags, compiler = os.environ.get("XLA_FLAGS", ""), folder / "cuda_nvcc"
-        if (compiler / "bin" / "ptxas").exists() and "xla_gpu_cuda_data_dir" not in flags:
-            os.environ["XLA_FLAGS"] = f'{flags} --xla_gpu_cuda_data_dir="{compiler}"'.strip()
+    flags = os.environ.get("XLA_FLAGS", "")
+    if (ptxas := _ptxas_of_extra()) and "xla_gpu_cuda_data_dir" not in flags:
+        os.environ["XLA_FLAGS"] = f'{flags} --xla_gpu_cuda_data_dir="{ptxas.parents[1]}"'.strip()
+
+
+def _folders_of_extra() -> list[Path]:
+    wheels = find_spec("nvidia")
+    return list(map(Path, (wheels and wheels.submodule_search_locations) or ()))
+
+
+def _ptxas_of_extra() -> Path | None:
+    return next((p for f in _folders_of_extra() for p in f.glob("cuda_nvcc/bin/ptxas")), None)
 
 
 @cache
@@ -72,14 +92,16 @@ def cards() -> list[Card]:
         return []
     found = []
     for number in range(count.value):
-        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        device, attributes = ctypes.c_int(), [ctypes.c_int() for _ in _ATTRIBUTES]
         name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
         driver.cuDeviceGet(ctypes.byref(device), number)
         driver.cuDeviceGetName(name, len(name), device)
-        driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
         driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-        found.append(Card(name.value.decode(), (major.value, minor.value), memory.value))
+        for attribute, value in zip(_ATTRIBUTES, attributes, strict=True):
+            driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
+        major, minor, mode = (attribute.value for attribute in attributes)
+        is_exclusive = mode == _EXCLUSIVE_PROCESS
+        found.append(Card(name.value.decode(), (major, minor), memory.value, is_exclusive))
     return found
 
 
@@ -111,21 +133,68 @@ def why_unusable(card: Card, compiled_for: Sequence[str]) -> str | None:
 
     `compiled_for` lists the architectures of TensorFlow's wheel, such as "sm_60" or "compute_90".
     """
-    version = ctypes.c_int()
-    if (driver := _driver()) and not driver.cuDriverGetVersion(ctypes.byref(version)):  # noqa: SIM102
-        if version.value < _OLDEST_DRIVER:
-            return (
-                f"the driver is for CUDA {version.value // 1000}.{version.value % 1000 // 10}, "
-                "and TensorFlow needs one for CUDA 12"
-            )
-    has = f"{card.name} has compute capability {card.capability[0]}.{card.capability[1]}"
+    if (driver := _driver_version()) and driver < (12, 0):
+        return f"the driver is for CUDA {_dotted(driver)}, and TensorFlow needs one for CUDA 12"
+    has = f"{card.name} has compute capability {_dotted(card.capability)}"
     oldest = min((divmod(int(name.partition("_")[2]), 10) for name in compiled_for), default=(0, 0))
     if card.capability < oldest:
-        return f"{has}, and TensorFlow needs {oldest[0]}.{oldest[1]}"
-    cudnn = _library("libcudnn.so.9")
-    if card.capability < (7, 5) and cudnn and cudnn.cudnnGetVersion() >= _CUDNN_WITHOUT_OLD_CARDS:
+        return f"{has}, and TensorFlow needs {_dotted(oldest)}"
+    if card.capability < (7, 5) and (cudnn := _cudnn_version()) and cudnn >= (9, 11):
         return (
-            f"{has}, and the installed cuDNN needs 7.5. Install an older cuDNN, with "
-            'pip install "nvidia-cudnn-cu12<9.11"'
+            f"{has}, and the installed cuDNN needs 7.5. An older cuDNN may work: pip install "
+            f"{_CUDNN_FOR_OLD_CARDS}"
+        )
+    # XLA would abort the process, so this cannot be left to a trial.
+    if card.capability >= (10, 0) and (ptxas := _ptxas_version()) and ptxas < (12, 8):
+        return (
+            f"{has}, which ptxas {_dotted(ptxas)} cannot compile for. Run: "
+            'pip install "nvidia-cuda-nvcc-cu12>=12.8"'
         )
     return None
+
+
+def suspected_faults(card: Card) -> Iterator[str]:
+    """The known causes of a failure on `card` that apply to this host, each with its cure."""
+    if card.is_exclusive:
+        yield (
+            f"{card.name} is in exclusive-process mode, and another process may hold it: see "
+            "nvidia-smi, and give each job a GPU of its own"
+        )
+    if (cudnn := _cudnn_version()) and cudnn < (9, 24):
+        cure = 'run pip install "nvidia-cudnn-cu12>=9.24"'
+        if card.capability < (7, 5):
+            cure = "that one does not support this GPU, so use a newer GPU"
+        yield (
+            f"cuDNN {_dotted(cudnn)} may be unable to run TensorFlow's convolutions, and 9.24 is "
+            f"known to: {cure}"
+        )
+    # The wheel has its element-wise kernels for these cards only as PTX 8.5.
+    if card.capability >= (9, 0) and (driver := _driver_version()) and driver < (12, 5):
+        yield (
+            f"the driver is for CUDA {_dotted(driver)}, and on {card.name} Keras layers and other "
+            "uncompiled TensorFlow code need one for CUDA 12.5: install driver 555 or later"
+        )
+
+
+def _driver_version() -> Version | None:
+    version = ctypes.c_int()
+    if not (driver := _driver()) or driver.cuDriverGetVersion(ctypes.byref(version)):
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def _cudnn_version() -> Version | None:
+    cudnn = _library("libcudnn.so.9")
+    return divmod(cudnn.cudnnGetVersion() // 100, 100) if cudnn else None
+
+
+def _ptxas_version() -> Version | None:
+    if not (ptxas := _ptxas_of_extra() or shutil.which("ptxas")):
+        return None
+    shown = subprocess.run([ptxas, "--version"], capture_output=True, text=True).stdout
+    found = re.search(r"release (\d+)\.(\d+)", shown)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"

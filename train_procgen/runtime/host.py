@@ -7,11 +7,12 @@ import resource
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import joblib
+import numpy as np
 import psutil
-from numpy.core._multiarray_umath import __cpu_features__
 
 from train_procgen.errors import UsageError
 from train_procgen.runtime import cuda
@@ -20,8 +21,10 @@ from train_procgen.runtime.workers import WorkerGroup
 _MAPPED_CODE = 1.5e9  # bytes of address space that the libraries map, at least, without using them
 
 
-def has_avx512() -> bool:
-    return bool(__cpu_features__.get("AVX512F"))
+def cpu_has(feature: str) -> bool:
+    """Whether this CPU has an instruction set, by NumPy's name for it, such as AVX2."""
+    core = "core" if np.__version__.startswith("1.") else "_core"
+    return bool(import_module(f"numpy.{core}._multiarray_umath").__cpu_features__.get(feature))
 
 
 def has_bfloat16() -> bool:

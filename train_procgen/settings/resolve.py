@@ -71,7 +71,7 @@ def resolve(
     if chosen.get("precision") == "auto":  # so that a resumed run keeps its own
         del chosen["precision"]
     asked, inherited = _expanded(chosen), dict(weights or {})
-    if asked.keys() & {"depths", "width"}:
+    if asks_for_depths := asked.keys() & {"depths", "width"}:
         inherited = {name: v for name, v in inherited.items() if name not in ("depths", "width")}
     if stored:
         code.require_named_again("the run", stored.spec.settings, *CODE_FLAGS)
@@ -109,7 +109,8 @@ def resolve(
     if "network" not in settings and not has_images(spec):
         spec = replace(spec, config=replace(spec.config, network=MLP))
     spec = replace(spec, config=_fitted_to_network(spec.config))
-    spec.config.require_depths_taken(code)
+    if asks_for_depths:
+        spec.config.require_depths_taken(code)
     if stored:
         _refuse_another_experiment(spec, stored)
         _refuse_unclear_or_smaller_budget(asked, stored, learners)

@@ -60,7 +60,7 @@ class GameName:
     metavar = "NAME[,NAME...]"
 
     def convert(self, value: Any) -> str:
-        found = re.fullmatch(r"(procgen:)?procgen-(\w+)-v0", str(value))
+        found = re.fullmatch(r"(procgen\w*[:/])*procgen-(\w+)-v0", str(value))
         if found and found[2] in GAMES:
             raise ValueError(f"write {found[2]}, as Procgen's games go by their own names here")
         if is_gymnasium_id(str(value)):

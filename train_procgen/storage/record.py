@@ -28,7 +28,7 @@ RECORD_NAME = "config.json"
 _MEGABYTES = 100
 _PACKAGES = (
     *("train-procgen", "tensorflow", "keras", "numpy", "mpi4py"),
-    *("procgen", "procgen-mirror", "gymnasium"),
+    *("procgen", "procgen-mirror", "procgen-gym", "gymnasium"),
 )
 
 

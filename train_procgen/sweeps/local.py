@@ -69,7 +69,8 @@ def deal_out(jobs: int) -> list[Slot]:
     numbers = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cuda.cards())))))
     gpus = numbers.split(",")[: len(cuda.cards())]
     threads = {"LOKY_MAX_CPU_COUNT": str(-(-joblib.cpu_count() // jobs))}  # a quota may be less
-    visible = [{"CUDA_VISIBLE_DEVICES": ",".join(share(gpus, job))} for job in range(jobs)]
+    dealt = [",".join(share(gpus, job)) for job in range(jobs)]
+    visible = [{"CUDA_VISIBLE_DEVICES": d, cuda.RUNS_PER_GPU: str(dealt.count(d))} for d in dealt]
     return [
         Slot(share(cores, job), threads | (visible[job] if gpus else {})) for job in range(jobs)
     ]

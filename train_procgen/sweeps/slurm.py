@@ -58,7 +58,8 @@ def submit(sweep: Sweep, runs: Sequence[SweepRun], at_once: int | None) -> None:
             output = f"{str(folder).replace('%', '%%')}/%A_%a.out"
             job = _slurm(
                 *("sbatch", f"--job-name={sweep.path.stem}", f"--output={output}"),
-                *("--signal=B:USR1@120", *options_of(sweep), "--requeue", "--open-mode=append"),
+                *("--nodes=1", "--signal=B:USR1@120"),  # the user's options may replace these
+                *(*options_of(sweep), "--requeue", "--open-mode=append"),
                 *(
                     f"--ntasks={ranks}",
                     f"--array=0-{len(tasks) - 1}{f'%{at_once}' * bool(at_once)}",

@@ -238,7 +238,9 @@ def _warnings(start: Start, launch: Launch, folder: RunFolder | None) -> Iterato
     if launch.inexact:
         reasons = (
             _CAUSES.get(reason.cause, "{cause} changes from {before} to {after}").format(
-                **vars(reason)
+                cause=reason.cause,
+                before="none" if reason.before is None else reason.before,
+                after="none" if reason.after is None else reason.after,
             )
             for reason in launch.inexact
         )

@@ -64,7 +64,8 @@ class Trainer:
         )
         # The parts' state comes first, as their wrappers may read it.
         state = self._restore_agent(progress) if progress else None
-        self._sampler, self.runner = self._make_runner(env or self._make_env())
+        with agent.worker.on_device():
+            self._sampler, self.runner = self._make_runner(env or self._make_env())
         for attributes in agent.attributes.values():  # `wrap_env` may have made more objects
             attributes.adopt()
         agent.policy.watched += self.runner.attributes
@@ -82,7 +83,8 @@ class Trainer:
         """
         group, config, start = self._group, self.spec.config, time.perf_counter()
         self.agent.schedules.move_to(1 - self.update / self.spec.updates)
-        with self._worker.stopwatch.timing("allreduce"):  # time that no inner block claims is idle
+        idle = self._worker.stopwatch.timing("allreduce")  # all time that no inner block claims
+        with self._worker.on_device(), idle:
             has_phase = type(self._algorithm).extra_phase is not Algorithm.extra_phase
             if has_phase and self.update != self._phase_done_before:
                 self._run_extra_phase(on_phase)

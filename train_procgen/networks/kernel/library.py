@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 
-from numpy.core._multiarray_umath import __cpu_features__
-
 from train_procgen.errors import UsageError
+from train_procgen.runtime.host import cpu_has
 
 BLOCK, TILE = 16, 4  # as in images.h
 # The CPU features that each build needs, fastest build first.
@@ -33,7 +32,7 @@ class StageArguments(ctypes.Structure):
 
 def usable_builds() -> list[str]:
     """The builds that are installed and that this CPU can run, fastest first."""
-    runnable = (name for name, needs in _BUILDS.items() if all(map(__cpu_features__.get, needs)))
+    runnable = (name for name, needs in _BUILDS.items() if all(map(cpu_has, needs)))
     return [name for name in runnable if path_of(name)]
 
 
