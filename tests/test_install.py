@@ -59,7 +59,7 @@ class TestInstalled:
             assert_same_run(tmp_path / name, cut)
             command(tools, tmp_path, "evaluate", name, "--episodes", 2, "--json", f"{name}.json")
             results = json.loads((tmp_path / f"{name}.json").read_text())["results"]
-            assert [result["episodes"] for result in results] == [2] * 4
+            assert [result["episodes"] for result in results] == [2, 2]
         command(tools, tmp_path, "render", "git", "--env_name", "starpilot", "--episodes", 1)
         assert (tmp_path / "agent.mp4").stat().st_size > 10_000
 

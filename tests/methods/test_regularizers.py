@@ -7,7 +7,7 @@ import pytest
 from reference import ONE_RANK, as_batch, relative_error, seeded_weights
 from scipy import special, stats
 from support import assert_same_arrays, rows
-from toys import SMALL, ColourGame, gradient_of, joined, make_agent
+from toys import SMALL, ColourGame, gradient_of, joined, make_agent, needs_kernel
 
 from train_procgen import learn, load_model
 from train_procgen.methods.regularizers import random_crop
@@ -99,3 +99,11 @@ def test_ones_own_term_steers_is_logged_and_is_never_imported(tmp_path):
         load_model(tmp_path, regularizer=sum)
     with pytest.raises(ValueError, match="one for each sample, not shape"):
         quickly(env=ColourGame(side=1), total_timesteps=128, regularizer=lambda b: b.logits)
+
+
+@needs_kernel
+@pytest.mark.long
+def test_a_weight_with_three_gradients_gets_the_same_sum_from_every_trace():
+    spec, config = NetworkSpec(depths=(16,), latent=8), {"regularizer": ("l2", "drac")}
+    agents = (make_agent("native", spec=spec, config=config) for _ in range(6))
+    assert len({agent.learners["policy"].gradient(as_batch()).tobytes() for agent in agents}) == 1

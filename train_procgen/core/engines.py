@@ -81,7 +81,7 @@ class _StreamedFunction:
             trace = idle.get()
             try:
                 with _on_one_thread():
-                    return np.asarray(memoryview(trace(microbatch)))  # `numpy()` would copy it
+                    return np.asarray(memoryview(trace(microbatch)[0]))  # `numpy()` would copy it
             finally:
                 idle.put(trace)
 
@@ -103,10 +103,30 @@ class _StreamedFunction:
             for _ in range(self._compute.threads):
                 poll()
                 with _on_one_thread():
-                    function = tf.function(self._function, autograph=False)
+                    function = tf.function(self._trace, autograph=False)
                     traces.put(function.get_concrete_function(signature))
             self._idle_traces[key] = traces
         return self._idle_traces[key]
+
+    def _trace(self, batch: Batch) -> list[tf.Tensor]:
+        result = self._function(batch)
+        return [result, *_terms_of_long_sums(result)]
+
+
+def _terms_of_long_sums(result: tf.Tensor) -> list[tf.Tensor]:
+    """The terms of each sum of three or more that leads to `result`, for a trace to return too.
+
+    TensorFlow starts such a sum with the first term whose memory is free to reuse. That depends on
+    the order of the operations, which differs from trace to trace. A returned term is never free.
+    """
+    terms, seen, waiting = [], set(), [result.op]
+    while waiting:
+        if (operation := waiting.pop()) not in seen:
+            seen.add(operation)
+            waiting += [tensor.op for tensor in operation.inputs]
+            if operation.type == "AddN" and len(operation.inputs) > 2:
+                terms += operation.inputs
+    return terms
 
 
 @contextmanager

@@ -78,7 +78,7 @@ class NativeTrunk:
         frames, kind = self._checked_input(frames, self._kept)
         self._stages[0].set_input(frames, kind)
         d_features = [_new_array(frames.shape)] if self.takes_features else []
-        gradients = np.empty(self._ends[-1], np.float32)
+        gradients = _new_array((self._ends[-1],))
         d_between = [stage.d_output(self._kept) for stage in self._stages[:-1]]
         steps = zip(
             self._stages,
