@@ -30,6 +30,8 @@ pytestmark = [needs_kernel, needs_procgen]
         ({"precision": "bfloat16"}, {}, ("tensorflow", "bfloat16")),
         ({}, {"depths": (24,)}, ("tensorflow", "float32")),
         ({}, {"obs_shape": (84, 84, 4)}, ("tensorflow", "float32")),
+        ({}, {"space_to_depth": 2}, ("native", "float32")),
+        ({}, {"space_to_depth": 4}, ("tensorflow", "float32")),
         ({}, {"trunk": CUSTOM}, ("native", "float32")),  # until the trunk is built
         ({"precision": "bfloat16"}, {"trunk": "mlp"}, ("tensorflow", "float32")),
     ],

@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,11 +30,10 @@ LIBRARIES = os.environ.get("KERNEL_LIBRARIES", "").split() or [*map(path_of, usa
 SPEC = NetworkSpec(depths=(16, 16), latent=4)
 
 
-def random_case(seed, count, sides, channels, depths):
-    rng, shape = np.random.default_rng(seed), [side * (4 << len(depths)) for side in sides]
-    weights = list(
-        seeded_weights(NetworkSpec(obs_shape=(*shape, channels), depths=tuple(depths))).values()
-    )
+def random_case(seed, count, sides, channels, depths, fold=1):
+    rng, shape = np.random.default_rng(seed), [side * fold * (4 << len(depths)) for side in sides]
+    spec = NetworkSpec(obs_shape=(*shape, channels), depths=tuple(depths), space_to_depth=fold)
+    weights = list(seeded_weights(spec).values())
     return (
         rng,
         rng.integers(256, size=(count, *shape, channels), dtype="u1"),
@@ -77,6 +77,31 @@ def test_outputs_and_every_gradient(seed, count, sides, channels, depths, dropou
     for library in LIBRARIES:
         found = results(NativeConvolutions(library, convolutions), tf.float32, obs, weights, keys)
         errors = list(map(relative_error, found, exact))
+        assert errors[0] < 2e-6
+        assert max(errors[1:]) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("fold", "channels", "depths", "dropout", "as_floats"),
+    [
+        (2, 3, [16, 32], 0.3, False),
+        (2, 6, [32], 0, False),
+        (2, 4, [16], 0, True),
+        (3, 1, [16], 0, False),
+        (4, 3, [16], 0, True),
+    ],
+)
+def test_outputs_and_every_gradient_on_folded_frames(fold, channels, depths, dropout, as_floats):
+    rng, obs, weights = random_case(0, 7, (1, 2), channels, depths, fold)
+    obs = np.float32(obs * 0.7) if as_floats else obs
+    keys = tf.constant(draw_keys(rng, 7, dropout)) if dropout else None
+    exact = results(convolutions, tf.float64, tf.nn.space_to_depth(obs, fold), weights, keys)
+    definition = partial(convolutions, fold=fold)
+    for function in (
+        definition,
+        *(NativeConvolutions(p, definition, fold=fold) for p in LIBRARIES),
+    ):
+        errors = list(map(relative_error, results(function, tf.float32, obs, weights, keys), exact))
         assert errors[0] < 2e-6
         assert max(errors[1:]) < 2e-5
 
@@ -138,12 +163,13 @@ def test_gradients_that_are_exactly_zero_stay_zero(library):
     assert exact.sum() > 1000 and (exact != found).sum() < exact.sum() / 200
 
 
+@pytest.mark.parametrize("fold", [1, 2])
 @pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
-def test_a_frames_result_depends_on_neither_its_batch_nor_earlier_calls(library):
-    _, obs, weights = random_case(0, 21, (1, 1), 3, [16, 32])
+def test_a_frames_result_depends_on_neither_its_batch_nor_earlier_calls(library, fold):
+    _, obs, weights = random_case(0, 21, (1, 1), 3, [16, 32], fold)
     flat, trunk = (
         np.concatenate([w.ravel() for w in weights]),
-        NativeTrunk(library, obs.shape[1:], [16, 32]),
+        NativeTrunk(library, obs.shape[1:], [16, 32], fold=fold),
     )
     few = trunk.forward(obs[18:], flat, None, keep=True)
     gradient = trunk.backward(obs[18:], few)
@@ -154,11 +180,27 @@ def test_a_frames_result_depends_on_neither_its_batch_nor_earlier_calls(library)
     )
 
 
+@pytest.mark.parametrize("fold", [1, 2])
+def test_a_change_in_place_of_any_weight_is_seen_although_their_transforms_are_kept(fold):
+    _, obs, weights = random_case(0, 2, (1, 1), 3, [16, 16], fold)
+    flat = np.concatenate([w.ravel() for w in weights])
+    make = partial(NativeTrunk, LIBRARIES[0], obs.shape[1:], [16, 16], fold=fold)
+    used = make()
+    for end in np.cumsum([w.size for w in weights]):
+        flat[end - 1] += 0.5
+        output = used.forward(obs, flat, None, keep=False)  # as acting does between two gradients
+        np.testing.assert_array_equal(output, make().forward(obs, flat, None, keep=False))
+        np.testing.assert_array_equal(
+            *(t.backward(obs, t.forward(obs, flat, None, keep=True)) for t in (used, make()))
+        )
+
+
+@pytest.mark.parametrize("fold", [1, 2])
 @pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
-def test_a_nan_in_any_weight_or_pixel_reaches_the_output(library):
-    _, obs, weights = random_case(0, 1, (1, 1), 3, [16, 16])
+def test_a_nan_in_any_weight_or_pixel_reaches_the_output(library, fold):
+    _, obs, weights = random_case(0, 1, (1, 1), 3, [16, 16], fold)
     trunk, ends = (
-        NativeTrunk(library, obs.shape[1:], [16, 16]),
+        NativeTrunk(library, obs.shape[1:], [16, 16], fold=fold),
         np.cumsum([w.size for w in weights]),
     )
     flat, frames = np.concatenate([w.ravel() for w in weights]), np.float32(obs)

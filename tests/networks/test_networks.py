@@ -56,6 +56,16 @@ def test_impoola_is_impala_with_its_dense_layer_spread_over_space():
         np.testing.assert_allclose(found, outputs_of(impala, obs), atol=2e-5)
 
 
+@pytest.mark.parametrize("path", ["direct", "native", "xla"])
+def test_space_to_depth_is_the_same_network_on_folded_frames(path):
+    spec = NetworkSpec("impoola", latent=6, space_to_depth=2)
+    weights, obs = seeded_weights(spec), ONE_RANK["obs"][:4]
+    plain = make_agent(spec=NetworkSpec("impoola", (32, 32, 12), latent=6), weights=weights)
+    expected = outputs_of(plain, tf.nn.space_to_depth(obs, 2).numpy())
+    found = outputs_of(make_agent(path, spec=spec, weights=weights), obs)
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
 def test_masks_drop_the_rate_independently_and_keep_the_mean():
     keys = draw_keys(np.random.default_rng(0), 2000, 0.3)
     ones = tf.ones([2000, 4, 4, 8])

@@ -127,6 +127,16 @@ def test_the_thread_count_changes_nothing():
     np.testing.assert_array_equal(*(joined(gradient_of(agent, BATCH)[0]) for agent in (one, two)))
 
 
+def test_a_trunk_of_ones_own_and_an_export_fold_frames_as_the_built_in_one_does(tmp_path):
+    spec = replace(SPEC, depths=(16,), space_to_depth=2)
+    built_in, own = twins("native", spec, depths=[16])
+    expected = outputs_of(built_in, FRAMES)
+    np.testing.assert_allclose(outputs_of(own, FRAMES), expected, rtol=0, atol=2e-5)
+    model_around(built_in).export(tmp_path)
+    exported = tf.saved_model.load(str(tmp_path))(FRAMES)["values"]
+    np.testing.assert_allclose(exported, expected[:, -1], rtol=0, atol=2e-5)
+
+
 def test_forward_and_export_need_no_kernel(tmp_path, kernel_calls):
     agent = agent_with(layer_norm.trunk)
     model, expected = model_around(agent, network=layer_norm.trunk), outputs_of(agent, FRAMES)

@@ -22,7 +22,8 @@ EVERYTHING = shlex.split(
     "--network impoola --depths 1 2 --width 2 --lstm 4 --frame_stack 2 --dropout 0.1 "
     "--curriculum plr --num_levels 6 --regularizer l2 --regularizer drac --optimizer rmsprop "
     "--lr_schedule linear --cliprange_schedule linear --target_kl 1e-7 --lr 0.05 --noptepochs 3 "
-    "--test_worker_interval 3 --save_interval 7 --eval_interval 6 --eval_episodes 2"
+    "--test_worker_interval 3 --save_interval 7 --eval_interval 6 --eval_episodes 2 "
+    "--space_to_depth 2"
 )
 
 
@@ -37,7 +38,7 @@ def everything(tmp_path_factory):
 def test_it_is_all_in_effect(everything):
     stored, log = latest(everything), rows(everything / "progress.csv")
     assert (stored.network.trunk, stored.network.depths) == ("impoola", (2, 4))
-    assert stored.weights["layer_0/kernel"].shape == (3, 3, 6, 2)
+    assert stored.weights["layer_0/kernel"].shape == (3, 3, 24, 2)
     steps = [int(row["misc/optimizer_steps"]) for row in log]  # whole, so the learners agreed
     assert sum(steps) == stored.optimizer["step"] and min(steps) < 6 and max(steps) > 1
     assert all(float(row["loss/l2"]) > 0 and float(row["loss/drac"]) > 0 for row in log)

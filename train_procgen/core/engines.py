@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol
 
@@ -17,7 +18,7 @@ import numpy as np
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.batch import in_32_bits, leading_shape, split
 from train_procgen.networks.compute import CPU, Compute
-from train_procgen.runtime.backend import tf
+from train_procgen.runtime.backend import lean_call, tf
 from train_procgen.runtime.stopping import Poll, never
 
 BatchFunction = Callable[[Batch], "tf.Tensor"]
@@ -81,12 +82,15 @@ class _StreamedFunction:
             trace = idle.get()
             try:
                 with _on_one_thread():
-                    return np.asarray(memoryview(trace(microbatch)[0]))  # `numpy()` would copy it
+                    result = trace([microbatch[name] for name in batch])
+                return np.asarray(memoryview(result))  # `numpy()` would copy it
             finally:
                 idle.put(trace)
 
         # Closing the iterator cancels the micro-batches that have not started.
-        with closing(self._pool.map(run, split(batch, size))) as results:  # type: ignore[type-var]
+        parts, is_alone = split(batch, size), self._compute.threads == 1
+        results = (run(part) for part in parts) if is_alone else self._pool.map(run, parts)
+        with closing(results):  # type: ignore[type-var]
             for result in results:
                 poll()
                 yield result
@@ -95,21 +99,18 @@ class _StreamedFunction:
         """One trace per stream: oneDNN crashes if two threads are inside one trace at once."""
         key = tuple((name, a.dtype, a.ndim, a.shape[1:]) for name, a in batch.items())
         if key not in self._idle_traces:
-            signature = {
-                name: tf.TensorSpec([None, *a.shape[1:]][: a.ndim], a.dtype)
-                for name, a in batch.items()
-            }
+            specs = [tf.TensorSpec([None, *a.shape[1:]][: a.ndim], a.dtype) for a in batch.values()]
             traces: SimpleQueue[Any] = SimpleQueue()
             for _ in range(self._compute.threads):
                 poll()
                 with _on_one_thread():
-                    function = tf.function(self._trace, autograph=False)
-                    traces.put(function.get_concrete_function(signature))
+                    function = tf.function(partial(self._trace, list(batch)), autograph=False)
+                    traces.put(lean_call(function.get_concrete_function(*specs)))
             self._idle_traces[key] = traces
         return self._idle_traces[key]
 
-    def _trace(self, batch: Batch) -> list[tf.Tensor]:
-        result = self._function(batch)
+    def _trace(self, names: list[str], *tensors: tf.Tensor) -> list[tf.Tensor]:
+        result = self._function(dict(zip(names, tensors, strict=True)))
         return [result, *_terms_of_long_sums(result)]
 
 

@@ -88,7 +88,7 @@ def why_not_native(
     elif config.precision in ("bfloat16", "tf32"):
         why = f"it computes in float32, and --precision is {config.precision}"
     elif network.trunk != CUSTOM and (
-        shape := why_unsupported(network.input_shape, network.depths)
+        shape := why_unsupported(network.input_shape, network.depths, network.space_to_depth)
     ):
         why = f"it cannot run this network: {shape}"
     elif (
@@ -162,7 +162,7 @@ def relative_activations(network: NetworkSpec) -> float:
     """The size of a frame's activations, over the default network's. It is 0 if it is not known."""
     if network.trunk not in CONVOLUTIONAL:
         return 0
-    pixels = math.prod(network.input_shape[:2]) / math.prod(FRAME_SHAPE[:2])
+    pixels = math.prod(network.trunk_input_shape[:2]) / math.prod(FRAME_SHAPE[:2])
     return pixels * network.depths[0] / DEPTHS[0]
 
 

@@ -6,6 +6,7 @@ Impoola (Trumpp et al., arXiv 2503.05546) adds global average pooling of the las
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -23,11 +24,22 @@ def convolutions(
     weights: Sequence[tf.Tensor],
     dropout_keys: tf.Tensor | None,
     first_place: int = 0,
+    fold: int = 1,
 ) -> tf.Tensor:
-    """Divide the frames `obs` by 255 and apply `stages` to them, in the dtype of `weights`."""
+    """Divide the frames `obs` by 255, fold them and apply `stages`, in the dtype of `weights`."""
     dtype = weights[0].dtype
     x = tf.cast(tf.cast(obs, tf.float64 if dtype == tf.float64 else tf.float32) / 255, dtype)
-    return stages(x, weights, dropout_keys, first_place)
+    return stages(space_to_depth(x, fold), weights, dropout_keys, first_place)
+
+
+def space_to_depth(x: tf.Tensor, fold: int) -> tf.Tensor:
+    """Make each square of `fold` x `fold` pixels one pixel, with all their channels."""
+    if fold == 1:
+        return x
+    _, height, width, channels = x.shape
+    rows = tf.reshape(x, [-1, fold, width // fold, fold * channels])
+    squares = tf.transpose(rows, [0, 2, 1, 3])
+    return tf.reshape(squares, [-1, height // fold, width // fold, fold * fold * channels])
 
 
 def stages(
@@ -71,7 +83,9 @@ class Impala:
         self._averages, self._first_place = spec.trunk == IMPOOLA, first_place
         self._dtype = tf.bfloat16 if compute.precision == "bfloat16" else tf.float32
         path = compute.instructions and path_of(compute.instructions)
-        self._native = NativeConvolutions(path, convolutions) if path else None
+        fold = spec.space_to_depth
+        self._convolutions = partial(convolutions, fold=fold)
+        self._native = NativeConvolutions(path, self._convolutions, fold=fold) if path else None
 
     def __call__(self, obs: tf.Tensor, dropout_keys: tf.Tensor | None, portable: bool) -> tf.Tensor:
         """Return the features, [sample, latent]. With `portable`, never use the C kernel."""
@@ -80,7 +94,7 @@ class Impala:
             x = self._native(obs, layers, dropout_keys, self._first_place)
         else:
             weights = [tf.cast(weight, self._dtype) for weight in layers]
-            x = convolutions(obs, weights, dropout_keys, self._first_place)
+            x = self._convolutions(obs, weights, dropout_keys, self._first_place)
         # The dense layer has most of the weights and 2% of the work, so it stays in float32.
         _, height, width, depth = x.shape
         flat = tf.cast(tf.nn.relu(tf.reshape(x, [-1, height * width * depth])), tf.float32)

@@ -15,6 +15,7 @@ import numpy as np
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
 from train_procgen.networks.compute import Compute
+from train_procgen.networks.impala import space_to_depth
 from train_procgen.networks.spec import PARTS_PREFIX, NetworkSpec
 from train_procgen.networks.trunk_stages import (
     computing_stages_with,
@@ -84,7 +85,7 @@ class KerasTrunk:
                 "returns a Keras layer. baselines' `lambda x: build_impala_cnn(x, depths=D)` is "
                 "network='impala', depths=D here"
             )
-        example = tf.zeros([2, *spec.input_shape])
+        example = tf.zeros([2, *spec.trunk_input_shape])
         with seeded_keras(rng), _keras_precision(compute.precision):
             if not isinstance(layer := make(**arguments), tf.keras.layers.Layer):
                 raise UsageError(f"--network must return a Keras layer, not {type(layer).__name__}")
@@ -96,10 +97,12 @@ class KerasTrunk:
         if len(shape := self.module.example_output.shape) != 2:
             raise UsageError(f"--network must map frames to [batch, latent], not {shape}")
         self.latent, self.variables = int(shape[1]), self.module.variables
+        self._fold = spec.space_to_depth
         self._stage_function = stage_function_for(compute, self.stages)
 
     def __call__(self, obs: tf.Tensor, _keys: tf.Tensor | None, portable: bool) -> tf.Tensor:
         """Return the features, [sample, latent]. With `portable`, never use the C kernel."""
+        obs = space_to_depth(tf.cast(obs, tf.float32), self._fold)
         if portable:
             return self.module(obs)
         with computing_stages_with(self._stage_function):

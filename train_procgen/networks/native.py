@@ -21,7 +21,8 @@ Definition = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 class NativeConvolutions:
     """Computes `definition` in float32 with the C kernel.
 
-    `definition` is `impala.convolutions` or, with `takes_features`, `impala.stages`.
+    `definition` is `impala.convolutions` with this `fold` or, with `takes_features`,
+    `impala.stages`.
     """
 
     def __init__(
@@ -30,9 +31,10 @@ class NativeConvolutions:
         definition: Callable[..., tf.Tensor],
         *,
         takes_features: bool = False,
+        fold: int = 1,
     ) -> None:
         self._library_path, self._definition = library_path, definition
-        self._takes_features = takes_features
+        self._takes_features, self._fold = takes_features, fold
 
     def __call__(
         self,
@@ -41,7 +43,8 @@ class NativeConvolutions:
         keys: tf.Tensor | None,
         first_place: int = 0,
     ) -> tf.Tensor:
-        shapes, (height, width, _) = [weight.shape for weight in weights], obs.shape[1:]
+        shapes = [weight.shape for weight in weights]
+        height, width = (side // self._fold for side in obs.shape[1:3])
         depths, labels = [shape[0] for shape in shapes[1 :: 2 * CONVOLUTIONS_PER_STAGE]], []
         for stage, depth in enumerate(depths):
             height, width, first = (
@@ -61,7 +64,12 @@ class NativeConvolutions:
             return convolutions(frames, list(map(tf.reshape, parts, shapes)), keys, first_place)
 
         trunk = NativeTrunk(
-            self._library_path, obs.shape[1:], depths, labels, takes_features=self._takes_features
+            self._library_path,
+            obs.shape[1:],
+            depths,
+            labels,
+            takes_features=self._takes_features,
+            fold=self._fold,
         )
         call = _Call(trunk, definition, (height, width, depths[-1]))
         if not tf.executing_eagerly():

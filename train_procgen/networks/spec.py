@@ -39,12 +39,14 @@ class NetworkSpec:
     continuous: bool = False
     lstm: int = 0
     frame_stack: int = 1
+    space_to_depth: int = 1
     normalize_obs: bool = False
     value_network: str = "shared"  # one of VALUE_NETWORKS
     value_support: tuple[float, ...] = ()  # if the value is a distribution, its bins' values
 
     def __post_init__(self) -> None:
         sizes = (*self.obs_shape, self.actions, *self.depths, self.latent, self.frame_stack)
+        sizes += (self.space_to_depth,)
         plausible = all(isinstance(n, int) and 0 < n <= 2**16 for n in (*sizes, self.lstm or 1))
         known = self.trunk in (*CONVOLUTIONAL, MLP, CUSTOM) and self.dtype in ("uint8", "float32")
         if not (plausible and known and 0 < len(self.depths) <= 16):
@@ -53,6 +55,13 @@ class NetworkSpec:
             raise UsageError(
                 f"--network {self.trunk} needs uint8 [height, width, channel] frames, and the "
                 f"environment has {self.spaces}: use {MLP}"
+            )
+        if (fold := self.space_to_depth) > 1 and (
+            len(self.obs_shape) != 3 or any(side % fold for side in self.obs_shape[:2])
+        ):
+            raise UsageError(
+                f"--space_to_depth {fold} needs images whose height and width it divides, and the "
+                f"environment has {self.spaces}"
             )
         if self.value_network not in VALUE_NETWORKS:
             raise UsageError(f"value_network must be one of {VALUE_NETWORKS}")
@@ -79,6 +88,7 @@ class NetworkSpec:
             latent=MLP_UNITS if config.network == MLP else cls.latent,
             lstm=config.lstm,
             frame_stack=config.frame_stack,
+            space_to_depth=config.space_to_depth,
             normalize_obs=config.normalize_obs,
             value_network=value_network,
             value_support=value_support,
@@ -113,6 +123,14 @@ class NetworkSpec:
         *outer, last = self.obs_shape or (1,)
         return (*outer, last * self.frame_stack)[: len(self.obs_shape)]
 
+    @property
+    def trunk_input_shape(self) -> tuple[int, ...]:
+        """The shape of the network's input after space-to-depth."""
+        if (fold := self.space_to_depth) == 1:
+            return self.input_shape
+        height, width, channels = self.input_shape
+        return height // fold, width // fold, channels * fold**2
+
     def shapes(self) -> Shapes:
         """The shape of every stored array, under baselines' names. A custom trunk's are unknown."""
         trunk = self.impala_shapes() if self.trunk in CONVOLUTIONAL else {}
@@ -124,7 +142,7 @@ class NetworkSpec:
 
     def impala_shapes(self) -> Shapes:
         """The shapes of the convolutions, then of the dense layer."""
-        height, width, channels = self.input_shape
+        height, width, channels = self.trunk_input_shape
         kernels: list[tuple[int, ...]] = []
         for depth in self.depths:
             kernels += [(3, 3, channels, depth)]

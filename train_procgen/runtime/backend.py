@@ -51,7 +51,7 @@ def load_tensorflow() -> Any:
 
 
 def lean_call(traced: Any) -> Callable[[Sequence[Any]], Any]:
-    """Return a fast way to call the concrete function `traced`, which has one result.
+    """Return a fast way to call the concrete function `traced`, and get its first result.
 
     The caller must pass arrays, tensors and variables that match the function's signature.
     TensorFlow's public call spends longer on checking and converting arguments than a GPU needs to
@@ -61,13 +61,14 @@ def lean_call(traced: Any) -> Callable[[Sequence[Any]], Any]:
     from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
     eager, name, captured = context(), traced.name, traced.captured_inputs
+    results = len(traced.outputs)
 
     def call(values: Sequence[Any], _keep_alive: Any = traced) -> Any:
         tensors = [
             value.handle if hasattr(value, "handle") else convert_to_eager_tensor(value, eager)
             for value in values
         ]
-        return eager.call_function(name, tensors + captured, 1)[0]
+        return eager.call_function(name, tensors + captured, results)[0]
 
     return call
 

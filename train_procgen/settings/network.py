@@ -60,6 +60,12 @@ class NetworkConfig(Options):
     width: int = option(1, Whole(), "multiply all depths by this factor")
     lstm: int = option(0, Whole(0, 4096), "the units of an LSTM after the trunk; 0 is none")
     frame_stack: int = option(1, Whole(1, 64), "how many of the last frames the network sees")
+    space_to_depth: int = option(
+        1,
+        Whole(1, 8),
+        "fold each N x N square of pixels into channels before the trunk; 2 loses no pixel, and "
+        "takes under a third of the arithmetic",
+    )
     normalize_obs: bool = option(
         False, Truth(), "normalize observations that are not images by their running statistics"
     )
@@ -72,6 +78,8 @@ class NetworkConfig(Options):
                 f"{flags} is not allowed: use at most {_MOST_STAGES} stages of at most "
                 f"{_MOST_CHANNELS} channels"
             )
+        if self.network == MLP and self.space_to_depth > 1:
+            raise UsageError(f"--space_to_depth is for convolutions, not for --network {MLP}")
         if self.network == MLP and self.channels != DEPTHS:
             raise UsageError(f"{flags} is for impala or impoola, not for --network {self.network}")
 

@@ -29,6 +29,8 @@ from train_procgen.storage.record import RunRecord, read_record
 from train_procgen.storage.wandb_link import require_wandb
 from train_procgen.storage.weights import with_trunk
 
+_SHAPING = ("lstm", "frame_stack", "space_to_depth", "normalize_obs")  # settings of the weights
+
 
 @dataclass(frozen=True)
 class Start:
@@ -111,7 +113,7 @@ def settings_of_weights(checkpoint: Checkpoint) -> dict[str, Any]:
     network, settings = checkpoint.network, dict[str, Any]()
     if network.trunk != CUSTOM:
         settings["network"] = network.trunk
-    for name in ("depths", "lstm", "frame_stack", "normalize_obs"):
+    for name in ("depths", *_SHAPING):
         settings[name] = getattr(network, name)
     if checkpoint.settings.get("seed") is not None:  # a run trained them
         parent = describe_weights(checkpoint.spec(), checkpoint.update)
@@ -183,8 +185,7 @@ def _fitted(
     for flag, asked, found in (
         ("network", CUSTOM if code_in(config.network) else config.network, network.trunk),
         ("depths", config.channels, network.depths),
-        *((n, getattr(config, n), getattr(network, n)) for n in ("lstm", "frame_stack")),
-        ("normalize_obs", config.normalize_obs, network.normalize_obs),
+        *((n, getattr(config, n), getattr(network, n)) for n in _SHAPING),
     ):
         if asked != found:
             raise UsageError(f"--{flag} {asked} does not fit {path}, whose network has {found}")

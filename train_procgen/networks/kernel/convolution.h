@@ -159,7 +159,7 @@ typedef struct {
 } Gradients;
 
 // Adds to the layer's gradients, and stores dx = then(the input's gradient). Both gradients are
-// products with the patches of dy, which are therefore transformed only once.
+// products with the patches of dy, which are therefore transformed only once. `dx` may be NULL.
 INLINE void convolve_backward(Shape s, const float *x, bool rectify, const float *dy, int outputs,
                               Gradients layer, Epilogue then, float *dx, float *scratch,
                               Upcoming ahead) {
@@ -176,9 +176,11 @@ INLINE void convolve_backward(Shape s, const float *x, bool rectify, const float
       prefetch(&ahead, lines);
       correlate(tiles + p * plane, count, s.channels, patches + p * plane, outputs,
                 layer.kernel_sums + p * matrix);
-      multiply(patches + p * plane, outputs, layer.mirrored + p * matrix, s.channels,
-               tiles + p * plane);
+      if (dx)
+        multiply(patches + p * plane, outputs, layer.mirrored + p * matrix, s.channels,
+                 tiles + p * plane);
     }
-    tile = store_tiles(s, dx, &then, tile, count, tiles, plane);
+    if (dx) store_tiles(s, dx, &then, tile, count, tiles, plane);
+    for (int t = 0; t < count; t++) tile = next_tile(s, tile);
   }
 }

@@ -19,8 +19,7 @@ class StageArguments(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_int) for name in ("frames", "height", "width", "channels")),
-        ("input_kind", ctypes.c_int),
-        ("depth", ctypes.c_int),
+        *((name, ctypes.c_int) for name in ("input_kind", "fold", "depth")),
         *((name, _pointer) for name in ("input", "weights", "dropout_keys")),
         ("dropout_labels", _pointer * 2),
         ("saved", _pointer),
@@ -60,10 +59,10 @@ def load(path: str) -> ctypes.CDLL:
     return library
 
 
-def why_unsupported(input_shape: Sequence[int], depths: Sequence[int]) -> str | None:
+def why_unsupported(input_shape: Sequence[int], depths: Sequence[int], fold: int = 1) -> str | None:
     """Say why the kernel cannot run a trunk of this shape, or return None if it can."""
     if any(depth % BLOCK for depth in depths):
         return f"the depths are not all multiples of {BLOCK}"
-    if any(side % (multiple := TILE << len(depths)) for side in input_shape[:2]):
+    if any(side % (multiple := fold * TILE << len(depths)) for side in input_shape[:2]):
         return f"the frames' height and width are not both multiples of {multiple}"
     return None

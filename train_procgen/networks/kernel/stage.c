@@ -10,6 +10,7 @@
 
 #include "convolution.h"
 #include "first_layer.h"
+#include "folding.h"
 #include "pool.h"
 #include "weights.h"
 
@@ -22,8 +23,8 @@ enum { IMAGES, BYTE_FRAMES, FLOAT_FRAMES, FEATURES };
 
 // library.py declares the same fields.
 typedef struct {
-  Shape input_shape;
-  int input_kind, depth;
+  Shape input_shape;  // of frames, after their folding
+  int input_kind, fold, depth;
   const void *input;
   const float *weights;         // each layer's kernel and then its bias, back to back
   const int32_t *dropout_keys;  // or NULL
@@ -40,6 +41,9 @@ EXPORT const long size_of_stage = sizeof(Stage);
 static bool takes_frames(const Stage *stage) {
   return stage->input_kind == BYTE_FRAMES || stage->input_kind == FLOAT_FRAMES;
 }
+
+// Whether the first layer is a direct convolution. Folded frames have enough channels for Winograd.
+static bool is_direct(const Stage *stage) { return takes_frames(stage) && stage->fold == 1; }
 
 static int inputs_of(const Stage *stage, int layer) {
   return layer ? stage->depth : stage->input_shape.channels;
@@ -64,6 +68,7 @@ typedef struct {
 static Chunk chunk_of(const Stage *stage, int first, int frames) {
   Shape input = stage->input_shape;
   input.frames = frames;
+  if (stage->fold > 1) input.channels = padded(input.channels);
   const Shape unpooled = with_channels(input, stage->depth);
   return (Chunk){first, input, unpooled, halved(unpooled)};
 }
@@ -122,7 +127,8 @@ static Saved saved_after(const Stage *stage, Saved saved) {
 }
 
 typedef struct {
-  float *transformed[LAYERS], *kernel_sums[LAYERS];
+  float *transformed[LAYERS], *mirrored[LAYERS], *kernel_sums[LAYERS];
+  float *transformed_from, *mirrored_from;  // the weights that those were last computed from
   float *planes, *frame, *unpooled, *d_hidden, *kernel;
   float *input, *d_input, *output;  // images that stand in for plain arrays
   long size;
@@ -135,9 +141,13 @@ static Scratch lay_out_scratch(const Stage *stage, float *base) {
   Arena arena = {base, 0};
   Scratch scratch;
   for (int layer = 0; layer < LAYERS; layer++) {
-    scratch.transformed[layer] = take(&arena, transformed_size(inputs_of(stage, layer), depth));
-    scratch.kernel_sums[layer] = take(&arena, transformed_size(inputs_of(stage, layer), depth));
+    const long size = transformed_size(layer ? depth : chunk.input.channels, depth);
+    scratch.transformed[layer] = take(&arena, size);
+    scratch.mirrored[layer] = take(&arena, size);
+    scratch.kernel_sums[layer] = take(&arena, size);
   }
+  scratch.transformed_from = take(&arena, kernel_at(stage, LAYERS));
+  scratch.mirrored_from = take(&arena, kernel_at(stage, LAYERS));
   scratch.planes = take(&arena, planes_size(widest, depth));
   scratch.frame = take(&arena, planes_of_frame_size(chunk.input));
   scratch.unpooled = take(&arena, total_size(chunk.unpooled));
@@ -172,9 +182,26 @@ static long frame_at(Shape s, bool is_plain, long frame) {
   return frame * (is_plain ? (long)s.height * s.width * s.channels : frame_size(s));
 }
 
-// The input of some frames as images, unless the stage takes frames. `next` is the input after it.
+static const float *load_folded(const Stage *stage, Chunk part, float *images, Upcoming *next) {
+  const Shape s = stage->input_shape;
+  const long size = frame_at(s, true, 1);
+  const long bytes = size * (stage->input_kind == BYTE_FRAMES ? 1 : sizeof(float));
+  const uint8_t *frame = (const uint8_t *)stage->input + part.first * bytes;
+  for (int n = 0; n < part.input.frames; n++, frame += bytes) {
+    float *image = images + n * frame_size(part.input);
+    if (stage->input_kind == BYTE_FRAMES)
+      fold_bytes(s, stage->fold, frame, image);
+    else
+      fold_floats(s, stage->fold, (const float *)frame, image);
+  }
+  *next = (Upcoming){(uintptr_t)frame, (uintptr_t)frame + part.input.frames * bytes};
+  return images;
+}
+
+// The input of some frames as images, unless it `is_direct`. `next` is the input after it.
 static const float *load_input_images(const Stage *stage, Chunk part, const Scratch *scratch,
                                       Upcoming *next) {
+  if (takes_frames(stage)) return load_folded(stage, part, scratch->input, next);
   const bool is_plain = stage->input_kind == FEATURES;
   const float *input = (const float *)stage->input + frame_at(part.input, is_plain, part.first);
   const long size = frame_at(part.input, is_plain, part.input.frames);
@@ -197,11 +224,11 @@ static int frames_per_pool(Chunk chunk) {
 static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved,
                               const Scratch *scratch) {
   const float *kernel = stage->weights, *bias = stage->weights + bias_at(stage, 0);
-  const int step = takes_frames(stage) ? 1 : frames_per_pool(chunk);
+  const int step = is_direct(stage) ? 1 : frames_per_pool(chunk);
   for (int done = 0; done < chunk.input.frames; done += step) {
     const int left = chunk.input.frames - done;
     const Chunk part = chunk_of(stage, chunk.first + done, left < step ? left : step);
-    if (!takes_frames(stage)) {
+    if (!is_direct(stage)) {
       Upcoming next;
       const float *input = load_input_images(stage, part, scratch, &next);
       convolve(part.input, input, false, scratch->transformed[0], stage->depth,
@@ -216,14 +243,32 @@ static void convolve_and_pool(const Stage *stage, Chunk chunk, Saved saved,
   }
 }
 
+// Whether the weights differ from `copy`, which then gets them. Acting uses the same weights for
+// a whole rollout, and all micro-batches of a gradient share theirs.
+static bool have_changed(const Stage *stage, float *copy) {
+  const size_t bytes = kernel_at(stage, LAYERS) * sizeof(float);
+  if (!memcmp(copy, stage->weights, bytes)) return false;
+  memcpy(copy, stage->weights, bytes);
+  return true;
+}
+
+static void transform_weights(const Stage *stage, const Scratch *scratch) {
+  const int depth = stage->depth, inputs = whole_chunk(stage).input.channels;
+  if (!is_direct(stage)) {
+    copy_kernel(stage->weights, inputs_of(stage, 0), scratch->kernel, inputs, depth);
+    transform_kernel(scratch->kernel, inputs, depth, scratch->transformed[0]);
+  }
+  for (int layer = 1; layer < LAYERS; layer++)
+    transform_kernel(stage->weights + kernel_at(stage, layer), depth, depth,
+                     scratch->transformed[layer]);
+}
+
 // `output` has the pooled shape.
 EXPORT void stage_forward(const Stage *stage, float *output) {
   const Scratch scratch = lay_out_scratch(stage, stage->scratch);
   const float *weights = stage->weights;
   const int depth = stage->depth;
-  for (int layer = takes_frames(stage); layer < LAYERS; layer++)
-    transform_kernel(weights + kernel_at(stage, layer), inputs_of(stage, layer), depth,
-                     scratch.transformed[layer]);
+  if (have_changed(stage, scratch.transformed_from)) transform_weights(stage, &scratch);
 
   for (Chunk chunk = chunk_from(stage, 0); chunk.input.frames;
        chunk = chunk_from(stage, chunk.first + chunk.input.frames)) {
@@ -253,16 +298,16 @@ EXPORT void stage_forward(const Stage *stage, float *output) {
 static void convolve_and_pool_backward(const Stage *stage, Chunk chunk, Saved saved,
                                        const Scratch *scratch, const float *dx, Gradients layer,
                                        float *kernel_gradient, float *d_input) {
-  const int step = takes_frames(stage) ? 1 : frames_per_pool(chunk);
+  const int step = is_direct(stage) ? 1 : frames_per_pool(chunk);
   for (int done = 0; done < chunk.input.frames; done += step) {
     const int left = chunk.input.frames - done;
     const Chunk part = chunk_of(stage, chunk.first + done, left < step ? left : step);
     const long winners = winners_size(chunk_of(stage, 0, done).pooled);
     pool_backward(part.unpooled, dx + done * frame_size(part.pooled), saved.winners + winners,
                   scratch->unpooled);
-    if (!takes_frames(stage)) {
+    if (!is_direct(stage)) {
       const bool is_plain = stage->input_kind == FEATURES;
-      float *result = d_input + frame_at(part.input, is_plain, part.first);
+      float *result = d_input ? d_input + frame_at(part.input, is_plain, part.first) : NULL;
       Upcoming next;
       const float *input = load_input_images(stage, part, scratch, &next);
       convolve_backward(part.input, input, false, scratch->unpooled, stage->depth, layer,
@@ -281,16 +326,17 @@ static void convolve_and_pool_backward(const Stage *stage, Chunk chunk, Saved sa
 // `d_input`, which is laid out as the input is.
 EXPORT void stage_backward(const Stage *stage, float *d_output, float *gradients, float *d_input) {
   const Scratch scratch = lay_out_scratch(stage, stage->scratch);
-  const int depth = stage->depth, first_transformed = takes_frames(stage);
+  const int depth = stage->depth, first_inputs = whole_chunk(stage).input.channels;
+  const bool are_new = have_changed(stage, scratch.mirrored_from);
   Gradients layers[LAYERS];
   memset(gradients, 0, kernel_at(stage, LAYERS) * sizeof(float));
   for (int layer = 0; layer < LAYERS; layer++) {
-    const int inputs = inputs_of(stage, layer);
-    layers[layer] = (Gradients){scratch.transformed[layer], scratch.kernel_sums[layer],
+    const int inputs = layer ? depth : first_inputs;
+    layers[layer] = (Gradients){scratch.mirrored[layer], scratch.kernel_sums[layer],
                                 gradients + bias_at(stage, layer)};
-    if (layer < first_transformed) continue;
-    transform_mirrored(stage->weights + kernel_at(stage, layer), inputs, depth, scratch.kernel,
-                       scratch.transformed[layer]);
+    if (are_new && (layer || !takes_frames(stage)))
+      transform_mirrored(stage->weights + kernel_at(stage, layer), inputs, depth, scratch.kernel,
+                         scratch.mirrored[layer]);
     memset(scratch.kernel_sums[layer], 0, transformed_size(inputs, depth) * sizeof(float));
   }
 
@@ -316,7 +362,11 @@ EXPORT void stage_backward(const Stage *stage, float *d_output, float *gradients
     convolve_and_pool_backward(stage, chunk, saved, &scratch, dx, layers[0], gradients, d_input);
   }
 
-  for (int layer = first_transformed; layer < LAYERS; layer++)
-    untransform_gradient(scratch.kernel_sums[layer], inputs_of(stage, layer), depth,
+  if (!is_direct(stage)) {
+    untransform_gradient(scratch.kernel_sums[0], first_inputs, depth, scratch.kernel);
+    copy_kernel(scratch.kernel, first_inputs, gradients, inputs_of(stage, 0), depth);
+  }
+  for (int layer = 1; layer < LAYERS; layer++)
+    untransform_gradient(scratch.kernel_sums[layer], depth, depth,
                          gradients + kernel_at(stage, layer));
 }

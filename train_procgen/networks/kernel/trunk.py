@@ -20,7 +20,7 @@ class NativeTrunk:
 
     The input is uint8 or float32 frames from 0 to 255. With `takes_features`, it is instead another
     layer's float32 output, whose channels are a multiple of 16. Features are not divided by 255,
-    and their gradient is computed too.
+    and their gradient is computed too. Frames first go through space-to-depth in squares of `fold`.
     """
 
     def __init__(
@@ -31,22 +31,23 @@ class NativeTrunk:
         labels: Sequence[Array] = (),
         *,
         takes_features: bool = False,
+        fold: int = 1,
     ) -> None:
-        if len(input_shape) != 3 or not depths or min(*input_shape, *depths) < 1:
+        if len(input_shape) != 3 or not depths or min(*input_shape, *depths, fold) < 1:
             raise ValueError(f"there is no trunk of depths {depths} on frames of {input_shape}")
-        if why := why_unsupported(input_shape, depths):
+        if why := why_unsupported(input_shape, depths, fold):
             raise ValueError(f"the kernel cannot run this trunk: {why}")
-        if takes_features and input_shape[-1] % BLOCK:
+        if takes_features and (input_shape[-1] % BLOCK or fold > 1):
             raise ValueError(f"the kernel cannot run a trunk on features of {input_shape}")
         self.takes_features = takes_features
         self._input_shape, self._stages = tuple(input_shape), list[_Stage]()
-        height, width, channels = input_shape
+        height, width = (side // fold for side in input_shape[:2])
+        channels = input_shape[2] * fold**2
         for index, depth in enumerate(depths):
             own_labels, is_last = labels[2 * index : 2 * index + 2], index == len(depths) - 1
-            self._stages.append(
-                _Stage(load(library_path), (height, width, channels), depth, own_labels, is_last)
-            )
-            height, width, channels = height // 2, width // 2, depth
+            shape = height, width, channels
+            self._stages.append(_Stage(load(library_path), shape, fold, depth, own_labels, is_last))
+            height, width, channels, fold = height // 2, width // 2, depth, 1
         self._ends = np.cumsum([stage.weight_count for stage in self._stages])
         self._has_labels, self._kept = len(labels) == 2 * len(depths), -1
 
@@ -107,6 +108,7 @@ class _Stage:
         self,
         library: ctypes.CDLL,
         shape: tuple[int, int, int],
+        fold: int,
         depth: int,
         labels: Sequence[Array],
         is_last: bool,
@@ -117,7 +119,7 @@ class _Stage:
         self._image_shape = depth // BLOCK, height // 2 + 2, width // 2 + 2, BLOCK
         self._library, self._buffers = library, dict[str, Array]()
         self._arguments = StageArguments(
-            0, height, width, channels, depth=depth, has_plain_output=is_last
+            0, height, width, channels, fold=fold, depth=depth, has_plain_output=is_last
         )
         for index, block in enumerate(labels):
             images = self._images(f"labels {index}", 1).view(np.int32)
