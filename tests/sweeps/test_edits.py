@@ -11,7 +11,7 @@ from support import ROOT, call
 
 from train_procgen.errors import UsageError
 from train_procgen.storage.evaluations import read_evaluations, store_evaluations
-from train_procgen.storage.record import read_record, write_record
+from train_procgen.storage.record import Ending, read_record, write_record
 from train_procgen.sweeps.file import read_sweep
 from train_procgen.sweeps.local import run_here
 from train_procgen.sweeps.state import check_run
@@ -59,6 +59,15 @@ def test_a_finished_run_without_checkpoints_is_done(sweep, tmp_path, says_so):
     listed = sweep(f"{HEAD}[methods.A]\n[evaluate]\nepisodes = 5", "--dry_run").stdout
     assert "train-procgen evaluate" in listed and "train-procgen train" not in listed
     assert scores_of(folder) == [5]
+
+
+def test_a_run_that_its_method_ended_is_done(sweep, tmp_path):
+    folder = finished(tmp_path / "logs/A/maze/seed-0")
+    text = f"{HEAD}[methods.A]\ntotal_timesteps = {9 * BATCH}"
+    assert "1 stopped" in sweep(text, "--status").stdout
+    write_record(folder, replace(read_record(folder), ending=Ending(1, "Mine", "it is enough")))
+    assert "1 done, 0 to do" in sweep(text).stdout
+    assert "100%" in sweep(text, "--status").stdout
 
 
 def test_turning_a_setting_into_a_grid_keeps_the_finished_runs(sweep, tmp_path):

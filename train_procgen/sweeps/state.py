@@ -48,7 +48,10 @@ class CheckedRun:
 
     @property
     def is_trained(self) -> bool:
-        return _trained_update(self.run.folder) >= self.spec.updates
+        """Whether it has used up its budget, or its method has ended it."""
+        if not (done := _trained_update(self.run.folder)):
+            return False
+        return done >= self.spec.updates or read_record(self.run.folder).has_ended(done)
 
     @property
     def is_done(self) -> bool:
@@ -92,7 +95,8 @@ class CheckedRun:
     def progress(self) -> Progress:
         row = last_row(self.run.folder / "progress.csv")
         done = int(row.get(UPDATE, 0))
-        return Progress(done, self.spec.updates, row.get(ELAPSED, 0) / done if done else None)
+        total = min(done, self.spec.updates) if done and self.is_trained else self.spec.updates
+        return Progress(done, total, row.get(ELAPSED, 0) / done if done else None)
 
 
 def check_run(run: SweepRun, jobs: int | None = None) -> CheckedRun:
