@@ -16,6 +16,7 @@ Row = tuple[str, str]  # a measure and its result
 
 CORES = sorted(os.sched_getaffinity(0))
 SHORT = "--nsteps 32 --nminibatches 1"  # an eighth of an update, with the default minibatch
+RECIPE = "--network impoola --space_to_depth 2 --optimizer muon --noptepochs 1 --nsteps 64"
 
 
 def spread(values: Sequence[float], form: str = ".0f") -> str:
@@ -80,6 +81,24 @@ def stages(_: str) -> Iterator[Row]:
     yield "a run of `layer_norm:trunk` against the default", ratio(normalized, default)
 
 
+def recipe(_: str) -> Iterator[Row]:
+    one, two = CORES[:1], CORES[:2]
+    commands = {
+        "defaults": ours(SHORT, cores=one),
+        "1 core": ours(RECIPE, cores=one),
+        "2 threads": ours(RECIPE, cores=two),
+        "2 ranks": ours(f"{RECIPE} --num_envs 32", ranks=2, cores=two),
+    }
+    with warmed_up(commands) as jobs:
+        default, alone, threads, pair = speeds(jobs, 7).values()
+        yield "steps/s of the recipe on 1 core", spread(alone)
+        yield "that against the defaults", ratio(alone, default, ".1f")
+        yield "the recipe with 2 threads, against 1 core", ratio(threads, alone)
+        yield "the recipe on 2 ranks, against 1 core", ratio(pair, alone)
+        yield "the recipe's peak memory", f"{jobs['1 core'].peak_gigabytes():.2f} GB"
+        yield "where the recipe's time goes", shares(jobs["1 core"])
+
+
 def rivals(sb3_python: str) -> Iterator[Row]:
     script = str(Path(__file__).with_name("sb3_ppo.py").absolute())
     sb3 = [str(Path(sb3_python).absolute()), script, *SHORT.split(), "--threads", str(len(CORES))]
@@ -138,8 +157,9 @@ def ceiling(_: str) -> Iterator[Row]:
 
 
 def main() -> None:
-    functions = (headline, width, kernels, stages, rivals, ranks, environments, evaluation, ceiling)
-    parts = {part.__name__: part for part in functions}
+    of_the_network = (headline, width, kernels, stages, recipe)
+    others = (rivals, ranks, environments, evaluation, ceiling)
+    parts = {part.__name__: part for part in (*of_the_network, *others)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sb3_python", help="the Python that has Stable-Baselines3")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
