@@ -6,14 +6,17 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
 from support import run, started, wait_until
 
 needs_slurm = pytest.mark.skipif(
-    os.geteuid() != 0 or not all(map(shutil.which, ("ip", "slurmctld", "slurmd", "sbatch"))),
-    reason="needs root, ip, and Debian's slurmctld, slurmd and slurm-client",
+    os.geteuid() != 0
+    or not all(map(shutil.which, ("ip", "slurmctld", "slurmd", "sbatch")))
+    or not find_library("pmix"),
+    reason="needs root, ip, and Debian's slurmctld, slurmd, slurm-client and libpmix-dev",
 )
 ADDRESS = "10.78.0.1"  # it exists only inside the namespace
 SETTINGS = """ClusterName=tests

@@ -73,7 +73,7 @@ def test_a_copy_of_the_long_run_goes_on_towards_the_papers_budget(tmp_path, all_
         out, err = job.communicate(timeout=60)
     assert job.returncode == 75, err
     assert "for 1,525 update(s)" in out and "restart" not in out + err
-    assert rows(log)[:-1] == before
+    assert rows(log)[:-1] == [row | {"misc/grad_norm": ""} for row in before]
     checkpoint = latest(folder)
     assert checkpoint.update == len(before) + 1
     assert checkpoint.optimizer["step"] == 3 * 8 * checkpoint.update  # epochs x minibatches
