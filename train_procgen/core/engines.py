@@ -88,9 +88,7 @@ class _StreamedFunction:
                 idle.put(trace)
 
         # Closing the iterator cancels the micro-batches that have not started.
-        parts, is_alone = split(batch, size), self._compute.threads == 1
-        results = (run(part) for part in parts) if is_alone else self._pool.map(run, parts)
-        with closing(results):  # type: ignore[type-var]
+        with closing(self._pool.map(run, split(batch, size))) as results:  # type: ignore[type-var]
             for result in results:
                 poll()
                 yield result
