@@ -96,7 +96,6 @@ def recipe(_: str) -> Iterator[Row]:
         yield "the recipe with 2 threads, against 1 core", ratio(threads, alone)
         yield "the recipe on 2 ranks, against 1 core", ratio(pair, alone)
         yield "the recipe's peak memory", f"{jobs['1 core'].peak_gigabytes():.2f} GB"
-        yield "where the recipe's time goes", shares(jobs["1 core"])
 
 
 def rivals(sb3_python: str) -> Iterator[Row]:

@@ -204,7 +204,8 @@ def test_a_nan_in_any_weight_or_pixel_reaches_the_output(library, fold):
         np.cumsum([w.size for w in weights]),
     )
     flat, frames = np.concatenate([w.ravel() for w in weights]), np.float32(obs)
-    for array, places in ((flat, ends - 1), (frames.reshape(-1), range(0, obs.size, 3 * fold**2 + fold - 1))):
+    pixels = range(0, obs.size, 3 if fold == 1 else 13)
+    for array, places in ((flat, ends - 1), (frames.reshape(-1), pixels)):
         for place in places:
             kept, array[place] = array[place], np.nan
             assert np.isnan(trunk.forward(frames, flat, None, keep=False)).any()
