@@ -4,6 +4,8 @@ import gc
 import os
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,11 +18,12 @@ from support import ROOT, python, run
 from toys import gradient_of, joined, make_agent, needs_kernel
 
 from train_procgen.errors import RunError, UsageError
+from train_procgen.networks.convolutions import convolutions, stages
 from train_procgen.networks.dropout import draw_keys
-from train_procgen.networks.impala import convolutions, stages
 from train_procgen.networks.kernel.library import path_of, usable_builds
 from train_procgen.networks.kernel.trunk import NativeTrunk
 from train_procgen.networks.native import NativeConvolutions
+from train_procgen.networks.spare_threads import SpareThreads
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.runtime.backend import tf
 
@@ -75,7 +78,7 @@ def test_outputs_and_every_gradient(seed, count, sides, channels, depths, dropou
     keys = tf.constant(draw_keys(rng, count, dropout)) if dropout else None
     exact = results(convolutions, tf.float64, obs, weights, keys)
     for library in LIBRARIES:
-        found = results(NativeConvolutions(library, convolutions), tf.float32, obs, weights, keys)
+        found = results(NativeConvolutions(library), tf.float32, obs, weights, keys)
         errors = list(map(relative_error, found, exact))
         assert errors[0] < 2e-6
         assert max(errors[1:]) < 2e-5
@@ -99,7 +102,7 @@ def test_outputs_and_every_gradient_on_folded_frames(fold, channels, depths, dro
     definition = partial(convolutions, fold=fold)
     for function in (
         definition,
-        *(NativeConvolutions(p, definition, fold=fold) for p in LIBRARIES),
+        *(NativeConvolutions(p, fold=fold) for p in LIBRARIES),
     ):
         errors = list(map(relative_error, results(function, tf.float32, obs, weights, keys), exact))
         assert errors[0] < 2e-6
@@ -119,7 +122,7 @@ def test_outputs_and_every_gradient_on_features(count, sides, channels, depths):
 
     exact = results_of(stages, tf.float64)
     for library in LIBRARIES:
-        found = results_of(NativeConvolutions(library, stages, takes_features=True), tf.float32)
+        found = results_of(NativeConvolutions(library, takes_features=True), tf.float32)
         errors = list(map(relative_error, found, exact))
         assert errors[0] < 2e-6
         assert max(errors[1:]) < 2e-5
@@ -130,7 +133,7 @@ def test_single_frames_gradients_at_the_default_size(library):
     """A near-tie in a pool or a ReLU can flip in any one frame, so the median is held tight."""
     weights, native = (
         list(seeded_weights().values())[:30],
-        NativeConvolutions(library, convolutions),
+        NativeConvolutions(library),
     )
 
     def gradient(function, dtype, frame):
@@ -156,7 +159,7 @@ def test_gradients_that_are_exactly_zero_stay_zero(library):
         np.concatenate([g.ravel() for g in results(function, dtype, obs, weights)[1:]]) == 0
         for function, dtype in (
             (convolutions, tf.float64),
-            (NativeConvolutions(library, convolutions), tf.float32),
+            (NativeConvolutions(library), tf.float32),
         )
     )
     print(exact.sum(), (exact != found).sum())
@@ -210,6 +213,41 @@ def test_a_nan_in_any_weight_or_pixel_reaches_the_output(library, fold):
             kept, array[place] = array[place], np.nan
             assert np.isnan(trunk.forward(frames, flat, None, keep=False)).any()
             array[place] = kept
+
+
+@pytest.mark.parametrize(
+    ("threads", "count", "shares"),
+    [(8, 64, [8] * 8), (16, 64, [8] * 8), (3, 50, [16, 17, 17]), (4, 70, [17, 17, 18, 18])],
+)
+def test_spare_threads_share_the_frames_of_acting_and_change_nothing(
+    threads, count, shares, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    inputs = {
+        "obs": rng.integers(256, size=(count, 64, 64, 3), dtype="u1"),
+        "dropout_keys": draw_keys(rng, count, 0.3),
+    }
+    alone, together = (
+        make_agent("native", spec=SPEC, threads=n, microbatch_size=64).worker.policy
+        for n in (1, threads)
+    )
+    expected, sizes, forward = alone.forward(inputs), [], NativeTrunk.forward
+    all_at_once = threading.Barrier(len(shares), timeout=20)
+
+    def spy(trunk, frames, *arguments, **options):
+        sizes.append(len(frames))
+        all_at_once.wait()
+        return forward(trunk, frames, *arguments, **options)
+
+    monkeypatch.setattr(NativeTrunk, "forward", spy)
+    np.testing.assert_equal(together.forward(inputs), expected)
+    assert sorted(sizes) == shares
+
+
+def test_the_caller_runs_the_shares_that_no_thread_is_free_for():
+    with ThreadPoolExecutor(1) as pool:
+        tasks = [partial(np.array, [n]) for n in range(3)]
+        assert list(pool.submit(SpareThreads(pool).concatenate, tasks).result(20)) == [0, 1, 2]
 
 
 def test_a_nan_stops_the_run_before_the_weights():

@@ -18,7 +18,7 @@ from toys import gradient_of, joined, make_agent, model_around, needs_kernel, ou
 from train_procgen import ImpalaStage, load_model
 from train_procgen.errors import UsageError
 from train_procgen.networks import native
-from train_procgen.networks.impala import stages
+from train_procgen.networks.convolutions import stages
 from train_procgen.networks.kernel.trunk import NativeTrunk
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runtime.backend import tf

@@ -18,6 +18,7 @@ from train_procgen.core.xla_engine import XlaEngine
 from train_procgen.errors import RunError, UsageError
 from train_procgen.networks.compute import Compute
 from train_procgen.networks.network import Network, Outputs
+from train_procgen.networks.spec import CUSTOM
 from train_procgen.runtime.backend import tf
 
 
@@ -36,7 +37,11 @@ class Policy:
 
     def __init__(self, network: Network, compute: Compute) -> None:
         self.network, self.compute = network, compute
-        self.engine = XlaEngine(compute) if compute.xla else StreamEngine(compute)
+        self.engine = (
+            XlaEngine(compute)
+            if compute.xla
+            else StreamEngine(compute, has_own_trunk=network.spec.trunk == CUSTOM)
+        )
         self.watched: list[Attributes] = []
         self._hooks: tuple[Hook, ...] = ()
         self._variants: dict[tuple[Hook, ...], Policy] = {(): self}

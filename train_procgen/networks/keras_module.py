@@ -15,7 +15,7 @@ import numpy as np
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
 from train_procgen.networks.compute import Compute
-from train_procgen.networks.impala import space_to_depth
+from train_procgen.networks.convolutions import space_to_depth
 from train_procgen.networks.spec import PARTS_PREFIX, NetworkSpec
 from train_procgen.networks.trunk_stages import (
     computing_stages_with,
@@ -102,7 +102,7 @@ class KerasTrunk:
 
     def __call__(self, obs: tf.Tensor, _keys: tf.Tensor | None, portable: bool) -> tf.Tensor:
         """Return the features, [sample, latent]. With `portable`, never use the C kernel."""
-        obs = space_to_depth(tf.cast(obs, tf.float32), self._fold)
+        obs = space_to_depth(obs, self._fold)
         if portable:
             return self.module(obs)
         with computing_stages_with(self._stage_function):

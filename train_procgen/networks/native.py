@@ -5,13 +5,16 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from train_procgen.arrays import Array
+from train_procgen.networks.convolutions import convolutions, stages
 from train_procgen.networks.dropout import labels_at
 from train_procgen.networks.kernel.trunk import NativeTrunk
+from train_procgen.networks.spare_threads import lent_threads
 from train_procgen.networks.spec import CONVOLUTIONS_PER_STAGE
 from train_procgen.runtime.backend import CustomGradients, tf
 
@@ -19,22 +22,10 @@ Definition = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 
 
 class NativeConvolutions:
-    """Computes `definition` in float32 with the C kernel.
+    """Computes `convolutions` or, with `takes_features`, `stages`, in float32 with the C kernel."""
 
-    `definition` is `impala.convolutions` with this `fold` or, with `takes_features`,
-    `impala.stages`.
-    """
-
-    def __init__(
-        self,
-        library_path: str,
-        definition: Callable[..., tf.Tensor],
-        *,
-        takes_features: bool = False,
-        fold: int = 1,
-    ) -> None:
-        self._library_path, self._definition = library_path, definition
-        self._takes_features, self._fold = takes_features, fold
+    def __init__(self, library_path: str, *, takes_features: bool = False, fold: int = 1) -> None:
+        self._library_path, self._takes_features, self._fold = library_path, takes_features, fold
 
     def __call__(
         self,
@@ -57,13 +48,14 @@ class NativeConvolutions:
                     labels_at(place, (height, width, depth)) for place in (first + 1, first + 3)
                 ]
 
-        convolutions = self._definition
+        function = stages if self._takes_features else partial(convolutions, fold=self._fold)
 
         def definition(frames: tf.Tensor, flat: tf.Tensor) -> tf.Tensor:
             parts = tf.split(flat, [shape.num_elements() for shape in shapes])
-            return convolutions(frames, list(map(tf.reshape, parts, shapes)), keys, first_place)
+            return function(frames, list(map(tf.reshape, parts, shapes)), keys, first_place)
 
-        trunk = NativeTrunk(
+        make_trunk = partial(
+            NativeTrunk,
             self._library_path,
             obs.shape[1:],
             depths,
@@ -71,7 +63,7 @@ class NativeConvolutions:
             takes_features=self._takes_features,
             fold=self._fold,
         )
-        call = _Call(trunk, definition, (height, width, depths[-1]))
+        call = _Call(make_trunk, definition, (height, width, depths[-1]))
         if not tf.executing_eagerly():
             weakref.finalize(self, call.release)
         flat = tf.concat([tf.reshape(weight, [-1]) for weight in weights], 0)
@@ -81,19 +73,27 @@ class NativeConvolutions:
 class _Call:
     """One call site of the C kernel in one graph.
 
-    The activations stay in `trunk` from the forward pass to the backward pass, because TensorFlow
+    The activations stay in the trunk from the forward pass to the backward pass, because TensorFlow
     would copy them. Each thread's stream has its own graph, and so its own activations.
 
     `definition` computes the same output from the frames and the flat weights, in TensorFlow's
     operations. It is used for what the kernel cannot compute: gradients with respect to frames,
-    and second derivatives. If `trunk` takes features, they stand in the place of the frames, and
+    and second derivatives. If the trunk takes features, they stand in the place of the frames, and
     the kernel computes their gradient.
     """
 
-    def __init__(self, trunk: NativeTrunk, definition: Definition, output_shape: tuple[int, ...]):
-        self._trunk, self._definition, self._output_shape = trunk, definition, output_shape
+    def __init__(
+        self,
+        make_trunk: Callable[[], NativeTrunk],
+        definition: Definition,
+        output_shape: tuple[int, ...],
+    ) -> None:
+        self._definition, self._output_shape = definition, output_shape
+        self._make_trunk, self._trunk = make_trunk, make_trunk()
+        self._threads = lent_threads()
+        self._trunks_of_threads = [self._trunk]  # each thread needs buffers of its own
         self._lock, self._passes, self._needs_backward = threading.Lock(), 0, False
-        self._kept_pass = -1  # the forward pass whose activations `trunk` holds
+        self._kept_pass = -1  # the forward pass whose activations the trunk holds
         self._custom_gradient = CustomGradients()
 
     def release(self) -> None:
@@ -148,9 +148,25 @@ class _Call:
     ) -> tuple[Array, Any]:
         with self._lock:
             self._passes += 1
-            self._kept_pass = self._passes if self._needs_backward else -1
-            output = self._trunk.forward(frames, weights, keys, keep=self._needs_backward)
+            if self._needs_backward:
+                self._kept_pass = self._passes
+                output = self._trunk.forward(frames, weights, keys, keep=True)
+            else:
+                output = self._forward_in_shares(frames, weights, keys)
             return output, np.int64(self._passes)
+
+    def _forward_in_shares(self, frames: Array, weights: Array, keys: Array | None) -> Array:
+        if not self._threads or self._threads.count == 1:
+            return self._trunk.forward(frames, weights, keys, keep=False)
+        trunks, shares = self._trunks_of_threads, self._threads.shares_of(len(frames))
+        trunks += [self._make_trunk() for _ in shares[len(trunks) :]]
+
+        def forward(trunk: NativeTrunk, share: slice) -> Array:
+            own_keys = None if keys is None else keys[share]
+            return trunk.forward(frames[share], weights, own_keys, keep=False)
+
+        pairs = zip(trunks, shares, strict=False)
+        return self._threads.concatenate([partial(forward, *pair) for pair in pairs])
 
     def _backward(
         self, number: int, upstream: Array, frames: Array, weights: Array, keys: Array | None = None

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from train_procgen.networks.compute import Compute, StageShape, why_not_these_stages
-from train_procgen.networks.impala import convolutions, stages
+from train_procgen.networks.convolutions import stages
 from train_procgen.networks.kernel.library import BLOCK, path_of
 from train_procgen.networks.native import NativeConvolutions
 from train_procgen.runtime.backend import tf
@@ -57,8 +57,8 @@ class NativeStages:
     """Computes single stages with the C kernel, and owns the buffers of all their call sites."""
 
     def __init__(self, library_path: str) -> None:
-        self._on_features = NativeConvolutions(library_path, stages, takes_features=True)
-        self._on_frames = NativeConvolutions(library_path, convolutions)
+        self._on_features = NativeConvolutions(library_path, takes_features=True)
+        self._on_frames = NativeConvolutions(library_path)
 
     def __call__(self, x: tf.Tensor, weights: Sequence[tf.Tensor]) -> tf.Tensor:
         # The sides are unknown after a layer of the user's that loses the static shape.

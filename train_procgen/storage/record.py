@@ -94,10 +94,6 @@ class RunRecord:
     code_changes: tuple[CodeChange, ...] = ()
     ending: Ending | None = None
 
-    def has_ended(self, saved: int) -> bool:
-        """Whether the method has ended the run, given the last update that is saved or finished."""
-        return self.ending is not None and saved >= self.ending.update
-
     def with_code(self, code: Mapping[str, Any] | None) -> "RunRecord":
         """Take those fingerprints in `code` whose names the run uses, and record what changed."""
         own = {flag: dict(digests) for flag, digests in (self.spec.config.code or {}).items()}
@@ -140,6 +136,15 @@ class RunRecord:
         elif (each := ours.config.timesteps_per_proc) != ours.global_timesteps // ours.learners:
             found.append(("timesteps_per_proc", each, theirs.config.timesteps_per_proc))
         return [f"{name} {here} (the checkpoint has {there})" for name, here, there in found]
+
+
+def is_complete(spec: RunSpec, record: RunRecord | None, saved: int) -> bool:
+    """Whether a run has used up the budget of `spec`, or its method has ended it.
+
+    `saved` is its last update that is saved or finished.
+    """
+    ending = record.ending if record else None
+    return saved >= spec.updates or (ending is not None and saved >= ending.update)
 
 
 def write_record(folder: Path, record: RunRecord) -> None:

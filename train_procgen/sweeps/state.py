@@ -22,7 +22,7 @@ from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.lock import is_locked
 from train_procgen.storage.logs import ELAPSED, UPDATE, last_row
 from train_procgen.storage.lookup import checkpoint_path, numbered_checkpoints
-from train_procgen.storage.record import RECORD_NAME, RunRecord, read_record
+from train_procgen.storage.record import RECORD_NAME, RunRecord, is_complete, read_record
 from train_procgen.sweeps.file import EVALUATE_FLAGS, SweepRun, within
 from train_procgen.training.memory_check import check_host
 from train_procgen.training.notes import idle_flag_warnings, idle_phase_warnings
@@ -49,9 +49,8 @@ class CheckedRun:
     @property
     def is_trained(self) -> bool:
         """Whether it has used up its budget, or its method has ended it."""
-        if not (done := _trained_update(self.run.folder)):
-            return False
-        return done >= self.spec.updates or read_record(self.run.folder).has_ended(done)
+        done = _trained_update(self.run.folder)
+        return done > 0 and is_complete(self.spec, read_record(self.run.folder), done)
 
     @property
     def is_done(self) -> bool:

@@ -25,7 +25,7 @@ from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.evaluations import finished_update
 from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.lookup import Found, find_checkpoints
-from train_procgen.storage.record import RunRecord, read_record
+from train_procgen.storage.record import RunRecord, is_complete, read_record
 from train_procgen.storage.wandb_link import require_wandb
 from train_procgen.storage.weights import with_trunk
 
@@ -45,8 +45,7 @@ class Start:
 
     @property
     def is_complete(self) -> bool:
-        has_ended = self.record is not None and self.record.has_ended(self.done)
-        return has_ended or self.done >= self.spec.updates
+        return is_complete(self.spec, self.record, self.done)
 
 
 def find_start(
@@ -83,7 +82,7 @@ def find_start(
         weights=settings_of_weights(parent[1]) if parent else None,
         has_images=lambda spec: spaces_of(spec).has_images,
     )
-    goes_on = done < spec.updates and not (record and record.has_ended(done))
+    goes_on = not is_complete(spec, record, done)
     if spec.config.wandb_project and goes_on:
         world.from_root(require_wandb)
     spaces = spaces_of(spec)

@@ -104,8 +104,8 @@ INLINE void drop(vec y[TILE][TILE], const int32_t key[3], const int32_t *labels,
   }
 }
 
-// Transforms the products back, finishes them and stores them. Returns the tile that comes next.
-INLINE Tile store_tiles(Shape s, float *images, const Epilogue *then, Tile tile, int count,
+// Transforms the products back, finishes them and stores them.
+INLINE void store_tiles(Shape s, float *images, const Epilogue *then, Tile tile, int count,
                         const float *planes, long plane) {
   const long row = row_size(s);
   const Dropout dropout = then->dropout;
@@ -125,7 +125,6 @@ INLINE Tile store_tiles(Shape s, float *images, const Epilogue *then, Tile tile,
       if (then->residual) EACH_PIXEL y[i][j] += load(then->residual + at + i * row + j * BLOCK);
       EACH_PIXEL store(images + at + i * row + j * BLOCK, y[i][j]);
     }
-  return tile;
 }
 
 #undef EACH_PIXEL
@@ -147,7 +146,8 @@ INLINE void convolve(Shape s, const float *x, bool rectify, const float *transfo
       multiply(patches + p * plane, s.channels, transformed + p * matrix, outputs,
                products + p * plane);
     }
-    tile = store_tiles(with_channels(s, outputs), y, &then, tile, count, products, plane);
+    store_tiles(with_channels(s, outputs), y, &then, tile, count, products, plane);
+    tile = tile_after(s, tile, count);
   }
 }
 
@@ -181,6 +181,6 @@ INLINE void convolve_backward(Shape s, const float *x, bool rectify, const float
                  tiles + p * plane);
     }
     if (dx) store_tiles(s, dx, &then, tile, count, tiles, plane);
-    for (int t = 0; t < count; t++) tile = next_tile(s, tile);
+    tile = tile_after(s, tile, count);
   }
 }

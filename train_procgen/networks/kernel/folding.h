@@ -18,30 +18,33 @@ static void copy_kernel(const float *from, int from_inputs, float *to, int to_in
            sizeof(float) * inputs * outputs);
 }
 
-// Defines a function from a frame, 0 to 255, to an image of 0 to 1. `s` is the folded shape, without
-// the padding, which is never written.
-#define DEFINE_FOLD(name, type)                                                       \
-  INLINE void name(Shape s, int fold, const type *frame, float *image) {              \
-    const int run = s.channels / fold; /* the channels that one row of a square gives */ \
-    for (int y = 0; y < s.height; y++)                                                \
-      for (int x = 0; x < s.width; x++) {                                             \
-        const type *from = frame + ((long)y * fold * s.width + x) * run;              \
-        float *to = image + pixel_at(s, y, x);                                        \
-        UNROLL for (int c = 0; c < s.channels; c++)                                   \
-          to[c / BLOCK * block_size(s) + c % BLOCK] =                                 \
-              from[c / run * s.width * run + c % run] * (1 / 255.f);                  \
-      }                                                                               \
+// Folds `fold` rows of a frame, which lie one after another in `rows`, into row `y` of an image.
+// `s` is the folded shape, without the padding. It reads up to BLOCK floats past the last row.
+INLINE void fold_rows(Shape s, int fold, const float *rows, int y, float *image) {
+  const int run = s.channels / fold;  // the channels that one row of a square gives
+  for (int c = 0; c < padded(s.channels); c += LANES) {
+    ivec channels;
+    UNROLL for (int lane = 0; lane < LANES; lane++) channels[lane] = c + lane;
+    float *to = image + tile_at(s, (Tile){0, y, 0}, c);
+    for (int x = 0; x < s.width; x++) store(to + x * BLOCK, (vec){0});
+    for (int row = c / run; row < fold && row * run < c + LANES; row++) {
+      const ivec is_from_row = (channels >= row * run) & (channels < (row + 1) * run);
+      const float *from = rows + (long)row * s.width * run + c - row * run;
+      for (int x = 0; x < s.width; x++)
+        store(to + x * BLOCK, load(to + x * BLOCK) + where(is_from_row, load(from + x * run)));
+    }
   }
-DEFINE_FOLD(fold_any_bytes, uint8_t)
+}
+
+// Defines a function from a frame, 0 to 255, to an image of 0 to 1. `rows` is scratch space.
+#define DEFINE_FOLD(name, type)                                                        \
+  static void name(Shape s, int fold, const type *frame, float *rows, float *image) { \
+    const long size = (long)s.width * s.channels;                                      \
+    for (int y = 0; y < s.height; y++, frame += size) {                                \
+      for (long n = 0; n < size; n++) rows[n] = frame[n] * (1 / 255.f);                \
+      fold_rows(s, fold, rows, y, image);                                              \
+    }                                                                                  \
+  }
+DEFINE_FOLD(fold_bytes, uint8_t)
 DEFINE_FOLD(fold_floats, float)
 #undef DEFINE_FOLD
-
-// The usual frames get code of their own, in which the compiler knows every channel's place.
-static void fold_bytes(Shape s, int fold, const uint8_t *frame, float *image) {
-  if (fold == 2 && s.channels == 12)
-    fold_any_bytes(with_channels(s, 12), 2, frame, image);
-  else if (fold == 2 && s.channels == 24)
-    fold_any_bytes(with_channels(s, 24), 2, frame, image);
-  else
-    fold_any_bytes(s, fold, frame, image);
-}

@@ -58,6 +58,11 @@ INLINE Tile next_tile(Shape s, Tile t) {
   return t.y + TILE < s.height ? (Tile){t.frame, t.y + TILE, 0} : (Tile){t.frame + 1, 0, 0};
 }
 
+INLINE Tile tile_after(Shape s, Tile t, int count) {
+  while (count--) t = next_tile(s, t);
+  return t;
+}
+
 // The offset of a tile's first pixel, at one channel.
 INLINE long tile_at(Shape s, Tile t, int channel) {
   long block = t.frame * frame_size(s) + channel / BLOCK * block_size(s);

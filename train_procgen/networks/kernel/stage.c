@@ -182,26 +182,27 @@ static long frame_at(Shape s, bool is_plain, long frame) {
   return frame * (is_plain ? (long)s.height * s.width * s.channels : frame_size(s));
 }
 
-static const float *load_folded(const Stage *stage, Chunk part, float *images, Upcoming *next) {
+static const float *load_folded(const Stage *stage, Chunk part, const Scratch *scratch,
+                                Upcoming *next) {
   const Shape s = stage->input_shape;
   const long size = frame_at(s, true, 1);
   const long bytes = size * (stage->input_kind == BYTE_FRAMES ? 1 : sizeof(float));
   const uint8_t *frame = (const uint8_t *)stage->input + part.first * bytes;
   for (int n = 0; n < part.input.frames; n++, frame += bytes) {
-    float *image = images + n * frame_size(part.input);
+    float *image = scratch->input + n * frame_size(part.input);
     if (stage->input_kind == BYTE_FRAMES)
-      fold_bytes(s, stage->fold, frame, image);
+      fold_bytes(s, stage->fold, frame, scratch->frame, image);
     else
-      fold_floats(s, stage->fold, (const float *)frame, image);
+      fold_floats(s, stage->fold, (const float *)frame, scratch->frame, image);
   }
   *next = (Upcoming){(uintptr_t)frame, (uintptr_t)frame + part.input.frames * bytes};
-  return images;
+  return scratch->input;
 }
 
 // The input of some frames as images, unless it `is_direct`. `next` is the input after it.
 static const float *load_input_images(const Stage *stage, Chunk part, const Scratch *scratch,
                                       Upcoming *next) {
-  if (takes_frames(stage)) return load_folded(stage, part, scratch->input, next);
+  if (takes_frames(stage)) return load_folded(stage, part, scratch, next);
   const bool is_plain = stage->input_kind == FEATURES;
   const float *input = (const float *)stage->input + frame_at(part.input, is_plain, part.first);
   const long size = frame_at(part.input, is_plain, part.input.frames);
