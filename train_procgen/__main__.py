@@ -13,6 +13,7 @@ _COMMANDS = {
     "render": "record a video of an agent",
     "graph": "draw learning curves and tabulate final scores",
     "sweep": "train and evaluate methods x games x seeds from one file",
+    "shrink": "copy finished runs with their logs and final weights alone",
     "check": "check each rank's device against the CPU, and time it",
 }
 

@@ -179,7 +179,7 @@ def test_a_launcher_from_another_mpi(refused):
 
 @pytest.mark.process
 def test_help_is_shown_once_without_tensorflow(tmp_path):
-    names = ["train", "evaluate", "dropout", "render", "graph", "sweep", "check"]
+    names = ["train", "evaluate", "dropout", "render", "graph", "sweep", "shrink", "check"]
     lines = json.dumps([(name, ["--help"]) for name in names])
     result = run(
         python(PROGRAMS / "in_turn.py", 0, lines, ranks=2), env=without_tensorflow(tmp_path)

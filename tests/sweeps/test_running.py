@@ -58,7 +58,7 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
     wait_until(lambda: states(tmp_path)["PPO/starpilot/seed-0"] == "stopped", seconds=10)
     assert 0 < latest(first).update < 40
 
-    call(*running, cwd=tmp_path)
+    finishing = call(*running, cwd=tmp_path).stdout
     assert call(*status, cwd=tmp_path).stdout.endswith("2 done\n")
     assert "2 done, 0 to do" in call(*running, cwd=tmp_path).stdout
     call("train", "--config", first, "--log_dir", tmp_path / "unbroken")
@@ -66,6 +66,8 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
 
     assert "from stored evaluations" in call(*graph, cwd=tmp_path).stdout
     _, test = json.loads((first / "evaluations.json").read_text())["results"]
+    scores = rf"train [\d.]+, test {test['mean_return']:.2f}"
+    assert re.search(rf"PPO/starpilot/seed-0: done \([12] of 2\), {scores}\n", finishing)
     table = (tmp_path / "table.tex").read_text()
     assert r"game & PPO & PPO \& RAD \\" in table and "IQM difference over PPO" in table
     assert re.search(rf"starpilot & (\\textbf\{{)?{test['mean_return']:.2f}\}}? & ", table)

@@ -401,7 +401,6 @@ def _read_on_root(world: Ranks, argument: str, path: PathLike) -> Found:
 
     def read() -> Found:
         file, checkpoint = next(find_checkpoints(Path(path), "latest"))
-        kept = {n: v for n, v in (checkpoint.progress or {}).items() if n != "ranks"}
-        return file, replace(checkpoint, progress=kept or None)
+        return file, checkpoint.without_ranks()
 
     return world.from_root(read)

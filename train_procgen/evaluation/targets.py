@@ -156,8 +156,9 @@ def _make_target(
         elif has_left_its_ranges(history, env):
             no_gap = no_gap or "sequential levels lead on to levels outside the training range"
     facts = checkpoint.update, checkpoint.network, checkpoint.settings, history
-    weights_only = replace(checkpoint, optimizer=None, other_optimizers={}, progress=None)
-    return Target(run, path, *facts, env, sets, no_gap, weights_only, record_beside(path))
+    return Target(
+        run, path, *facts, env, sets, no_gap, checkpoint.weights_only(), record_beside(path)
+    )
 
 
 def _require_unchanged_code(target: Target, checkpoint: Checkpoint, code: UserCode) -> None:

@@ -6,7 +6,7 @@ Every format version must keep this checksum, which is how damage is told from a
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class Checkpoint:
     optimizer: State | None = None  # the main learner's: its step, and its slots by name
     settings: dict[str, Any] = field(default_factory=dict)  # the options that are known
     update: int | None = None
-    progress: State | None = None  # the rest of what resuming needs
+    progress: State | None = None  # facts of the run, and under "ranks" what resuming needs
     trained_on: History = field(default_factory=lambda: [None])
     other_optimizers: dict[str, State] = field(default_factory=dict)  # by their learners' names
     from_baselines: bool = False  # such a file has the weights' shapes, but not the network
@@ -51,6 +51,19 @@ class Checkpoint:
     def best(self) -> State | None:
         """The "update" and "score" of the run's best checkpoint so far, if it has evaluated."""
         return (self.progress or {}).get("best")
+
+    @property
+    def can_resume(self) -> bool:
+        return "ranks" in (self.progress or {})
+
+    def without_ranks(self) -> "Checkpoint":
+        """Leave out the state of each rank: its games, its random streams and its method's."""
+        progress = {name: value for name, value in (self.progress or {}).items() if name != "ranks"}
+        return replace(self, progress=progress or None)
+
+    def weights_only(self) -> "Checkpoint":
+        """Keep what playing needs, and what tells which run trained the weights."""
+        return replace(self.without_ranks(), optimizer=None, other_optimizers={})
 
     def spec(self, **more: Any) -> RunSpec:
         """Describe the run that trained these weights, as far as the settings are known."""

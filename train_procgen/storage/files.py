@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,20 @@ def replacing(path: Path) -> Iterator[Path]:
             sync(target.parent)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder, which becomes the new folder `path` once the block has filled it."""
+    scratch = path.parent / f".{path.name}.{os.getpid()}{PARTIAL}"
+    with naming(path):
+        scratch.mkdir(parents=True)
+        try:
+            yield scratch
+            scratch.rename(path)
+            sync(path.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -6,6 +6,7 @@ No other module knows of the older formats.
 2  stored each rank's state under other names. Like 1, it has no history of the training levels
 3  described a launch in English notes, and called a Keras trunk with training=False by default.
    Its evaluations had no names, and its validation played the test episodes
+4  had no shrunk runs: a checkpoint that had any "progress" could be resumed. It needs no migration
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ from train_procgen.arrays import State
 from train_procgen.errors import UsageError
 from train_procgen.settings.level_history import extended
 
-FORMAT_VERSION = 4  # of checkpoints and run folders alike
+FORMAT_VERSION = 5  # of checkpoints and run folders alike
 
 # What PPG and DAAC had in format 3, where that differed from the flags' defaults.
 _DEFAULTS_IN_3 = {

@@ -204,8 +204,15 @@ def run_here(runs: Sequence[CheckedRun], jobs: int) -> dict[str, str | UsageErro
                 running.remove(job)
                 free.append(job.slot)
                 ended[job.checked.run.name] = state
-                log.info(f"{job.checked.run.name}: {state} ({len(ended)} of {len(runs)})")
+                done = f"{[*ended.values()].count(DONE)} of {len(runs)}"
+                outcome = f"{DONE} ({done}){_scores_of(job.checked)}" if state == DONE else state
+                log.info(f"{job.checked.run.name}: {outcome}")
     return ended
+
+
+def _scores_of(checked: CheckedRun) -> str:
+    scores = (f"{levels} {score:.2f}" for levels, score in checked.final_scores().items())
+    return "".join(f", {score}" for score in scores)
 
 
 def _reason_to_skip(checked: CheckedRun) -> str | UsageError | None:

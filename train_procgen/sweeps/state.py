@@ -8,7 +8,7 @@ from train_procgen.errors import UsageError
 from train_procgen.evaluation.request import how_played, played_env, require_fitting_addons
 from train_procgen.runtime.host import Share
 from train_procgen.runtime.ranks import Ranks
-from train_procgen.settings.evaluation import EvaluateConfig
+from train_procgen.settings.evaluation import DEFAULT_NAME, EvaluateConfig
 from train_procgen.settings.identity import Difference, diff
 from train_procgen.settings.kinds import nearest
 from train_procgen.settings.network import NetworkConfig
@@ -77,6 +77,15 @@ class CheckedRun:
             if (entry["name"], entry["protocol"]) == (name, protocol):
                 wanted.discard(entry["update"])
         return [checkpoint_path(folder / "checkpoints", update) for update in sorted(wanted)]
+
+    def final_scores(self) -> dict[str, float]:
+        """The mean returns of the default evaluation of the last update, by kind of levels."""
+        folder = self.run.folder
+        wanted = DEFAULT_NAME, _trained_update(folder)
+        entries = read_evaluations(folder, read_record(folder))
+        return {
+            e["levels"]: e["mean_return"] for e in entries if (e["name"], e["update"]) == wanted
+        }
 
     @property
     def is_running(self) -> bool:

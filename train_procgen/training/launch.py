@@ -71,7 +71,7 @@ class Run:
         )
         agent = Agent(worker, start.method, self.schedules)
         if checkpoint := start.checkpoint:
-            is_whole = bool(checkpoint.progress)
+            is_whole = checkpoint.can_resume
             restore(worker.network, agent.learners, checkpoint, start.path, whole=is_whole)
         return agent
 

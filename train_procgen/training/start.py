@@ -89,7 +89,7 @@ def find_start(
     method = make_method(spec, spaces)
     if found:
         path, checkpoint = found
-        if goes_on and not checkpoint.progress:
+        if goes_on and not checkpoint.can_resume:
             raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
         checkpoint.network.require_spaces(spaces, path)
         return Start(spec, method, spaces, checkpoint.network, record, path, checkpoint, done)
@@ -170,8 +170,7 @@ def _read_weights(load_path: Any) -> Found | None:
         path, checkpoint = next(find_checkpoints(Path(load_path), "latest"))
     except UsageError as error:
         raise UsageError(f"--load_path: {error}") from None
-    roles = {"roles": checkpoint.progress["roles"]} if checkpoint.progress else None
-    return path, replace(checkpoint, progress=roles)
+    return path, checkpoint.without_ranks()
 
 
 def _fitted(
