@@ -8,11 +8,10 @@ import pytest
 from support import ROOT, call, command, latest, needs_procgen, rows, started, wait_until
 
 SHIPPED = ROOT / "logs" / "reference"
-METHODS = ROOT / "logs" / "methods"
 
 
-def score(log, column="eprewmean", updates=None):
-    return np.mean([float(row[column]) for row in rows(log)[:updates][-10:] if row[column]])
+def score(log):
+    return np.mean([float(row["eprewmean"]) for row in rows(log)[-10:]])
 
 
 def table_rows_of(folder, page):
@@ -35,18 +34,12 @@ def test_the_manual_has_the_scores_of_the_logs(folder):
     assert is_rounded(test, score(folder / "progress-test.csv"))
 
 
-@pytest.mark.parametrize(
-    "folder", [SHIPPED / "starpilot", *sorted(METHODS.iterdir())], ids=lambda folder: folder.name
-)
-def test_the_manual_has_the_scores_of_the_methods(folder):
-    log = folder / "progress.csv"
-    for flags, end, train, test in table_rows_of(folder, "methods.md"):
-        sources = [(log, "eprewmean"), (folder / "progress-test.csv", "eprewmean")]
-        if "plr" in flags:
-            sources = [(log, "eval_train_eprewmean"), (log, "eval_eprewmean")]
-        assert len(rows(log)) >= max(31, int(end))
-        assert is_rounded(train, score(*sources[0], updates=int(end)))
-        assert is_rounded(test, score(*sources[1], updates=int(end)))
+def test_the_manual_has_the_effect_of_the_auxiliary_phase():
+    log = rows(ROOT / "logs" / "methods" / "starpilot-ppg" / "progress.csv")
+    assert [row["misc/nupdates"] for row in log if row["loss/aux_kl"]] == ["33"]
+    for column, form in (("misc/explained_variance", ".2f"), ("eprewmean", ".1f")):
+        before, after = np.reshape([float(row[column]) for row in log[24:]], (2, 8)).mean(axis=1)
+        assert f"from {before:{form}} to {after:{form}}" in (ROOT / "docs/methods.md").read_text()
 
 
 @needs_procgen

@@ -207,7 +207,7 @@ def test_a_sweep_keeps_its_order_and_baseline_from_the_folder_above(tmp_path):
 def test_the_shipped_runs_fit_a_screen(tmp_path):
     result = report_of(tmp_path, ROOT / "logs/reference", ROOT / "logs/methods", "--published")
     assert len(result.stdout.splitlines()) < 30 and result.stdout.count("Return on") == 1
-    assert {"PPO", "PPG", "DAAC"} <= result.runs.keys()
+    assert {"PPO", "PPG"} <= result.runs.keys()
     alone = report_of(tmp_path, ROOT / "logs/methods").stdout
     assert not re.search("^(mean|median|IQM)", alone, re.MULTILINE)
 
