@@ -83,7 +83,7 @@ class _StreamedFunction:
         self._idle_traces: dict[tuple[Any, ...], LifoQueue[Any]] = {}  # by input signature
 
     def concatenate(self, batch: Batch, poll: Poll = never, *, pad: bool = False) -> Array:
-        size = self._forward_size(leading_shape(batch)[0])
+        size = self._forward_size(max(1, leading_shape(batch)[0]))
         return np.concatenate(list(self._map(batch, size, poll)))
 
     def sum(self, batch: Batch, poll: Poll = never) -> Array:
