@@ -91,7 +91,7 @@ def test_rad_paints_one_rectangle_per_environment_and_rollout():
 
 
 @pytest.mark.xla
-def test_mixreg_blends_pairs_before_standardising_on_every_path():
+def test_mixreg_blends_pairs_before_standardizing_on_every_path():
     batch, config = as_batch(), {"addon": [MixReg]}
     mixed = MixReg(make_agent(spec=SMALL).worker.config).transform(batch, np.random.default_rng(0))
     rng = np.random.default_rng(0)

@@ -28,7 +28,7 @@ def is_rounded(cell, value):
 
 @pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
 def test_the_manual_has_the_scores_of_the_logs(folder):
-    [(_, length, train, _, test, _)] = table_rows_of(folder, "reproduction.md")
+    [(_, length, train, _, test, _)] = table_rows_of(folder, "fidelity.md")
     assert int(length.split()[0]) == len(rows(folder / "progress.csv"))
     assert is_rounded(train, score(folder / "progress.csv"))
     assert is_rounded(test, score(folder / "progress-test.csv"))

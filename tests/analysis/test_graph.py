@@ -150,7 +150,7 @@ def test_under_level_replay_the_evaluated_return_is_the_training_return(table, t
     assert table("run")[0]["train"] == 3
 
 
-def test_sequential_levels_are_neither_normalised_nor_set_beside_openais(table, tmp_path):
+def test_sequential_levels_are_neither_normalized_nor_set_beside_openais(table, tmp_path):
     record = shutil.copytree(STORED_RUN, tmp_path / "run") / "config.json"
     record.write_text(
         record.read_text().replace('sequential_levels": false', 'sequential_levels": true')

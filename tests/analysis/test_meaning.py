@@ -7,7 +7,7 @@ from studies import BATCH, report_of, store, write_run
 from support import ROOT, call, rows
 
 from train_procgen.analysis.tables import wrap
-from train_procgen.settings.games import GAMES, normalised_return
+from train_procgen.settings.games import GAMES, normalized_return
 from train_procgen.storage.study import write_methods
 
 STICKY = "sticky_actions:StickyActions"
@@ -115,7 +115,7 @@ def test_methods_may_differ_in_the_wrappers_that_they_trained_inside(tmp_path):
     assert "episodes, with the add-on" in report_of(tmp_path, ".", "--evaluation", "all").caption
 
 
-def test_another_game_and_mode_are_normalised_as_they_were_played(tmp_path):
+def test_another_game_and_mode_are_normalized_as_they_were_played(tmp_path):
     played = {"env_name": "ninja", "distribution_mode": "hard"}
     result = {"levels": "chosen", "held_out": True, "mean_return": 6} | played
     store(write_run(tmp_path / "0"), "ninja", result, game_options=played)
@@ -219,13 +219,13 @@ def test_a_name_breaks_only_between_words():
     assert wrap("hyperparameters/" * 3, 10).split() == ["hyperparameters/"] * 3
 
 
-def test_the_manual_lists_the_ranges_of_the_normalisation():
+def test_the_manual_lists_the_ranges_of_the_normalization():
     page = (ROOT / "docs" / "graph.md").read_text()
     found = re.findall(r"^\| (\w+) \| (\S+) to (\S+) \| (\S+) to (\S+) \|$", page, re.MULTILINE)
     assert [game for game, *_ in found] == list(GAMES)
     for game, *ends in found:
         modes = ("easy", "easy", "hard", "hard")
         scaled = [
-            normalised_return(game, m, float(end)) for m, end in zip(modes, ends, strict=True)
+            normalized_return(game, m, float(end)) for m, end in zip(modes, ends, strict=True)
         ]
         assert scaled == [0, 1, 0, 1]

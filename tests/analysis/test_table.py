@@ -177,6 +177,8 @@ def test_the_table_and_its_files(study):
     assert [last[k] for k in ("group", "game", "seed", "test", "normalised_test")] == [
         *(ODD, "maze", "1", "9.0", "0.8")
     ]
+    overall = {row["measure"] for row in result.json["rows"] if row["game"] == "all"}
+    assert overall == {"normalised mean", "normalised iqm"}  # users' programs read these names
     assert "performance profiles" in (study / "c.svg").read_text()
     assert "is not one of" in call("graph", "logs", "--baseline", "P", code=2, cwd=study).stderr
 

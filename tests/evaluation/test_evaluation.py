@@ -186,7 +186,7 @@ def test_one_range_and_why_there_is_no_gap(tmp_path, stored, flags, levels, reas
 
 
 @needs_procgen
-def test_sequential_levels_have_no_win_rate_and_no_normalised_score(tmp_path):
+def test_sequential_levels_have_no_win_rate_and_no_normalized_score(tmp_path):
     model = variant(tmp_path / "model", use_sequential_levels=True)
     call("evaluate", model, "--episodes", 2, "--json", tmp_path / "out.json")
     for result in json.loads((tmp_path / "out.json").read_text())["results"]:

@@ -1,4 +1,4 @@
-"""What no reference file covers: initialisation, minibatches, PPG's phases, and learning."""
+"""What no reference file covers: initialization, minibatches, PPG's phases, and learning."""
 
 import ast
 import signal

@@ -102,7 +102,7 @@ def test_a2c_learns(tmp_path):
     rates = [float(row["misc/lr"]) for row in log]
     assert rates == pytest.approx(0.05 * np.arange(300, 0, -1) / 300)
     assert {row["misc/cliprange"] for row in log} == {"0.2"}
-    assert float(log[0]["loss/policy_loss"]) > 0.3  # standardised advantages would make it 0
+    assert float(log[0]["loss/policy_loss"]) > 0.3  # standardized advantages would make it 0
     assert latest(tmp_path).optimizer.keys() == {"step", "mean_square"}
 
 

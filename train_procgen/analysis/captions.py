@@ -21,9 +21,9 @@ _NEW = "the test levels whose layout no training level has"
 _TITLES = {
     TRAIN: "Return on training levels",
     TEST: "Return on test levels",
-    GAP: "Generalisation gap",
+    GAP: "Generalization gap",
     UNSEEN: f"Return on unseen levels ({_NEW})",
-    UNSEEN_GAP: f"Generalisation gap to unseen levels ({_NEW})",
+    UNSEEN_GAP: f"Generalization gap to unseen levels ({_NEW})",
     OVERLAP: "Share of test episodes whose layout repeats a training level's",
     OTHER: "Return on levels that may have been trained on",
     REPLAYED: "Return on the training levels as level replay chose them, which is biased",
@@ -44,7 +44,7 @@ def caption_of(scores: DataFrame, *, has_aggregates: bool) -> str:
         sentences.append("Reported scores were measured by others, in their own way.")
     if has_aggregates:
         sentences.append(
-            "Aggregates are of normalised returns, with 95% stratified bootstrap intervals."
+            "Aggregates are of normalized returns, with 95% stratified bootstrap intervals."
         )
     return " ".join(sentences)
 

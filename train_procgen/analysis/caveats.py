@@ -63,7 +63,7 @@ def _warn_of_sparse_logs(logged: DataFrame) -> None:
 
 
 def _warn_of_other_games(scores: DataFrame) -> None:
-    games = {name: set(its.game) for name, its in by(scores[scores.normalisable], "group").items()}
+    games = {name: set(its.game) for name, its in by(scores[scores.normalizable], "group").items()}
     games = {name: its for name, its in games.items() if len(its) > 1}  # those with aggregates
     if len(set(map(frozenset, games.values()))) > 1:
         lacking = {name: sorted(set().union(*games.values()) - its) for name, its in games.items()}

@@ -17,7 +17,7 @@ groups.py then adds the columns that are the same in all rows of a run:
 
     group, game, run, seed     which run it is. A group holds the seeds of one experiment
     method                     the label that the user gave the run, if any
-    scoring_game, scoring_mode   what its returns are normalised by
+    scoring_game, scoring_mode   what its returns are normalized by
     num_levels, has_gap        how many levels it trained on, and whether training kept to them
     set_by_game                the settings in which its group's games differ, in words
     published                  whether it is one of OpenAI's runs

@@ -49,7 +49,7 @@ class GraphConfig(Options):
     )
     column: str | None = option(None, _COLUMN, "draw this column of the logs instead of the return")
     normalize_and_reduce: bool = option(
-        False, Switch(), "draw the mean normalised return over all games, in one panel"
+        False, Switch(), "draw the mean normalized return over all games, in one panel"
     )
     smoothing: int = option(SCORE_UPDATES, Whole(), "number of updates averaged in a drawn point")
     max_steps: int | None = option(None, Whole(), "end the curves and scores at this many steps")

@@ -20,7 +20,7 @@ from pandas import DataFrame, Series
 
 from train_procgen.analysis.frame import GAP, OTHER, REPLAYED, TEST, TRAIN, UNSEEN, UNSEEN_GAP, by
 from train_procgen.analysis.options import GraphConfig
-from train_procgen.analysis.scores import Results, by_game, normalise, require_ranges
+from train_procgen.analysis.scores import Results, by_game, normalize, require_ranges
 from train_procgen.analysis.statistics import performance_profile
 from train_procgen.analysis.tables import wrap
 from train_procgen.arrays import Array
@@ -94,7 +94,7 @@ def _bands(rows: DataFrame, config: GraphConfig) -> dict[str, dict[tuple[str, st
     """What each panel shows: by the panel's title, a band for each group and split."""
     if config.normalize_and_reduce:
         require_ranges(rows)
-        rows = rows.assign(value=normalise(rows))
+        rows = rows.assign(value=normalize(rows))
     games, counts = sorted(rows.game.unique()), rows.groupby("group").game.nunique()
     titles = [f"mean over {len(games)} game(s)"] if config.normalize_and_reduce else games
     panels: dict[str, dict[tuple[str, str], Band]] = {title: {} for title in titles}
@@ -120,7 +120,7 @@ def _measure(split: str) -> str:
 
 
 def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
-    """Draw a panel per game, or one panel of the mean normalised return over games."""
+    """Draw a panel per game, or one panel of the mean normalized return over games."""
     if config.normalize_and_reduce:
         rows = rows.assign(group=rows.group.map(_with_games(rows)))
     panels = _bands(rows, config)
@@ -130,7 +130,7 @@ def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
     styles = {group: style for group, style in _styles(rows).items() if group in groups}
     splits = [split for split in _LINES if split in present]
     measure = _measure(splits[0]) if len(splits) == 1 else "return"
-    measure = "normalised " * config.normalize_and_reduce + measure
+    measure = "normalized " * config.normalize_and_reduce + measure
     measure = config.column or measure + f" ({config.evaluation})" * bool(config.evaluation)
     joined, crowd = rows.published.all(), len(styles) * len(splits)
 
@@ -256,7 +256,7 @@ def plot_comparison(results: Results, split: str) -> Figure:
     for axes, name in zip(top.subplots(1, len(measures), sharey=True), measures, strict=True):
         _draw_intervals(axes, measures[name], colours, list(shown))
         axes.set_title(name)
-    label = f"normalised {_measure(split)}"
+    label = f"normalized {_measure(split)}"
     top.supxlabel(label, fontsize="medium")
 
     if measures := by(comparisons[comparisons.group.isin(shown)], "measure"):
@@ -269,7 +269,7 @@ def plot_comparison(results: Results, split: str) -> Figure:
         panels[1].tick_params(labelleft=False)
     else:
         profiles = bottom.subplots()
-    _draw_profiles(profiles, scores[scores.group.isin(shown) & scores.summarised.isna()], colours)
+    _draw_profiles(profiles, scores[scores.group.isin(shown) & scores.summarized.isna()], colours)
     profiles.set_xlabel(label)
     return figure
 
@@ -294,10 +294,10 @@ def _draw_intervals(
 
 
 def _draw_profiles(axes: Axes, scores: DataFrame, colours: dict[str, Any]) -> None:
-    lowest, highest = min(0, scores.normalised.min()), max(1, scores.normalised.max())
+    lowest, highest = min(0, scores.normalized.min()), max(1, scores.normalized.max())
     thresholds, groups = np.linspace(lowest - 0.02, highest + 0.02, 101), by(scores, "group")
     for group, its in groups.items():
-        games = list(by_game(its, "normalised").values())
+        games = list(by_game(its, "normalized").values())
         shares, low, high = performance_profile(games, thresholds)
         axes.plot(thresholds, shares, color=colours[group])
         if low is not None:

@@ -24,7 +24,7 @@ _ADDON, _CODE = "the add-on ", "the code of "
 
 
 def as_played(rows: DataFrame) -> DataFrame:
-    """Give each evaluation the game and mode that it was played in, by which it is normalised."""
+    """Give each evaluation the game and mode that it was played in, by which it is normalized."""
     rows = rows.copy()
     for text, its in by(rows, "protocol").items():
         if (protocol := json.loads(text))["game_options"]:

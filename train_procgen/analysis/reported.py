@@ -18,7 +18,7 @@ from pandas import DataFrame
 from train_procgen.analysis.csv_file import find, key, no_such_column, open_csv
 from train_procgen.analysis.frame import GAP, REPORTED, TEST, TRAIN, by
 from train_procgen.analysis.protocols import changes_the_task
-from train_procgen.analysis.scores import has_range, normalise
+from train_procgen.analysis.scores import has_range, normalize
 from train_procgen.errors import UsageError
 from train_procgen.settings.games import GAMES
 from train_procgen.settings.kinds import nearest
@@ -47,15 +47,15 @@ def with_reported(scores: DataFrame, sources: Sequence[str]) -> DataFrame:
         raise UsageError(f"--reported has no score of {method} on {', '.join(games)}")
 
     runs = DataFrame({"group": table.method + " (reported)", "game": table.game})
-    runs = runs.assign(run=runs.group, steps=table.steps, summarised=table.runs, published=False)
+    runs = runs.assign(run=runs.group, steps=table.steps, summarized=table.runs, published=False)
     runs = runs.assign(scoring_game=runs.game, scoring_mode=modes[0] if len(modes) == 1 else None)
     runs = runs.assign(measured_by=REPORTED, source=REPORTED)
-    runs["normalisable"] = has_range(runs).groupby(runs.group).transform("all")
+    runs["normalizable"] = has_range(runs).groupby(runs.group).transform("all")
     known = {}
     for split in (TRAIN, TEST):
         its = runs.assign(value=table[split], deviation=table[f"{split}_std"])
-        known[split] = its.assign(normalised=normalise(its).where(its.normalisable))
-    columns = ["value", "normalised"]
+        known[split] = its.assign(normalized=normalize(its).where(its.normalizable))
+    columns = ["value", "normalized"]
     known[GAP] = runs.join(known[TRAIN][columns] - known[TEST][columns])
     added = [known.get(split, runs).assign(split=split) for split in scores.split.unique()]
     added_in_order = pandas.concat(added).sort_index(kind="stable")

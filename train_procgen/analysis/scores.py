@@ -25,7 +25,7 @@ from train_procgen.analysis.options import SCORE_UPDATES, SPLITS
 from train_procgen.analysis.sources import TRAIN_FOR_GAP
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
-from train_procgen.settings.games import normalised_return
+from train_procgen.settings.games import normalized_return
 from train_procgen.settings.kinds import nearest
 
 log = logging.getLogger(__name__)
@@ -51,17 +51,17 @@ def results_of(scores: DataFrame, baseline: str | None) -> Results:
 
 
 def final_scores(rows: DataFrame) -> DataFrame:
-    """Return a row per run and split, with the score as `value` and as `normalised`.
+    """Return a row per run and split, with the score as `value` and as `normalized`.
 
     A group's runs of a game are all scored at the `steps` where the shortest ends. A score that a
-    run does not have is nan. `normalisable` says whether all of the group's games have a range.
-    `summarised` and `deviation` are for a reported mean: the number of its runs, and their spread.
+    run does not have is nan. `normalizable` says whether all of the group's games have a range.
+    `summarized` and `deviation` are for a reported mean: the number of its runs, and their spread.
     """
     ends = last_points(rows)
     runs = ends[[*ABOUT_RUN, "measured_by"]].assign(
         steps=ends.groupby(["group", "game"]).steps.transform("min").astype(int),
-        normalisable=has_range(ends).groupby(ends.group).transform("all"),
-        summarised=np.nan,
+        normalizable=has_range(ends).groupby(ends.group).transform("all"),
+        summarized=np.nan,
         deviation=np.nan,
     )
     limits = rows.join(runs.set_index(RUN).steps.rename("limit"), on=RUN).limit
@@ -70,13 +70,13 @@ def final_scores(rows: DataFrame) -> DataFrame:
         value=("value", lambda values: values.to_numpy().mean()),
         **{name: (name, "last") for name in (*_SCORING, "source", "protocol", "capped")},
     )
-    measured["normalised"] = normalise(measured).where(measured.split != OVERLAP)
+    measured["normalized"] = normalize(measured).where(measured.split != OVERLAP)
     gaps = [_gaps(measured[measured.has_gap], gap) for gap in GAPS]
     measured = pandas.concat([measured, *gaps]).drop(columns=_SCORING).dropna(subset="value")
     splits = [split for split in SPLITS if split in {TRAIN, TEST, GAP, *measured.split}]
     scores = runs.merge(DataFrame({"split": splits}), how="cross")
     scores = scores.merge(measured, how="left", on=[*RUN, "split"])
-    return scores.assign(normalised=scores.normalised.where(scores.normalisable))
+    return scores.assign(normalized=scores.normalized.where(scores.normalizable))
 
 
 def last_points(rows: DataFrame) -> DataFrame:
@@ -97,7 +97,7 @@ def in_window(rows: DataFrame) -> DataFrame:
 
 def _gaps(measured: DataFrame, gap: str) -> DataFrame:
     """Subtract each test score from the training score of the same run and source."""
-    same, columns = [*RUN, "source"], ["value", "normalised"]
+    same, columns = [*RUN, "source"], ["value", "normalized"]
     test = measured[measured.split == GAPS[gap]].set_index(same)
     train = measured[measured.split.isin([TRAIN, TRAIN_FOR_GAP])].set_index(same)
     train = train.reindex(test.index)
@@ -105,28 +105,28 @@ def _gaps(measured: DataFrame, gap: str) -> DataFrame:
     return test.assign(split=gap, capped=train.capped + test.capped, **gaps).reset_index()
 
 
-def normalise(rows: DataFrame) -> Series:
+def normalize(rows: DataFrame) -> Series:
     """The rows' values on the paper's scale, or nan for a game and mode that have no range."""
-    normalised = Series(np.nan, rows.index)
+    normalized = Series(np.nan, rows.index)
     for (game, mode), its in by(rows, ["scoring_game", "scoring_mode"]).items():
-        if (values := normalised_return(game, mode, its.value)) is not None:
-            normalised[its.index] = values
-    return normalised
+        if (values := normalized_return(game, mode, its.value)) is not None:
+            normalized[its.index] = values
+    return normalized
 
 
 def require_ranges(rows: DataFrame) -> None:
-    """Refuse runs whose returns cannot be normalised."""
+    """Refuse runs whose returns cannot be normalized."""
     runs = rows.drop_duplicates(RUN)
     for run in runs[~has_range(runs)].itertuples():
         advice = "Leave it out" if run.scoring_mode else "Give --distribution_mode"
         raise UsageError(
-            "normalised returns are defined for single Procgen games in easy or hard mode, but "
+            "normalized returns are defined for single Procgen games in easy or hard mode, but "
             f"{run.run} is {run.game} in {run.scoring_mode or 'an unknown'} mode. {advice}"
         )
 
 
 def has_range(rows: DataFrame) -> Series:
-    return normalise(rows.assign(value=0.0)).notna()
+    return normalize(rows.assign(value=0.0)).notna()
 
 
 def by_game(scores: DataFrame, column: str = "value") -> dict[str, Array]:
@@ -147,15 +147,15 @@ def first_method(scores: DataFrame, firsts: Sequence[str]) -> str | None:
 
 
 def _aggregates(scores: DataFrame) -> DataFrame:
-    """Aggregate over games wherever a group has a normalised score in each of its games."""
+    """Aggregate over games wherever a group has a normalized score in each of its games."""
     rows: list[tuple[Any, ...]] = []
     for (group, split), its in by(scores, ["group", "split"]).items():
-        games = by_game(its, "normalised")
+        games = by_game(its, "normalized")
         if all(map(len, games.values())):
             estimates = statistics.aggregates(list(games.values()))
             if split in GAPS:  # a gap has no best value to fall short of
                 del estimates["optimality gap"]
-            if its.summarised.notna().any():  # the others need each run's score
+            if its.summarized.notna().any():  # the others need each run's score
                 estimates = {name: estimates[name] for name in ("mean", "median")}
             rows += [(group, list(games), split, name, *e) for name, e in estimates.items()]
     return DataFrame(rows, columns=["group", "games", "split", *_ESTIMATE], dtype=object)
@@ -167,13 +167,13 @@ def _comparisons(scores: DataFrame, baseline: str | None) -> DataFrame:
     if baseline and baseline not in groups:
         hint = nearest(baseline, groups)
         raise UsageError(f"--baseline {baseline} is not one of: {'; '.join(groups)}{hint}")
-    summaries = set(scores.group[scores.summarised.notna()])
+    summaries = set(scores.group[scores.summarized.notna()])
     if baseline in summaries:
         raise UsageError(f"--baseline {baseline} is not allowed: it has no score for each run")
     parts = by(scores[~scores.split.isin(GAPS) & ~scores.group.isin(summaries)], ["group", "split"])
     rows: list[tuple[Any, ...]] = []
     for group, split in (key for key in parts if baseline and key[0] != baseline):
-        ours, theirs = (by_game(parts[name, split], "normalised") for name in (group, baseline))
+        ours, theirs = (by_game(parts[name, split], "normalized") for name in (group, baseline))
         if games := [game for game in ours if len(ours[game]) and len(theirs.get(game, ()))]:
             found = statistics.compare([ours[g] for g in games], [theirs[g] for g in games])
             rows += [(group, baseline, split, games, name, *e) for name, e in found.items()]

@@ -1,6 +1,6 @@
 """Aggregates over games and their intervals, after Agarwal et al. (arXiv 2108.13264).
 
-Each function takes one array of normalised scores per game, with the runs on the first axis.
+Each function takes one array of normalized scores per game, with the runs on the first axis.
 Games weigh the same, however many runs they have.
 """
 
@@ -43,7 +43,7 @@ def interquartile_mean(*games: Array) -> Any:
 
 
 def optimality_gap(*games: Array) -> Any:
-    """How far the runs fall short of a normalised score of 1, on average."""
+    """How far the runs fall short of a normalized score of 1, on average."""
     return 1 - mean_over_games(*(np.minimum(runs, 1) for runs in games))
 
 

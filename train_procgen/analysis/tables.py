@@ -150,8 +150,8 @@ def _spread(scores: DataFrame) -> Spread:
     values = scores.value.dropna().to_numpy()
     if not len(values):
         return Spread(0)
-    if scores.summarised.notna().any():
-        runs, deviation = int(scores.summarised.iloc[0]), scores.deviation.dropna()
+    if scores.summarized.notna().any():
+        runs, deviation = int(scores.summarized.iloc[0]), scores.deviation.dropna()
         return Spread(runs, values[0], next(iter(deviation), None))
     deviation = values.std(ddof=1) if len(values) > 1 else None
     return Spread(len(values), values.mean(), deviation, values.min(), values.max())
@@ -193,7 +193,7 @@ def _steps(scores: DataFrame) -> str:
 
 
 def rows_by_game(results: Results) -> list[Row]:
-    """For each group, a row per game in raw returns, and two over all games in normalised ones."""
+    """For each group, a row per game in raw returns, and two over all games in normalized ones."""
     rows = []
     for name, group in by(results.scores, "group").items():
         games = {
@@ -202,7 +202,7 @@ def rows_by_game(results: Results) -> list[Row]:
         }
         rows += [_summary(its, game, "return", spreads) for game, (its, spreads) in games.items()]
         aggregates = results.aggregates[results.aggregates.group == name]
-        for measure in ("mean", "IQM") if group.normalisable.all() else ():
+        for measure in ("mean", "IQM") if group.normalizable.all() else ():
             found = aggregates[aggregates.measure == measure].itertuples()
             estimates = {row.split: Estimate(row.value, row.low, row.high) for row in found}
             overall = {}
@@ -217,7 +217,7 @@ def rows_by_game(results: Results) -> list[Row]:
 def _summary(scores: DataFrame, game: str, measure: str, spreads: dict[str, Spread]) -> Row:
     """One row about `scores`, whose `spreads` are by split."""
     row = {"group": scores.group.iloc[0], "game": game, "measure": measure}
-    row["runs"] = int(scores.summarised.fillna(1).sum()) // len(spreads)
+    row["runs"] = int(scores.summarized.fillna(1).sum()) // len(spreads)
     row["steps"] = int(scores.steps.iloc[0]) if scores.steps.nunique() == 1 else None
     for split, its in spreads.items():
         row |= {split: its.mean, f"{split}_low": its.low, f"{split}_high": its.high}
@@ -227,12 +227,12 @@ def _summary(scores: DataFrame, game: str, measure: str, spreads: dict[str, Spre
 
 
 def rows_by_run(scores: DataFrame) -> list[Row]:
-    """A row per run, with its scores in raw and in normalised returns."""
+    """A row per run, with its scores in raw and in normalized returns."""
     scores = scores[scores.measured_by != REPORTED].astype({"steps": int})
     by_split = by(scores.set_index(RUN, drop=False), "split")
     table = by_split[TRAIN][["group", "game", "seed", "run", "steps", "measured_by"]].assign(
         **{split: its.value for split, its in by_split.items()},
-        **{f"normalised_{s}": its.normalised for s, its in by_split.items() if s != OVERLAP},
+        **{f"normalised_{s}": its.normalized for s, its in by_split.items() if s != OVERLAP},
     )
     table = table.rename(columns={"measured_by": "source"}).astype(object)
     rows: list[Row] = table.where(table.notna(), None).to_dict("records")

@@ -49,7 +49,7 @@ def graph(given: Mapping[str, Any]) -> None:
     results = results_of(scores, config.baseline or first_method(scores, baselines))
     if files.comparison and results.of(splits[0]).aggregates.empty:
         raise UsageError(
-            f"--comparison needs a method that has a normalised {splits[0]} score in each game"
+            f"--comparison needs a method that has a normalized {splits[0]} score in each game"
         )
 
     tables = [make_table(results, split) for split in splits]

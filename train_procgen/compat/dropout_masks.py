@@ -1,7 +1,7 @@
 """Lets `Model.train` find the dropout mask that `Model.step` used for each sample.
 
 baselines' `Runner.run` and `Model.train` have no place for a key, and the loop between them
-belongs to the user, who shuffles and slices. So a sample is recognised by its content instead.
+belongs to the user, who shuffles and slices. So a sample is recognized by its content instead.
 """
 
 import warnings

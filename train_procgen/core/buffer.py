@@ -46,7 +46,7 @@ class RolloutBuffer(Sequence[Batch]):
         self._starts.append({"wrappers": start["wrappers"]} if self._starts else start)
 
     def export_state(self) -> list[State]:
-        """Vectors are small, so they are stored. So is what running statistics have normalised."""
+        """Vectors are small, so they are stored. So is what running statistics have normalized."""
         stored = []
         for rollout, start in zip(self._rollouts, self._starts, strict=True):
             entries = dict(rollout)

@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from train_procgen.envs.layouts import repeats
 from train_procgen.evaluation.episodes import Episode
 from train_procgen.settings.environment import EnvConfig
-from train_procgen.settings.games import normalised_return, scoring_mode
+from train_procgen.settings.games import normalized_return, scoring_mode
 from train_procgen.settings.level_history import History, has_other_layouts, seen_ranges
 
 
@@ -61,7 +61,7 @@ def returns_of(episodes: Sequence[Episode]) -> list[float]:
 
 def score(episodes: Sequence[Episode], env: EnvConfig) -> Score:
     returns, mode = returns_of(episodes), scoring_mode(vars(env))
-    normalised = [normalised_return(episode.game, mode, episode.total) for episode in episodes]
+    normalized = [normalized_return(episode.game, mode, episode.total) for episode in episodes]
     wins = [episode.won for episode in episodes]
     return Score(
         len(episodes),
@@ -69,7 +69,7 @@ def score(episodes: Sequence[Episode], env: EnvConfig) -> Score:
         std_return=float(np.std(returns, ddof=1)) if len(returns) > 1 else None,
         mean_length=float(np.mean([episode.length for episode in episodes])),
         win_rate=None if set(wins) == {None} else wins.count(True) / len(wins),
-        normalized_return=None if None in normalised else float(np.mean(np.array(normalised))),
+        normalized_return=None if None in normalized else float(np.mean(np.array(normalized))),
         capped_episodes=sum(episode.capped for episode in episodes),
     )
 

@@ -1,7 +1,7 @@
 """`Algorithm` and `Addon`: the two kinds of part that a method is made of.
 
-docs/extending.md teaches them by example. A rollout is a dict of [env, step, ...] arrays, and a
-minibatch is a dict of [sample, ...] arrays.
+docs/extending.md teaches them by example, and docs/hooks.md is their reference. A rollout is a dict
+of [env, step, ...] arrays, and a minibatch is a dict of [sample, ...] arrays.
 """
 
 from __future__ import annotations

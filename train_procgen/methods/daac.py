@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class DAAC(PPO2):
     """Rewards are scaled, and advantages estimated, as in PPO2.
 
-    docs/methods.md lists the members that a subclass may override.
+    docs/hooks.md lists the members that a subclass may override.
     """
 
     daac_value_epochs: int = option(9, "epochs of each update of the value network", low=1)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class PPG(PPO2):
-    """docs/methods.md lists the members that a subclass may override."""
+    """docs/hooks.md lists the members that a subclass may override."""
 
     ppg_architecture: str = option(
         "dual",

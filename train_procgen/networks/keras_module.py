@@ -191,7 +191,7 @@ def _refuse_ignored_depths(
 
 @contextmanager
 def seeded_keras(rng: np.random.Generator) -> Iterator[None]:
-    """Keras's initialisers take their seeds from Python's global generator, so seed that."""
+    """Keras's initializers take their seeds from Python's global generator, so seed that."""
     before = random.getstate()
     random.seed(int(rng.integers(2**31)))
     try:

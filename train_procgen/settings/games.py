@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-# The returns that normalise to 0 and 1: (easy low, easy high, hard low, hard high). From Cobbe
+# The returns that normalize to 0 and 1: (easy low, easy high, hard low, hard high). From Cobbe
 # et al., "Leveraging Procedural Generation to Benchmark Reinforcement Learning", as given in
 # openai/train-procgen (MIT licence).
 _SCORE_RANGES = {
@@ -57,13 +57,13 @@ ACTION_NAMES = (
 
 
 def scoring_mode(settings: Mapping[str, Any]) -> str | None:
-    """The mode to normalise and compare by. The paper's figures are for episodes of one level."""
+    """The mode to normalize and compare by. The paper's figures are for episodes of one level."""
     mode: str | None = settings.get("distribution_mode")
     return f"sequential {mode}" if settings.get("use_sequential_levels") else mode
 
 
-def normalised_return(game: str, mode: str | None, raw: float) -> float | None:
-    """The paper's normalised return. It is defined for easy and hard mode only."""
+def normalized_return(game: str, mode: str | None, raw: float) -> float | None:
+    """The paper's normalized return. It is defined for easy and hard mode only."""
     if game not in GAMES or mode not in ("easy", "hard"):
         return None
     low, high = _SCORE_RANGES[game][:2] if mode == "easy" else _SCORE_RANGES[game][2:]
