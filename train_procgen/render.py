@@ -10,7 +10,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = evaluation_flags("render", str(__doc__), RenderConfig, several=False)
+    flags = evaluation_flags("render", str(__doc__), RenderConfig)
     run_command(flags, run_render, argv)
 
 

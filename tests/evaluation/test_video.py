@@ -24,7 +24,7 @@ from train_procgen.envs.factory import make_env
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import make_episode_env, play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
-from train_procgen.evaluation.video import record_video
+from train_procgen.evaluation.video import Take, record_video
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import AgentConfig, RenderConfig
@@ -50,9 +50,8 @@ def distance(first, second):
 @pytest.mark.learning
 def test_a_plain_video_is_the_episodes_frames_and_no_others(tmp_path, agent):
     path = tmp_path / "a:b.mp4"
-    episodes = record_video(
-        Actor(agent.worker.policy), TASKS[:2], RenderConfig(plain=True, episodes=2), path
-    )
+    takes = [Take(Actor(agent.worker.policy), task) for task in TASKS[:2]]
+    episodes = record_video(takes, RenderConfig(plain=True, episodes=2), path)
     assert episodes == play_episodes(TASKS[:2], Actor(agent.worker.policy))
     frames, cut = decode(path), episodes[0].length
     assert len(frames) == cut + episodes[1].length and frames[0].shape == (512, 512, 3)
@@ -67,14 +66,31 @@ def test_a_plain_video_is_the_episodes_frames_and_no_others(tmp_path, agent):
 
 def test_a_grid_as_gif(tmp_path, agent):
     config = RenderConfig(output="grid.gif", grid="2x3")
-    record_video(
-        Actor(agent.worker.policy, AgentConfig(max_steps=15)), TASKS, config, tmp_path / "grid.gif"
-    )
+    actor = Actor(agent.worker.policy, AgentConfig(max_steps=15))
+    record_video([Take(actor, task) for task in TASKS], config, tmp_path / "grid.gif")
     frames = decode(tmp_path / "grid.gif")
     assert (len(frames), frames[0].shape) == (15, (680, 1020, 3))
     assert distance(frames[0][:340, :340], frames[0][340:, 680:]) > 4
     with av.open(str(tmp_path / "grid.gif")) as film:
         assert film.duration / av.time_base == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.long
+def test_each_cell_of_several_runs_shows_what_a_video_of_that_run_alone_shows(tmp_path):
+    runs, levels = tmp_path / "runs", (7, 9)
+    size = ("--num_envs", 2, "--nsteps", 4, "--nminibatches", 1, "--timesteps_per_proc", 8)
+    game = ("--env_name", "starpilot", "--distribution_mode", "easy", "--seed", 0)
+    call("train", "--log_dir", runs / "barely", *game, *size)  # on the other run's network
+    shutil.copytree(ROOT / "logs" / "reference" / "starpilot", runs / "trained")
+    flags = ("--max_steps", 12, "--plain", "--frames")
+    chosen = ("--levels", *levels)
+    shown = call("render", runs, "--grid", "1x2", *chosen, *flags, tmp_path / "both").stdout
+    cells = np.hsplit(np.asarray(Image.open(tmp_path / "both" / "grid-00011.png")), 2)
+    for name, level, cell in zip(("barely", "trained"), levels, cells, strict=True):
+        alone = call("render", runs / name, "--level", level, *flags, tmp_path / name).stdout
+        assert f"{name}: {alone.splitlines()[0]}" in shown
+        np.testing.assert_array_equal(cell, Image.open(max((tmp_path / name).iterdir())))
+    assert "needs a --grid of 2 cells" in call("render", runs, code=2).stderr
 
 
 @pytest.mark.process

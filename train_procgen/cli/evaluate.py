@@ -7,7 +7,6 @@ from typing import Any
 
 from train_procgen.cli.flags import Flags
 from train_procgen.cli.screen import progress_bar, say, show_table
-from train_procgen.errors import UsageError
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.mc_dropout import compare_dropout
 from train_procgen.evaluation.report import evaluate
@@ -21,13 +20,10 @@ log = logging.getLogger(__name__)
 Entry = Mapping[str, Any]
 
 
-def evaluation_flags(
-    command: str, about: str, own: type[Options], *, several: bool = True
-) -> Flags:
+def evaluation_flags(command: str, about: str, own: type[Options]) -> Flags:
     """Make the parser of one of these commands, with the options `own` first."""
     flags = Flags(command, about)
-    about_paths = f"a run folder{', a folder of them' * several} or a checkpoint"
-    flags.add_paths("PATH [PATH ...]" if several else "PATH", about_paths)
+    flags.add_paths("PATH [PATH ...]", "a run folder, a folder of them or a checkpoint")
     flags.add_group(own)
     flags.add_group(AgentConfig)
     flags.add_group(EnvConfig, inherited=True)
@@ -46,10 +42,7 @@ def run_dropout(given: dict[str, Any], world: Ranks) -> None:
 def run_render(given: dict[str, Any], world: Ranks) -> None:
     from train_procgen.evaluation.video import render  # FFmpeg takes memory
 
-    path, *others = given["paths"]
-    if others:
-        raise UsageError(f"a video shows one run folder or checkpoint, not {len(given['paths'])}")
-    world.from_root(lambda: render(Evaluator(given, Ranks.alone(), progress_bar), path))
+    world.from_root(lambda: render(Evaluator(given, Ranks.alone(), progress_bar), given["paths"]))
 
 
 def _show_evaluation(report: Entry) -> None:

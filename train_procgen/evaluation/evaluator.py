@@ -16,7 +16,7 @@ from train_procgen.evaluation.request import how_played
 from train_procgen.evaluation.targets import Source, Target, open_targets
 from train_procgen.methods.base import Addon
 from train_procgen.methods.parts import make_evaluation_addons
-from train_procgen.networks.spec import CUSTOM
+from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runtime.host import refuse_absent_gpu
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.workers import WorkerGroup
@@ -75,11 +75,19 @@ class Evaluator:
         for target in targets:
             if checkpoint := target.checkpoint or self.world.from_root(partial(_read, target)):
                 if self._policy is None or self._policy.network.spec != target.network:
-                    trunk = self._code.trunk if target.network.trunk == CUSTOM else None
-                    group = WorkerGroup(self.world)
-                    self._policy = make_worker(self._hardware, target.network, group, trunk).policy
+                    self._policy = self._make_policy(target.network)
                 restore(self._policy.network, {}, checkpoint, target.path)
                 yield target, self._policy
+
+    def own_policy(self, target: Target) -> Policy:
+        """Load a target into a policy that no other target shares, to play beside others."""
+        policy = self._make_policy(target.network)
+        restore(policy.network, {}, target.checkpoint or open_checkpoint(target.path), target.path)
+        return policy
+
+    def _make_policy(self, network: NetworkSpec) -> Policy:
+        trunk = self._code.trunk if network.trunk == CUSTOM else None
+        return make_worker(self._hardware, network, WorkerGroup(self.world), trunk).policy
 
     def addons(self, target: Target) -> list[Addon]:
         return make_evaluation_addons(target.settings, self._code, self.given)

@@ -74,13 +74,15 @@ def _draw_actions(pen: ImageDraw.ImageDraw, bars: list[Bar], top: int) -> None:
         pen.text((_RIGHT, y + 6), text, colour, _font(12), anchor="rm")
 
 
-def draw_cell(picture: Array, side: int, episode: Episode | None, *, done: bool) -> Array:
-    """Draw one cell of a grid: dimmed if `done`, and captioned if `episode` is given."""
+def caption_of(episode: Episode, run: str) -> str:
+    return f"{run}\nlevel {episode.level}\nreturn {round(episode.total, 2):g}".lstrip()
+
+
+def draw_cell(picture: Array, side: int, caption: str, *, done: bool) -> Array:
+    """Draw one cell of a grid, dimmed if `done`."""
     image = Image.fromarray(picture).resize((side, side), Image.Resampling.BOX)
     if done:
         image = image.point(lambda level: level // 2)
-    if episode:
-        caption = f"level {episode.level}\nreturn {round(episode.total, 2):g}"
-        font = _font(max(11, side // 24))
-        ImageDraw.Draw(image).text((6, 4), caption, _TEXT, font, stroke_width=2, stroke_fill=_BACK)
+    font = _font(max(11, side // 24))
+    ImageDraw.Draw(image).text((6, 4), caption, _TEXT, font, stroke_width=2, stroke_fill=_BACK)
     return np.asarray(image)

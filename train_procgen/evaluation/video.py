@@ -2,12 +2,14 @@
 
 import logging
 import math
+import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain, count, groupby
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -20,7 +22,7 @@ from train_procgen.evaluation.encoder import encode
 from train_procgen.evaluation.episodes import Episode, RunningEpisode
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import LevelSet, Task, plan_episodes
-from train_procgen.evaluation.panel import MOST_BARS, Bar, draw_cell, draw_panel, fitted
+from train_procgen.evaluation.panel import MOST_BARS, Bar, caption_of, draw_cell, draw_panel, fitted
 from train_procgen.evaluation.targets import Source, Target
 from train_procgen.networks.distributions import log_softmax
 from train_procgen.runtime.stopping import Poll, never
@@ -34,7 +36,15 @@ log = logging.getLogger(__name__)
 _SIDE, _GRID_SIDE = 512, 1024
 
 
-def render(evaluator: Evaluator, source: Source) -> None:
+class Take(NamedTuple):
+    """An episode to record, and the agent that plays it."""
+
+    actor: Actor
+    task: Task
+    run: str = ""  # names the agent in a video of several
+
+
+def render(evaluator: Evaluator, sources: Sequence[Source]) -> None:
     """Record what the options describe, and report its episodes. One rank does this alone."""
     given, config = evaluator.given, RenderConfig.pick(evaluator.given)
     if evaluator.config.checkpoint == "all":
@@ -42,29 +52,58 @@ def render(evaluator: Evaluator, source: Source) -> None:
     if config.frames:
         require_empty("frames", config.frames)
     output = config.output if "output" in given or not config.frames else None
-    target, *others = evaluator.open([source], {"output": output})
-    if others:
-        raise UsageError(f"a video shows one run, and {source} holds several")
-    if given.keys() & {"start_level", "num_levels"}:
-        for level in (level for level in config.chosen_levels if level not in target.env.levels):
-            raise UsageError(f"--level {level} is not among --start_level and --num_levels")
-    spaces_of(target.env, render=True)  # this refuses an environment that cannot be rendered
+    targets = evaluator.open(sources, {"output": output})
+    _require_playable(targets, config, given)
 
-    tasks, scored = _plan(target, config, evaluator.config.seed)
-    [(_, policy)] = evaluator.each([target])
-    actor, counter = Actor(policy, evaluator.config, evaluator.addons(target)), count(1)
-    video = replacing(Path(output)) if output else nullcontext()
+    takes, scored = list[Take](), list[bool]()
+    for cell, (target, name) in enumerate(zip(targets, _short_names(targets), strict=True)):
+        own = config if len(targets) == 1 else _for_one_cell(config, cell)
+        tasks, evaluated = _plan(target, own, evaluator.config.seed)
+        actor = Actor(evaluator.own_policy(target), evaluator.config, evaluator.addons(target))
+        takes += [Take(actor, task, name) for task in tasks]
+        scored += [task in evaluated for task in tasks]
+
+    video, counter = replacing(Path(output)) if output else nullcontext(), count(1)
     with video as scratch, evaluator.progress("frames", None) as advance:
-        episodes = record_video(actor, tasks, config, scratch, lambda: advance(next(counter), ""))
-    for task, episode in zip(tasks, episodes, strict=True):
-        how = f" ({'as' if task in scored else 'not'} in evaluate --episodes {config.of_episodes})"
+        episodes = record_video(takes, config, scratch, lambda: advance(next(counter), ""))
+    for take, episode, is_scored in zip(takes, episodes, scored, strict=True):
+        how = f" ({'as' if is_scored else 'not'} in evaluate --episodes {config.of_episodes})"
         log.info(
-            f"{replace(target.env, env_name=episode.game).title}, level {episode.level}: return "
+            f"{f'{take.run}: ' if take.run else ''}"
+            f"{replace(take.task.env, env_name=episode.game).title}, level {episode.level}: return "
             f"{episode.total:g} in {episode.length} steps{', won' if episode.won else ''}"
             f"{', cut off' if episode.capped else ''}{how if config.chosen_levels else ''}"
         )
     frames, written = next(counter) - 1, " and ".join(filter(None, [output, config.frames]))
     log.info(f"wrote {written}: {frames} frames, {frames / FRAMES_PER_SECOND:.1f} seconds")
+
+
+def _require_playable(
+    targets: Sequence[Target], config: RenderConfig, given: Mapping[str, Any]
+) -> None:
+    if len(targets) not in (1, math.prod(config.cells)):
+        raise UsageError(
+            f"a video of {len(targets)} runs needs a --grid of {len(targets)} cells, one for each"
+        )
+    for target in targets:
+        if given.keys() & {"start_level", "num_levels"}:
+            for level in (each for each in config.chosen_levels if each not in target.env.levels):
+                raise UsageError(f"--level {level} is not among --start_level and --num_levels")
+        spaces_of(target.env, render=True)  # this refuses an environment that cannot be rendered
+
+
+def _short_names(targets: Sequence[Target]) -> list[str]:
+    """The runs' paths, without the folders that all of them share."""
+    paths = [os.path.abspath(target.run) for target in targets]
+    shared = os.path.commonpath(paths)
+    return [path.removeprefix(shared).lstrip(os.sep) for path in paths]
+
+
+def _for_one_cell(config: RenderConfig, cell: int) -> RenderConfig:
+    """The options of a video of one cell alone, which shows the same episode as that cell."""
+    levels = config.chosen_levels
+    level = levels[cell % len(levels)] if levels else None
+    return replace(config, grid=None, level=level, levels=None)
 
 
 def _plan(target: Target, config: RenderConfig, seed: int) -> tuple[list[Task], list[Task]]:
@@ -85,16 +124,16 @@ def _plan(target: Target, config: RenderConfig, seed: int) -> tuple[list[Task], 
 
 
 def record_video(
-    actor: Actor, tasks: Sequence[Task], config: RenderConfig, path: Path | None, poll: Poll = never
+    takes: Sequence[Take], config: RenderConfig, path: Path | None, poll: Poll = never
 ) -> list[Episode]:
     """Return the episodes. Any video goes to `path`, in the format of `config.output`."""
     episodes: list[Episode] = []
 
-    def scene(together: Sequence[Task]) -> Iterator[Array]:
-        started = [actor.start(task, render=True) for task in together]
-        name = "grid" if config.grid else f"{len(episodes):02d}-level-{together[0].level}"
+    def scene(together: Sequence[Take]) -> Iterator[Array]:
+        started = {take.actor.start(take.task, render=True): take for take in together}
+        name = "grid" if config.grid else f"{len(episodes):02d}-level-{together[0].task.level}"
         episodes.extend(each.episode for each in started)
-        for step, picture in enumerate(_pictures(started, actor, config)):
+        for step, picture in enumerate(_pictures(started, config)):
             poll()
             if config.frames:
                 _write_png(picture, Path(config.frames, f"{name}-{step:05d}.png"))
@@ -102,7 +141,7 @@ def record_video(
         for each in started:
             each.game.close()
 
-    scenes = [tasks] if config.grid else [[task] for task in tasks]
+    scenes = [takes] if config.grid else [[take] for take in takes]
     pictures = chain.from_iterable(map(scene, scenes))
     if path:
         encode(pictures, path, gif=config.output.lower().endswith(".gif"))
@@ -118,9 +157,7 @@ def _write_png(picture: Array, path: Path) -> None:
         Image.fromarray(picture).save(scratch, "png", compress_level=1)
 
 
-def _pictures(
-    started: Sequence[RunningEpisode], actor: Actor, config: RenderConfig
-) -> Iterator[Array]:
+def _pictures(started: Mapping[RunningEpisode, Take], config: RenderConfig) -> Iterator[Array]:
     """Yield one picture per step, with the reward that the step earned already counted.
 
     Each is taken before its step: after an episode's last step, Procgen shows the next level.
@@ -128,14 +165,16 @@ def _pictures(
     shots: dict[RunningEpisode, Array] = {}
     values: list[float] = []
     while running := [each for each in started if not each.done]:
-        logits, value = actor.forward(running)
-        actions, first = actor.choose(running, logits), running[0]
-        obs, bars = first.memory.newest[0], _bars(first.game.spaces, logits[0], actions[0])
-        for each, action in zip(running, actions[:, None], strict=True):
-            shots[each] = fitted(each.game.render(), _SIDE)
-            each.step(action)
+        for actor, group in groupby(running, lambda each: started[each].actor):
+            its = list(group)
+            logits, value = actor.forward(its)
+            actions, first = actor.choose(its, logits), its[0]
+            obs, bars = first.memory.newest[0], _bars(first.game.spaces, logits[0], actions[0])
+            for each, action in zip(its, actions[:, None], strict=True):
+                shots[each] = fitted(each.game.render(), _SIDE)
+                each.step(action)
         if config.grid:
-            yield _grid(shots, running, config)
+            yield _grid(shots, started, running, config)
         elif config.plain:
             yield shots[first]
         else:
@@ -157,12 +196,15 @@ def _bars(spaces: Spaces, logits: Array, action: Array) -> list[Bar]:
 
 
 def _grid(
-    shots: dict[RunningEpisode, Array], running: Sequence[RunningEpisode], config: RenderConfig
+    shots: Mapping[RunningEpisode, Array],
+    started: Mapping[RunningEpisode, Take],
+    running: Sequence[RunningEpisode],
+    config: RenderConfig,
 ) -> Array:
     rows, columns = config.cells
     side = min(_SIDE, _GRID_SIDE // max(rows, columns) // 2 * 2)  # H.264 needs even sides
-    cells = [
-        draw_cell(shot, side, None if config.plain else each.episode, done=each not in running)
-        for each, shot in shots.items()
-    ]
+    cells = []
+    for each, take in started.items():
+        caption = "" if config.plain else caption_of(each.episode, take.run)
+        cells.append(draw_cell(shots[each], side, caption, done=each not in running))
     return np.vstack([np.hstack(cells[row * columns : (row + 1) * columns]) for row in range(rows)])

@@ -114,7 +114,7 @@ class RenderConfig(Options):
     grid: str | None = option(
         None,
         Pattern(r"[1-8]x[1-8]", "ROWSxCOLUMNS", "rows and columns from 1 to 8, as in 2x3"),
-        "play levels side by side, without the panel",
+        "play levels side by side, without the panel; or with several runs, one in each cell",
     )
     plain: bool = option(False, Switch(), "show only the game")
 

@@ -89,10 +89,10 @@ class Validator:
 
     def _record_video(self, update: int, levels: LevelSet) -> None:
         if self._config.video_best and self._folder:
-            from train_procgen.evaluation.video import record_video  # FFmpeg takes memory
+            from train_procgen.evaluation.video import Take, record_video  # FFmpeg takes memory
 
-            tasks = plan_episodes(levels, 1, self._seed)
+            [task] = plan_episodes(levels, 1, self._seed)
             actor = Actor(self._worker.policy, AgentConfig(max_steps=_VIDEO_STEPS), self._addons)
             self.video = self._folder.video_path(update)
             with replacing(self.video) as scratch:
-                record_video(actor, tasks, RenderConfig(), scratch, self._worker.poll)
+                record_video([Take(actor, task)], RenderConfig(), scratch, self._worker.poll)
