@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from support import ROOT, call
 
 from train_procgen.__main__ import _COMMANDS
+from train_procgen.settings.training import TrainConfig
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "logs" / "README.md"]
@@ -54,3 +55,10 @@ def test_every_flag_in_the_manual_exists():
     for page in MANUAL:
         prose = re.sub(r"\]\([^)]*\)", "]", page.read_text())
         assert set(re.findall(FLAG, prose)) - known == set(), page.name
+
+
+def test_the_table_of_defaults():
+    section = (ROOT / "docs" / "training.md").read_text().partition("## The defaults")[2]
+    found = dict(re.findall(r"`--(\w+)` \| (\S+)", section.partition("##")[0]))
+    assert len(found) == 12
+    assert found == {name: str(getattr(TrainConfig(), name)) for name in found}

@@ -42,10 +42,12 @@ def test_the_page_from_an_idea_to_the_table_with_a_kill_on_the_way(tmp_path):
         '200"\n', f'200"\n{TINY}total_timesteps = 1280\n'
     )
     (tmp_path / "study.toml").write_text(study + QUICK)
+    (tmp_path / "trial.toml").write_text(re.findall(r"```toml\n(.*?)```", page, re.S)[1])
     shutil.copy(ROOT / "examples" / "rad.py", tmp_path)
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("\\\n", "").splitlines()
     listing, running, status, graph = (shlex.split(line)[1:] for line in lines)
     assert "2 run(s) of 2,560 steps" in call(*listing, cwd=tmp_path).stdout
+    assert "2 run(s) of 128 steps" in call("sweep", "trial.toml", "--dry_run", cwd=tmp_path).stdout
 
     first = tmp_path / "logs/study/PPO/starpilot/seed-0"
     with started([SCRIPT, *running], cwd=tmp_path) as job:
