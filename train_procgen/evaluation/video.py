@@ -133,7 +133,8 @@ def record_video(
         started = {take.actor.start(take.task, render=True): take for take in together}
         name = "grid" if config.grid else f"{len(episodes):02d}-level-{together[0].task.level}"
         episodes.extend(each.episode for each in started)
-        for step, picture in enumerate(_pictures(started, config)):
+        draw = _grid_pictures if config.grid else _episode_pictures
+        for step, picture in enumerate(draw(started, config)):
             poll()
             if config.frames:
                 _write_png(picture, Path(config.frames, f"{name}-{step:05d}.png"))
@@ -157,29 +158,43 @@ def _write_png(picture: Array, path: Path) -> None:
         Image.fromarray(picture).save(scratch, "png", compress_level=1)
 
 
-def _pictures(started: Mapping[RunningEpisode, Take], config: RenderConfig) -> Iterator[Array]:
-    """Yield one picture per step, with the reward that the step earned already counted.
-
-    Each is taken before its step: after an episode's last step, Procgen shows the next level.
-    """
-    shots: dict[RunningEpisode, Array] = {}
+def _episode_pictures(
+    started: Mapping[RunningEpisode, Take], config: RenderConfig
+) -> Iterator[Array]:
+    """Yield one picture per step of a single episode, with its panel unless `config.plain`."""
+    [(running, take)] = started.items()
     values: list[float] = []
+    while not running.done:
+        logits, value = take.actor.forward([running])
+        obs, [action] = running.memory.newest[0], take.actor.choose([running], logits)
+        shot = _shoot_and_step(running, action)
+        if config.plain:
+            yield shot
+        else:
+            values.append(float(value[0]))
+            bars = _bars(running.game.spaces, logits[0], action)
+            yield np.hstack([shot, draw_panel(running.episode, obs, values, bars)])
+
+
+def _grid_pictures(started: Mapping[RunningEpisode, Take], config: RenderConfig) -> Iterator[Array]:
+    """Yield one picture per step of all episodes, until the last of them ends."""
+    shots: dict[RunningEpisode, Array] = {}
     while running := [each for each in started if not each.done]:
         for actor, group in groupby(running, lambda each: started[each].actor):
             its = list(group)
-            logits, value = actor.forward(its)
-            actions, first = actor.choose(its, logits), its[0]
-            obs, bars = first.memory.newest[0], _bars(first.game.spaces, logits[0], actions[0])
-            for each, action in zip(its, actions[:, None], strict=True):
-                shots[each] = fitted(each.game.render(), _SIDE)
-                each.step(action)
-        if config.grid:
-            yield _grid(shots, started, running, config)
-        elif config.plain:
-            yield shots[first]
-        else:
-            values.append(float(value[0]))
-            yield np.hstack([shots[first], draw_panel(first.episode, obs, values, bars)])
+            for each, action in zip(its, actor.act(its), strict=True):
+                shots[each] = _shoot_and_step(each, action)
+        yield _grid(shots, started, running, config)
+
+
+def _shoot_and_step(running: RunningEpisode, action: Array) -> Array:
+    """Return the picture before the step: after the last step, Procgen shows the next level.
+
+    The episode's return then already counts the reward that the step earned.
+    """
+    shot = fitted(running.game.render(), _SIDE)
+    running.step(action[None])
+    return shot
 
 
 def _bars(spaces: Spaces, logits: Array, action: Array) -> list[Bar]:
