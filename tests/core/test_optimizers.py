@@ -7,6 +7,7 @@ from support import CARTPOLE, ROOT, assert_same_run, cut_back, latest, rows, tra
 from toys import SMALL, ColourGame, make_agent
 
 from train_procgen import Optimizer, learn, load_model
+from train_procgen.core.optimizers import orthogonalized
 from train_procgen.networks.spec import NetworkSpec
 
 # Its kernels are a tall matrix, a wide one and a square one.
@@ -51,6 +52,29 @@ def test_muon_with_weight_decay(spec, path):
                 change = 0.2 * np.sqrt(max(x.shape)) * x.reshape(weight.shape)
             weight -= 0.01 * (change + 0.5 * weight * (weight.ndim > 1))
         np.testing.assert_allclose(found[name], weight, atol=2e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("path", ["direct", pytest.param("xla", marks=pytest.mark.xla)])
+def test_muon_lets_a_layer_come_to_rest_when_its_gradient_ends(path):
+    """Dead ReLUs give no gradient, so the momentum shrinks until float32 cannot square it."""
+    agent = make_agent(path, spec=TINY, config={"optimizer": "muon"})
+    network, optimizer = agent.worker.network, agent.algorithm.learner.optimizer
+    size = sum(weight.size for weight in network.get_weights().values())
+    optimizer.apply(np.random.default_rng(0).normal(size=size).astype("f4"), 0.01)
+    weights = []
+    for _ in range(2):
+        for _ in range(300):
+            optimizer.apply(np.zeros(size, "f4"), 0.01)
+        weights.append(network.get_weights())
+    for name, at_rest in weights[0].items():
+        np.testing.assert_allclose(weights[1][name], at_rest, rtol=0, atol=1e-6, err_msg=name)
+
+
+def test_muons_direction_is_bounded_at_any_scale():
+    rng = np.random.default_rng(0)
+    of_rank_one = np.float32(np.outer(rng.normal(size=288), rng.normal(size=32)))
+    for scale in np.logspace(-30, 10, 161, dtype="f4"):
+        assert np.linalg.norm(orthogonalized(of_rank_one * scale), 2) < 1.21, scale
 
 
 def test_weight_decay_is_decoupled_from_adams_step():

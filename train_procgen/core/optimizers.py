@@ -121,7 +121,9 @@ def orthogonalized(matrix: tf.Tensor) -> tf.Tensor:
     """Bring all singular values near 1, by five steps of a Newton-Schulz iteration."""
     if matrix.shape[0] < matrix.shape[1]:  # the same result from smaller products
         return tf.transpose(orthogonalized(tf.transpose(matrix)))
-    x = tf.math.divide_no_nan(matrix, tf.norm(matrix))
+    # The momentum of a layer without a gradient shrinks toward 0. Without a floor, that layer would
+    # go on taking full steps, until the squares in the norm underflow and the iteration diverges.
+    x = matrix / tf.maximum(tf.norm(matrix), 1e-7)
     for _ in range(5):
         square = tf.matmul(x, x, transpose_a=True)
         x = 3.4445 * x + x @ (-4.7750 * square + 2.0315 * square @ square)
