@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import median
@@ -16,7 +17,7 @@ Row = tuple[str, str]  # a measure and its result
 
 CORES = sorted(os.sched_getaffinity(0))
 SHORT = "--nsteps 32 --nminibatches 1"  # an eighth of an update, with the default minibatch
-RECIPE = "--network impoola --space_to_depth 2 --optimizer muon --noptepochs 1 --nsteps 64"
+FAST = "--preset fast"
 
 
 def spread(values: Sequence[float], form: str = ".0f") -> str:
@@ -81,21 +82,23 @@ def stages(_: str) -> Iterator[Row]:
     yield "a run of `layer_norm:trunk` against the default", ratio(normalized, default)
 
 
-def recipe(_: str) -> Iterator[Row]:
+def fast(_: str) -> Iterator[Row]:
     one, two = CORES[:1], CORES[:2]
     commands = {
         "defaults": ours(SHORT, cores=one),
-        "1 core": ours(RECIPE, cores=one),
-        "2 threads": ours(RECIPE, cores=two),
-        "2 ranks": ours(f"{RECIPE} --num_envs 32", ranks=2, cores=two),
+        "1 core": ours(FAST, cores=one),
+        "2 threads": ours(FAST, cores=two),
+        "2 ranks": ours(FAST, ranks=2, cores=two),
     }
     with warmed_up(commands) as jobs:
-        default, alone, threads, pair = speeds(jobs, 7).values()
-        yield "steps/s of the recipe on 1 core", spread(alone)
+        # An update of the preset is too brief for a turn: four take as long as a short update.
+        turns = {n: partial(job.speed, 1 if n == "defaults" else 4) for n, job in jobs.items()}
+        default, alone, threads, pair = take_turns(turns, 5).values()
+        yield "steps/s of the preset on 1 core", spread(alone)
         yield "that against the defaults", ratio(alone, default, ".1f")
-        yield "the recipe with 2 threads, against 1 core", ratio(threads, alone)
-        yield "the recipe on 2 ranks, against 1 core", ratio(pair, alone)
-        yield "the recipe's peak memory", f"{jobs['1 core'].peak_gigabytes():.2f} GB"
+        yield "the preset with 2 threads, against 1 core", ratio(threads, alone)
+        yield "the preset on 2 ranks, against 1 core", ratio(pair, alone)
+        yield "the preset's peak memory", f"{jobs['1 core'].peak_gigabytes():.2f} GB"
 
 
 def rivals(sb3_python: str) -> Iterator[Row]:
@@ -156,7 +159,7 @@ def ceiling(_: str) -> Iterator[Row]:
 
 
 def main() -> None:
-    of_the_network = (headline, width, kernels, stages, recipe)
+    of_the_network = (headline, width, kernels, stages, fast)
     others = (rivals, ranks, environments, evaluation, ceiling)
     parts = {part.__name__: part for part in (*of_the_network, *others)}
     parser = argparse.ArgumentParser(description=__doc__)

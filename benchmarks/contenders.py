@@ -24,18 +24,23 @@ class Job:
             argv, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
         )
 
-    def speed(self) -> float:
-        """Let it do one more update, and return its steps per second over all learners."""
+    def speed(self, updates: int = 1) -> float:
+        """Let it do more updates, and return their steps per second over all learners."""
         start, before = time.perf_counter(), self._steps
         processes = self._processes()
         for process in processes:
             process.resume()
+        for _ in range(updates):
+            self._steps = self._steps_after_next_update()
+        seconds = time.perf_counter() - start
+        for process in processes if before else self._processes():
+            process.suspend()
+        return (self._steps - before) / seconds
+
+    def _steps_after_next_update(self) -> int:
         for line in self._job.stdout or ():
             if found := re.match(r"update.*?steps ([\d,]+)", line):
-                seconds, self._steps = time.perf_counter() - start, int(found[1].replace(",", ""))
-                for process in processes if before else self._processes():
-                    process.suspend()
-                return (self._steps - before) / seconds
+                return int(found[1].replace(",", ""))
         raise RuntimeError(f"{self._job.args!r} ended with code {self._job.wait()}")
 
     def peak_gigabytes(self) -> float:

@@ -1,5 +1,7 @@
 """From flags, presets and a stored run to a `RunSpec`. Nothing here trains or writes a file."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from train_procgen import PPO2, Addon, option
 from train_procgen.errors import UsageError
 from train_procgen.runtime.host import divide_cores
 from train_procgen.settings.kinds import Real, Whole
+from train_procgen.settings.presets import FAST
 from train_procgen.settings.resolve import StoredRun, combine, repeating, resolve
 from train_procgen.settings.training import TrainConfig
 from train_procgen.settings.user_code import name_of
@@ -190,6 +193,30 @@ def test_a2c_combines_with_an_experiment(presets):
     assert (config.preset, config.num_levels, config.num_envs) == ("easy-200,a2c", 200, 32)
     assert (config.nsteps, config.lr, config.vf_coef, config.gamma) == (5, 7e-4, 1, 0.9)
     assert resumed(line, 4, line, 2).config.optimizer == "rmsprop"
+
+
+@pytest.mark.parametrize("presets", ["easy-200 fast", "fast easy-200", "fast --preset easy-200"])
+@pytest.mark.parametrize(("ranks", "learners"), [(1, 1), (2, 1), (8, 4)])
+def test_fast_has_its_own_budget_on_any_ranks(presets, ranks, learners):
+    spec = new_run(f"--preset {presets}", ranks)
+    assert (spec.learners, spec.global_envs, spec.config.num_levels) == (learners, 64, 200)
+    assert spec.global_timesteps == FAST["global_timesteps"]
+    [note] = remarks_on_settings(spec)
+    assert f"preset easy-200 fast is divided into {learners} x {64 // learners} " in note
+
+
+def test_fast_is_nothing_but_flags():
+    flags = " ".join(f"--{name} {v}" for name, v in FAST.items() if name != "global_envs")
+    typed = new_run(f"--preset easy-200 {flags} --seed 0", 2).config
+    named = new_run("--preset easy-200 fast --seed 0", 2).config
+    assert replace(named, preset="easy-200") == typed
+
+
+@pytest.mark.parametrize("presets", ["fast", "hard-500 fast"])
+def test_fast_says_that_it_was_not_tuned_for_hard_mode(presets):
+    spec = new_run(f"--preset {presets}", 4)
+    assert spec.global_envs == 64
+    assert "tuned on Procgen's easy mode alone" in next(remarks_on_settings(spec))
 
 
 def test_a_resume_can_turn_wandb_off():

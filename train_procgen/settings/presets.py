@@ -1,4 +1,4 @@
-"""Presets: the four experiments of Cobbe et al. (arXiv 1912.01588), and baselines' A2C."""
+"""Presets: the four experiments of Cobbe et al. (arXiv 1912.01588), and two ways to learn."""
 
 from typing import Any, NamedTuple
 
@@ -37,8 +37,25 @@ A2C: dict[str, Any] = {
     "standardize_advantages": False,
 }
 
-# The presets that change how an agent learns. Each combines with any of the experiments.
-RECIPES = {"a2c": A2C}
+# docs/fast.md gives the reason for each value.
+FAST: dict[str, Any] = {
+    "network": "impoola",
+    "space_to_depth": 2,
+    "optimizer": "muon",
+    "lr": 2e-3,
+    "lr_schedule": "linear",
+    "weight_decay": 0.1,
+    "noptepochs": 1,
+    "nsteps": 64,
+    "gamma": 0.99,
+    "lam": 0.9,
+    "global_envs": 64,
+    "global_timesteps": 5_800_000,
+}
+
+# The presets that change how an agent learns. Each combines with any of the experiments, and
+# overrides it.
+RECIPES = {"a2c": A2C, "fast": FAST}
 
 
 class PresetNames(Listed):
@@ -54,12 +71,16 @@ class PresetNames(Listed):
 
 
 def experiment_in(presets: str | None) -> str | None:
-    return next((name for name in (presets or "").split(",") if name in PRESETS), None)
+    return next((name for name in names_in(presets) if name in PRESETS), None)
+
+
+def names_in(presets: str | None) -> list[str]:
+    return presets.split(",") if presets else []
 
 
 def settings_of(presets: str | None) -> dict[str, Any]:
     """The settings that these presets, joined by commas, stand for."""
     settings: dict[str, Any] = {}
-    for name in presets.split(",") if presets else ():
+    for name in names_in(presets):
         settings |= PRESETS[name]._asdict() if name in PRESETS else RECIPES[name]
     return settings

@@ -61,8 +61,8 @@ class ExperimentConfig(Options):
     preset: str | None = _launch_option(
         None,
         PresetNames(),
-        "one of the paper's experiments, divided among the ranks, or a2c, or one of each; other "
-        "flags override a preset",
+        "one of the paper's experiments, divided among the ranks, or a recipe (a2c or fast), or "
+        "one of each; other flags override a preset",
     )
     num_envs: int = _launch_option(64, Whole(), "environments per rank")
     test_worker_interval: int = _launch_option(

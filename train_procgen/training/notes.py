@@ -11,7 +11,7 @@ from train_procgen.methods.hooks import hooks_in_use
 from train_procgen.networks.compute import CPU, has_threaded_operations, why_not_native
 from train_procgen.settings.level_history import History, why_none_is_unseen
 from train_procgen.settings.network import CONVOLUTIONAL
-from train_procgen.settings.presets import PRESETS, experiment_in
+from train_procgen.settings.presets import PRESETS, names_in, settings_of
 from train_procgen.settings.resolve import PER_LAUNCH
 from train_procgen.settings.spec import LEARNER, TEST_WORKER, RunSpec
 from train_procgen.settings.training import FLAGS, SCHEDULED
@@ -179,7 +179,7 @@ def _changes(start: Start, this: Launch) -> Iterator[Inexact]:
 
 
 def remarks_on_settings(spec: RunSpec) -> Iterator[str]:
-    config, preset = spec.config, experiment_in(spec.config.preset)
+    config, presets = spec.config, names_in(spec.config.preset)
     if config.curriculum == "plr":
         yield (
             "level replay biases eprewmean toward the levels that it picks: for the return on "
@@ -187,10 +187,12 @@ def remarks_on_settings(spec: RunSpec) -> Iterator[str]:
         )
     for name in (name for name in SCHEDULED if name in (config.origin or {})):
         yield f"{name} follows a function, and only its first value is recorded"
-    if preset:
+    if "fast" in presets and spec.knows_game and config.distribution_mode != "easy":
+        yield "preset fast was tuned on Procgen's easy mode alone, with --preset easy-200 fast"
+    if "global_envs" in settings_of(config.preset):
         yield (
-            f"preset {preset} is divided into {spec.learners} x {config.num_envs} environments and "
-            f"{spec.learners} x {config.timesteps_per_proc:,} steps"
+            f"preset {' '.join(presets)} is divided into {spec.learners} x {config.num_envs} "
+            f"environments and {spec.learners} x {config.timesteps_per_proc:,} steps"
         )
     elif spec.knows_game and config.is_procgen and config.distribution_mode == "hard":
         name = "hard-500" if config.num_levels else "hard-all"
