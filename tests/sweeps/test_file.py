@@ -52,6 +52,12 @@ def test_the_papers_experiments(tmp_path, name):
     )
 
 
+def test_the_fast_study(tmp_path):
+    listed = call("sweep", ROOT / "examples" / "sweeps" / "fast.toml", "--dry_run", cwd=tmp_path)
+    assert listed.stdout.endswith(f"16 run(s) of {16 * 5_799_936:,} steps in all\n")
+    assert not listed.stderr
+
+
 def test_a_game_has_its_own_settings_under_the_methods_label():
     runs = read_sweep(ROOT / "examples" / "sweeps" / "idaac.toml").runs[:16]
     configs = {run.settings["env_name"]: check_run(run).spec.config for run in runs}

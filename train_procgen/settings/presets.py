@@ -49,6 +49,7 @@ FAST: dict[str, Any] = {
     "nsteps": 64,
     "gamma": 0.99,
     "lam": 0.9,
+    "vf_coef": 2.0,
     "global_envs": 64,
     "global_timesteps": 5_800_000,
 }
