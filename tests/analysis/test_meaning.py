@@ -70,6 +70,29 @@ def test_a_figure_of_test_returns_holds_test_returns(tmp_path, figures):
     assert "no test log has" in refusal(tmp_path, "--split", "test", "--column", "loss/x")
 
 
+def test_a_test_score_without_a_curve_is_drawn_as_a_point(tmp_path, figures):
+    write_run(tmp_path / "0", [9, 9], scores={2: (8, 5)}, columns={"loss/x": [1, 2]}, label="A")
+    write_run(tmp_path / "1", [7, 7], [3, 3], scores={2: (6, 4)}, label="B")
+    said = report_of(tmp_path, ".").stdout
+    assert [values for _, values in lines_of(figures[-1])] == [[9, 9], [5], [7, 7], [3, 3]]
+    assert "For A, the figure's test returns are from stored evaluations" in said
+    for flags in ("--split train", "--column loss/x", "--source logs"):
+        assert "figure's test returns" not in report_of(tmp_path, ".", *flags.split()).stdout
+        assert [5] not in [values for _, values in lines_of(figures[-1])]
+
+
+def test_a_short_run_beside_openais_final_scores(tmp_path):
+    write_run(tmp_path / "0", [9], [4], env_name="miner")
+    flags = ("--published_steps", 25_000_000)
+    assert "without --published" in refusal(tmp_path, *flags)
+    assert "needs a path" in call("graph", "--published", *flags, code=2, cwd=tmp_path).stderr
+    result = report_of(tmp_path, ".", "--published", *flags)
+    ours, theirs = (row for row in result.json["rows"] if row["game"] == "miner")
+    assert (ours["steps"], theirs["steps"]) == (BATCH, 24_985_600)
+    assert theirs["test"] == pytest.approx(9.40, abs=0.005)
+    assert "Do not compare them" in result.stderr
+
+
 def test_a_named_evaluation_has_its_own_table_and_caption(tmp_path):
     folder = write_run(tmp_path / "0", scores={1: (8, 5)})
     result = {"mean_return": 2, "episodes": 7, "capped_episodes": 3}

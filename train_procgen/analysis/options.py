@@ -25,6 +25,9 @@ class GraphConfig(Options):
     """What to show."""
 
     published: bool = option(False, Switch(), "add OpenAI's results for the same mode and levels")
+    published_steps: int | None = option(
+        None, Whole(), "end OpenAI's results at this many steps, and not where your runs end"
+    )
     reported: tuple[str, ...] | None = option(
         None,
         Several(_REPORTED),
@@ -60,6 +63,8 @@ class GraphConfig(Options):
             raise UsageError(
                 "--normalize_and_reduce draws returns, so it cannot be used with --column"
             )
+        if self.published_steps and not self.published:
+            raise UsageError("--published_steps has no effect without --published")
         if self.evaluation and self.source == "logs":
             raise UsageError("--evaluation and --source logs both choose the scores: give one")
 

@@ -57,8 +57,11 @@ def openai_alone(config: ReadingConfig, max_steps: int | None) -> Runs:
     return until(runs, max_steps or PRESETS[experiment].global_timesteps)
 
 
-def openai_beside(runs: Runs) -> Runs:
-    """OpenAI's runs of the same experiments and games, cut where the longest of `runs` ends."""
+def openai_beside(runs: Runs, steps: int | None) -> Runs:
+    """OpenAI's runs of the same experiments and games.
+
+    They are cut at `steps`, or else where the longest of `runs` ends.
+    """
     ends: dict[str, dict[str, float]] = defaultdict(dict)  # by experiment and game
     warnings: dict[str, list[str]] = defaultdict(list)  # the runs that each is about
     for run, rows in runs.items():
@@ -75,7 +78,7 @@ def openai_beside(runs: Runs) -> Runs:
     for warning, names in warnings.items():
         log.warning(f"for {name_runs(names)}, {warning}")
     return {
-        run: rows[rows.steps <= max(by_game[run.game], rows.steps.min())]
+        run: rows[rows.steps <= max(steps or by_game[run.game], rows.steps.min())]
         for experiment, by_game in ends.items()
         for run, rows in _read(experiment, by_game).items()
     }

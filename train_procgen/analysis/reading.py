@@ -39,6 +39,8 @@ def read_study(
     With no paths, the frame holds OpenAI's results.
     """
     reader = _Reader(reading, Columns(extra=config.column))
+    if config.published_steps and not paths:
+        raise UsageError("--published_steps needs a path. For OpenAI's runs alone, use --max_steps")
     runs = reader.read(paths) if paths else openai_alone(reading, config.max_steps)
     cut = until(runs, config.max_steps) if config.max_steps else runs
     if (late := [run.name for run in runs if run not in cut]) or not cut:
@@ -46,7 +48,7 @@ def read_study(
         raise UsageError(f"--max_steps {config.max_steps} is before the first score of {names}")
     runs = cut
     if config.published and paths:
-        runs |= openai_beside(runs)
+        runs |= openai_beside(runs, config.published_steps)
     sweeps = own_runs.methods_of_sweeps([Path(path).expanduser() for path in paths])
     order = [] if reading.group else [method for methods in sweeps for method in methods]
     groups = group_runs(runs, reading.group or (), order)

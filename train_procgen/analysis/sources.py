@@ -76,6 +76,15 @@ def choose_sources(
     return scored, drawn
 
 
+def points_for_missing_curves(
+    scored: DataFrame, drawn: DataFrame, config: GraphConfig
+) -> DataFrame:
+    """The evaluated test scores of the groups that have no test curve, to draw as points."""
+    points = _curves(select(scored, EVALUATIONS, TEST), config.split)
+    points = points[~points.group.isin(drawn.group[drawn.split == TEST])]
+    return points.iloc[:0] if config.column else points
+
+
 def _curves(rows: DataFrame, split: str | None) -> DataFrame:
     return rows[rows.split.isin([split] if split in (*_CURVES, UNSEEN) else _CURVES)]
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas
 from pandas import DataFrame
 
 from train_procgen.analysis.captions import name_sources
 from train_procgen.analysis.caveats import warn_of_caveats
+from train_procgen.analysis.frame import listed
 from train_procgen.analysis.options import GraphConfig, OutputConfig, ReadingConfig
 from train_procgen.analysis.reading import read_study
 from train_procgen.analysis.reported import files_among, with_reported
@@ -18,7 +20,7 @@ from train_procgen.analysis.scores import (
     require_ranges,
     results_of,
 )
-from train_procgen.analysis.sources import choose_sources
+from train_procgen.analysis.sources import choose_sources, points_for_missing_curves
 from train_procgen.analysis.splits import choose_splits
 from train_procgen.analysis.tables import Table, make_table, rows_by_game, rows_by_run, wrap
 from train_procgen.cli.screen import say, show_table
@@ -53,11 +55,16 @@ def graph(given: Mapping[str, Any]) -> None:
         )
 
     tables = [make_table(results, split) for split in splits]
-    written = _write_files(results, splits[0], tables[0], drawn, config, files)
+    points = points_for_missing_curves(scored, drawn, config)
+    plotted = pandas.concat([drawn, points])
+    written = _write_files(results, splits[0], tables[0], plotted, config, files)
     for table in tables:
         show_paper_table(table)
     warn_of_caveats(rows, scored, scores)
     say(f"The curves are from {name_sources(drawn)}.")
+    if len(points):
+        groups = listed(points.group.unique())
+        say(f"For {groups}, the figure's test returns are from {name_sources(points)}.")
     say(f"wrote {', '.join(written)}")
 
 
