@@ -1,0 +1,74 @@
+"""The agents in logs/zoo: their settings, their scores in the manual, and their play."""
+
+import json
+
+import numpy as np
+import pytest
+from support import ROOT, call, latest, needs_procgen, rows
+
+from train_procgen.settings.identity import identity
+from train_procgen.storage.record import read_record
+from train_procgen.sweeps.file import read_sweep
+from train_procgen.sweeps.state import check_run
+
+ZOO = ROOT / "logs" / "zoo"
+GAMES = sorted(folder.name for folder in ZOO.iterdir())
+
+
+def stored_results(game):
+    return json.loads((ZOO / game / "evaluations.json").read_text())["results"]
+
+
+def cells_of(name):
+    """The cells of the rows with that name, in each table of the manual's page."""
+    lines = (ROOT / "docs" / "zoo.md").read_text().replace("*", "").splitlines()
+    return [line[2:-2].split(" | ")[1:] for line in lines if line.startswith(f"| {name} |")]
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_an_agent_is_a_finished_run_of_the_sweep_file(game, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = read_sweep(ROOT / "examples" / "sweeps" / "fast.toml").runs
+    [planned] = [check_run(run).spec for run in runs if run.settings["env_name"] == game]
+    stored = read_record(ZOO / game).spec
+    assert identity(stored) == identity(planned) and stored.config.seed == 0
+    updates = planned.updates
+    assert len(rows(ZOO / game / "progress.csv")) == latest(ZOO / game).update == updates
+    scored = [(r["levels"], r["update"], r["episodes"], r["seed"]) for r in stored_results(game)]
+    assert scored == [("train", updates, 1000, 0), ("test", updates, 1000, 0)]
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_the_manual_has_an_agents_scores(game):
+    train, test = stored_results(game)
+    seconds = float(rows(ZOO / game / "progress.csv")[-1]["misc/time_elapsed"])
+    assert cells_of(game)[-1] == [
+        f"{train['mean_return']:.2f}",
+        f"{test['mean_return']:.2f}",
+        f"{test['ci_low']:.2f} to {test['ci_high']:.2f}",
+        f"{test['overlap']:.1%}",
+        f"{test['new_layouts']['mean_return']:.2f}",
+        f"{seconds / 60:.0f}",
+    ]
+
+
+def test_the_manual_has_the_table_that_its_command_writes(tmp_path):
+    page = (ROOT / "docs" / "zoo.md").read_text()
+    flags = page.partition("train-procgen graph logs/zoo")[2].partition("```")[0]
+    call("graph", ZOO, *flags.replace("\\\n", "").split(), cwd=tmp_path)
+    table = (tmp_path / "zoo.md").read_text().partition("\n\n")[0]
+    assert table.count("\n") > len(GAMES) and table in page
+
+
+@needs_procgen
+@pytest.mark.learning
+@pytest.mark.parametrize(
+    "game", [pytest.param(g, marks=[pytest.mark.slow] * (g != "ninja")) for g in GAMES]
+)
+def test_an_agent_earns_its_stored_score(tmp_path, game):
+    call("evaluate", ZOO / game, "--episodes", 50, "--json", tmp_path / "out.json")
+    played = json.loads((tmp_path / "out.json").read_text())["results"]
+    for new, stored in zip(played, stored_results(game), strict=True):
+        assert (new["env_name"], new["levels"]) == (game, stored["levels"])
+        error = stored["std_return"] / np.sqrt(50)
+        assert abs(new["mean_return"] - stored["mean_return"]) < 4 * error
