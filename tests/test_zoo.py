@@ -13,16 +13,11 @@ from train_procgen.sweeps.state import check_run
 
 ZOO = ROOT / "logs" / "zoo"
 GAMES = sorted(folder.name for folder in ZOO.iterdir())
+PAGE = (ROOT / "docs" / "zoo.md").read_text()
 
 
 def stored_results(game):
     return json.loads((ZOO / game / "evaluations.json").read_text())["results"]
-
-
-def cells_of(name):
-    """The cells of the rows with that name, in each table of the manual's page."""
-    lines = (ROOT / "docs" / "zoo.md").read_text().replace("*", "").splitlines()
-    return [line[2:-2].split(" | ")[1:] for line in lines if line.startswith(f"| {name} |")]
 
 
 @pytest.mark.parametrize("game", GAMES)
@@ -42,7 +37,8 @@ def test_an_agent_is_a_finished_run_of_the_sweep_file(game, tmp_path, monkeypatc
 def test_the_manual_has_an_agents_scores(game):
     train, test = stored_results(game)
     seconds = float(rows(ZOO / game / "progress.csv")[-1]["misc/time_elapsed"])
-    assert cells_of(game)[-1] == [
+    cells = [
+        game,
         f"{train['mean_return']:.2f}",
         f"{test['mean_return']:.2f}",
         f"{test['ci_low']:.2f} to {test['ci_high']:.2f}",
@@ -50,14 +46,15 @@ def test_the_manual_has_an_agents_scores(game):
         f"{test['new_layouts']['mean_return']:.2f}",
         f"{seconds / 60:.0f}",
     ]
+    *_, row = (line for line in PAGE.splitlines() if line.startswith(f"| {game} |"))
+    assert row == f"| {' | '.join(cells)} |"
 
 
 def test_the_manual_has_the_table_that_its_command_writes(tmp_path):
-    page = (ROOT / "docs" / "zoo.md").read_text()
-    flags = page.partition("train-procgen graph logs/zoo")[2].partition("```")[0]
+    flags = PAGE.partition("train-procgen graph logs/zoo")[2].partition("```")[0]
     call("graph", ZOO, *flags.replace("\\\n", "").split(), cwd=tmp_path)
     table = (tmp_path / "zoo.md").read_text().partition("\n\n")[0]
-    assert table.count("\n") > len(GAMES) and table in page
+    assert table.count("\n") > len(GAMES) and table in PAGE
 
 
 @needs_procgen
