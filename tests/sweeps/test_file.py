@@ -206,6 +206,7 @@ def test_train_repeats_a_run_from_its_config_with_flags_on_top(tmp_path):
     result = call("train", "--config", tmp_path / "a" / "config.json", "--log_dir", tmp_path / "b")
     assert_same_run(tmp_path / "a", tmp_path / "b")
     assert not result.stderr
+    assert "daac_value_epochs 1 (default 9)" in result.stdout and "gamma" not in result.stdout
 
     (tmp_path / "t.toml").write_text(
         "depths = [2]\nnum_envs = 1\nnsteps = 8\nglobal_timesteps = 1e6\nlr = 0.1\nclip_vf = false"

@@ -5,7 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
-from support import assert_same_run, call, cut_back, latest, needs_procgen, rows
+from support import assert_same_run, call, cut_back, latest, needs_procgen, rows, train
 
 from train_procgen import load_model
 from train_procgen.runtime.backend import load_tensorflow
@@ -58,3 +58,9 @@ def test_its_export_takes_ordinary_frames(tmp_path, fast_run):
     model.export(tmp_path)
     exported = load_tensorflow().saved_model.load(str(tmp_path))(frames)
     np.testing.assert_allclose(exported["values"], model.value(frames), rtol=0, atol=2e-5)
+
+
+def test_the_summary_shows_a_default_only_where_it_overrides_the_preset(tmp_path):
+    flags = ("--preset", "fast", "--gamma", 0.999, "--ent_coef", 0.01)
+    shown = train(tmp_path, 1, *flags).stdout
+    assert "gamma 0.999" in shown and "ent_coef" not in shown

@@ -110,11 +110,12 @@ def _hooks(trainer: Trainer) -> Iterator[str]:
 
 
 def _options(spec: RunSpec) -> Iterator[str]:
-    """The settings that the user gave, and the options of parts that a resumed run had changed."""
-    own = dict(spec.config.part_options or {})
+    """The user's settings and the parts' options that differ from the default or the preset."""
+    own, preset = dict(spec.config.part_options or {}), settings_of(spec.config.preset)
     for name, value in ({name: getattr(spec.config, name) for name in FLAGS} | own).items():
         default = spec.defaults.get(name, FLAGS[name].default if name in FLAGS else value)
-        if name not in _SHOWN and (name in spec.chosen or (name in own and value != default)):
+        is_usual = value == default == preset.get(name, default)
+        if name not in _SHOWN and (name in spec.chosen or name in own) and not is_usual:
             usual = "" if default in (None, value) else f" (default {_as_typed(default)})"
             yield f"{name} {_as_typed(value)}{usual}"
 
