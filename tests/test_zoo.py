@@ -1,6 +1,7 @@
 """The agents in logs/zoo: their settings, their scores in the manual, and their play."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from train_procgen.sweeps.state import check_run
 
 ZOO = ROOT / "logs" / "zoo"
 GAMES = sorted(folder.name for folder in ZOO.iterdir())
+TUNING_GAMES = ["bigfish", "miner", "ninja", "starpilot"]
 PAGE = (ROOT / "docs" / "zoo.md").read_text()
 
 
@@ -55,6 +57,21 @@ def test_the_manual_has_the_table_that_its_command_writes(tmp_path):
     call("graph", ZOO, *flags.replace("\\\n", "").split(), cwd=tmp_path)
     table = (tmp_path / "zoo.md").read_text().partition("\n\n")[0]
     assert table.count("\n") > len(GAMES) and table in PAGE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "games", [TUNING_GAMES, sorted({*GAMES} - {*TUNING_GAMES}), GAMES], ids=len
+)
+def test_the_manual_has_the_aggregates_of_the_tuning_games_and_the_others(tmp_path, games):
+    flags = ("--published", "--published_steps", 25_000_000, "--json", "out.json")
+    call("graph", *(ZOO / game for game in games), *flags, cwd=tmp_path)
+    cells = [
+        f"{each['value']:.3f}"
+        for each in json.loads((tmp_path / "out.json").read_text())["aggregates"]
+        if each["split"] == "test" and each["measure"] in ("mean", "IQM")
+    ]
+    assert re.search(rf"\b{len(games)} [a-z ]*\| {re.escape(' | '.join(cells))} \|", PAGE)
 
 
 @needs_procgen
