@@ -40,7 +40,7 @@ def test_the_manual_has_an_agents_scores(game):
     train, test = stored_results(game)
     seconds = float(rows(ZOO / game / "progress.csv")[-1]["misc/time_elapsed"])
     launches = json.loads((ZOO / game / "config.json").read_text())["launches"]
-    [instructions] = {launch["instructions"] for launch in launches}
+    cpus = [{"avx2": "AVX2", "avx512": "AVX-512"}[launch["instructions"]] for launch in launches]
     cells = [
         game,
         f"{train['mean_return']:.2f}",
@@ -49,7 +49,7 @@ def test_the_manual_has_an_agents_scores(game):
         f"{test['overlap']:.1%}",
         f"{test['new_layouts']['mean_return']:.2f}",
         f"{seconds / 60:.0f}",
-        {"avx2": "AVX2", "avx512": "AVX-512"}[instructions],
+        ", then ".join(dict.fromkeys(cpus)),
     ]
     *_, row = (line for line in PAGE.splitlines() if line.startswith(f"| {game} |"))
     assert row == f"| {' | '.join(cells)} |"
