@@ -49,7 +49,7 @@ def test_the_manual_has_an_agents_scores(game):
         f"{test['overlap']:.1%}",
         f"{test['new_layouts']['mean_return']:.2f}",
         f"{seconds / 60:.0f}",
-        ", then ".join(dict.fromkeys(cpus)),
+        " and ".join(dict.fromkeys(cpus)),
     ]
     *_, row = (line for line in PAGE.splitlines() if line.startswith(f"| {game} |"))
     assert row == f"| {' | '.join(cells)} |"
