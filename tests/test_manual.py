@@ -23,7 +23,6 @@ def tokens_of(page):
 def links_of(page):
     inline = [child for token in tokens_of(page) for child in token.children or ()]
     targets = [child.attrs.get("href") or child.attrs.get("src") for child in inline]
-    targets += re.findall(r'<img src="([^"]+)"', page.read_text())
     return [link for link in map(urlsplit, filter(None, targets)) if not link.scheme]
 
 

@@ -16,10 +16,15 @@ ZOO = ROOT / "logs" / "zoo"
 GAMES = sorted(folder.name for folder in ZOO.iterdir())
 TUNING_GAMES = ["bigfish", "miner", "ninja", "starpilot"]
 PAGE = (ROOT / "docs" / "zoo.md").read_text()
+README = (ROOT / "README.md").read_text()
 
 
 def stored_results(game):
     return json.loads((ZOO / game / "evaluations.json").read_text())["results"]
+
+
+def minutes(game):
+    return float(rows(ZOO / game / "progress.csv")[-1]["misc/time_elapsed"]) / 60
 
 
 @pytest.mark.parametrize("game", GAMES)
@@ -38,7 +43,6 @@ def test_an_agent_is_a_finished_run_of_the_sweep_file(game, tmp_path, monkeypatc
 @pytest.mark.parametrize("game", GAMES)
 def test_the_manual_has_an_agents_scores(game):
     train, test = stored_results(game)
-    seconds = float(rows(ZOO / game / "progress.csv")[-1]["misc/time_elapsed"])
     launches = json.loads((ZOO / game / "config.json").read_text())["launches"]
     cpus = [{"avx2": "AVX2", "avx512": "AVX-512"}[launch["instructions"]] for launch in launches]
     cells = [
@@ -48,11 +52,18 @@ def test_the_manual_has_an_agents_scores(game):
         f"{test['ci_low']:.2f} to {test['ci_high']:.2f}",
         f"{test['overlap']:.1%}",
         f"{test['new_layouts']['mean_return']:.2f}",
-        f"{seconds / 60:.0f}",
+        f"{minutes(game):.0f}",
         " and ".join(dict.fromkeys(cpus)),
     ]
     *_, row = (line for line in PAGE.splitlines() if line.startswith(f"| {game} |"))
     assert row == f"| {' | '.join(cells)} |"
+
+
+def test_the_manual_has_the_cost_of_all_games():
+    times = [minutes(game) for game in GAMES]
+    assert f"{sum(times) / 60:.1f} core-hours" in PAGE
+    assert f"All {len(GAMES)} games in {sum(times) / 60:.0f} core-hours" in README
+    assert f"between {min(times):.0f} and {max(times):.0f} minutes" in README
 
 
 def test_the_manual_has_the_table_that_its_command_writes(tmp_path):
@@ -74,7 +85,8 @@ def test_the_manual_has_the_aggregates_of_the_tuning_games_and_the_others(tmp_pa
         for each in json.loads((tmp_path / "out.json").read_text())["aggregates"]
         if each["split"] == "test" and each["measure"] in ("mean", "IQM")
     ]
-    assert re.search(rf"\b{len(games)} [a-z ]*\| {re.escape(' | '.join(cells))} \|", PAGE)
+    row = rf"\b{len(games)} [a-z ]*\| {re.escape(' | '.join(cells))} \|"
+    assert re.search(row, PAGE) and re.search(row, README)
 
 
 @needs_procgen
