@@ -145,6 +145,7 @@ for name in sys.argv[1:]:
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_an_export_runs_without_this_package(tmp_path):
     own = make_agent(spec=NetworkSpec(CUSTOM), config={"network": small_network})
     options = {"total_timesteps": 16, "nsteps": 4, "nminibatches": 1, "normalize_obs": True}

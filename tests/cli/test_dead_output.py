@@ -44,6 +44,7 @@ def test_a_closed_terminal_and_then_sighup_save_the_run(tmp_path):
     assert latest(tmp_path).update == logged(tmp_path)
 
 
+@pytest.mark.slow
 def test_under_nohup_sighup_is_ignored_and_a_closed_pipe_changes_nothing(tmp_path):
     with started(["nohup", *training(tmp_path, 20, base=CARTPOLE)]) as job:
         assert job.stdout.readline().startswith("game")
@@ -61,6 +62,7 @@ def test_mpiexec_is_given_nothing_that_it_cannot_pass_on(tmp_path):
     assert latest(tmp_path).update == 3
 
 
+@pytest.mark.slow
 def test_evaluate_writes_its_files_with_nobody_reading(tmp_path):
     argv = command("evaluate", STORED_RUN, "--episodes", 1, "--json", tmp_path / "out.json")
     with started(argv) as job:

@@ -94,6 +94,7 @@ def test_each_cell_of_several_runs_shows_what_a_video_of_that_run_alone_shows(tm
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_sigterm_leaves_no_partial_file(tmp_path):
     with started(command("render", STORED_RUN, "--episodes", 1000), cwd=tmp_path) as job:
         wait_until(lambda: any(tmp_path.iterdir()), job)

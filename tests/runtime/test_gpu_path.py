@@ -68,6 +68,7 @@ def has_kernel(kind, types, device):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_every_operation_has_a_gpu_kernel_for_its_types(operations):
     every_flag = {"dropout": 0.1, "regularizer": ("l2", "drac"), "target_kl": 1.0}
     ppg = {"algorithm": "ppg", "ppg_policy_iterations": 1, "ppg_aux_epochs": 1, "noptepochs": 1}
@@ -96,6 +97,7 @@ def test_every_operation_has_a_gpu_kernel_for_its_types(operations):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_the_built_in_network_needs_no_kernel_that_an_older_driver_cannot_load(operations):
     """TensorFlow's element-wise kernels, such as AddV2, are for an H100 only with CUDA 12.5."""
     config = SHORT | {"optimizer": "muon", "dropout": 0.1, "target_kl": 1.0}
@@ -301,6 +303,7 @@ def test_tf32_needs_a_gpu_and_a_stored_run_goes_on_in_float32(tmp_path):
 
 
 @pytest.mark.shared_ranks
+@pytest.mark.slow
 def test_learners_on_gpus_do_not_wait_for_a_slow_test_worker(tmp_path):
     flags = ("--nsteps", 100, "--total_timesteps", 600, "--test_worker_interval", 2)
     result = call(PROGRAMS / "slow_tester.py", *TINY, *flags, "--log_dir", tmp_path, ranks=2)

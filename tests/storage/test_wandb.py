@@ -44,6 +44,7 @@ def test_a_resume_does_not_send_its_repeated_updates_again(tmp_path, with_wandb,
     assert capfd.readouterr().err == ""  # nor does the process that wandb runs in say anything
 
 
+@pytest.mark.slow
 def test_wandb_without_a_connection_leaves_the_run_whole(tmp_path, with_wandb):
     with socket.socket() as deaf:  # bound but not listening, so it refuses every connection
         deaf.bind(("127.0.0.1", 0))

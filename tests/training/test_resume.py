@@ -111,6 +111,7 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, full_run):
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_resume_says_if_a_program_had_started_tensorflow_with_other_threads(tmp_path):
     program = (
         "import sys; from train_procgen.train import main; import tensorflow as tf; "
