@@ -7,6 +7,8 @@ They are imported on first use, so that importing the package starts neither MPI
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from train_procgen.settings.sources import watch_imports
+
 if TYPE_CHECKING:
     from train_procgen.api import evaluate_policy, probe_loss, read_logs, run_experiment
     from train_procgen.compat.learn import learn
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from train_procgen.methods.ppo2 import PPO2, gae, policy_terms, value_loss
     from train_procgen.networks.impala_stage import ImpalaStage
     from train_procgen.settings.options import part_option as option
+
+watch_imports()
 
 __all__ = [
     "DAAC",

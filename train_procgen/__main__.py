@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 
 from train_procgen.errors import EXIT_REFUSED
-from train_procgen.settings.kinds import nearest
+from train_procgen.settings.spelling import nearest
 
 _COMMANDS = {
     "train": "train an agent, alone or under mpiexec",

@@ -1,5 +1,8 @@
 """The ways in which a job ends early, each with the exit code that the commands give it."""
 
+import re
+from collections.abc import Mapping
+
 EXIT_FAILED = 1
 EXIT_REFUSED = 2
 EXIT_RESUME_ME = 75  # EX_TEMPFAIL of sysexits.h
@@ -7,6 +10,10 @@ EXIT_RESUME_ME = 75  # EX_TEMPFAIL of sysexits.h
 
 class UsageError(ValueError):
     """Bad input: a flag, an argument or a file. The message names the cause."""
+
+    def without_dashes(self, renamed: Mapping[str, str] | None = None) -> str:
+        """The message for a Python call or a file, where a flag is a plain name."""
+        return re.sub(r"(?<![\w/-])--(\w+)", lambda m: (renamed or {}).get(m[1], m[1]), str(self))
 
 
 class DamagedCheckpointError(UsageError):

@@ -107,7 +107,9 @@ def test_our_runs_are_grouped_and_named_by_their_difference(tmp_path):
     for name, change in changes.items():
         record = shutil.copytree(STORED_RUN, tmp_path / "logs" / name) / "config.json"
         content = json.loads(record.read_text())
-        record.write_text(json.dumps(content | {"settings": content["settings"] | change}))
+        record.write_text(
+            json.dumps(content | {"settings": content["settings"] | {"load_path": None} | change})
+        )
         for log, score in (("progress.csv", 3), ("progress-test.csv", 2)):
             text = f"eprewmean,misc/global_timesteps,misc/total_timesteps\n{score},64,32\n"
             (record.parent / log).write_text(text)
@@ -160,7 +162,7 @@ def test_sequential_levels_are_neither_normalized_nor_set_beside_openais(table, 
 
 
 def curve_of(path):
-    found = rows_of_logs({TRAIN: read_table([path], Columns())}, column=None, prefer_test=False)
+    found = rows_of_logs({TRAIN: read_table([path], Columns())[0]}, column=None, prefer_test=False)
     return found[found.split == TRAIN]
 
 

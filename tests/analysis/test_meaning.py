@@ -37,15 +37,15 @@ def test_training_returns_never_stand_in_for_test_returns(tmp_path, flags):
     write_run(tmp_path / "evaluated", [9, 9], scores={2: (8, 5)})
     assert "--checkpoint all" in refusal(tmp_path, *flags.split(), "--max_steps", BATCH)
     write_run(tmp_path / "late", [9, 9], seed=1)
-    assert "evaluation of late. Run evaluate --store" in refusal(tmp_path, *flags.split())
+    assert "of late. Run train-procgen evaluate late --store" in refusal(tmp_path, *flags.split())
 
 
 def test_training_returns_are_shown_under_their_own_name(tmp_path):
     write_run(tmp_path / "0", [9, 9])
     shown = report_of(tmp_path, ".").stdout
     assert shown.startswith("Return on training levels") and "9.00" in shown
-    assert "give --split train" in refusal(tmp_path, "--latex", "t.tex")
-    report_of(tmp_path, ".", "--latex", "t.tex", "--split", "train")
+    assert "give --split train" in refusal(tmp_path, "--latex", "t.tex", "--source", "logs")
+    report_of(tmp_path, ".", "--latex", "t.tex", "--split", "train", "--source", "logs")
     assert r"\procgencaption{Return on training levels" in (tmp_path / "t.tex").read_text()
 
 
@@ -159,15 +159,15 @@ def test_chosen_levels_that_may_have_been_trained_on_are_no_test(tmp_path, held_
     assert "--split other" in refusal(tmp_path, "--evaluation", "some", "--latex", "t.tex")
 
 
-def test_new_layouts_have_their_own_return_and_gap(tmp_path):
+def test_new_layouts_have_their_own_return(tmp_path):
     train = {"levels": "train", "mean_return": 9}
     for seed, (overlap, unseen) in enumerate([(0.1, 5), (0.2, 6)]):
         test = {"mean_return": 7, "overlap": overlap, "new_layouts": {"mean_return": unseen}}
         store(write_run(tmp_path / str(seed), seed=seed), "default", train, test)
-    result = report_of(tmp_path, ".", "--split", "unseen_gap", "--seeds_csv", "s.csv")
-    names = ("test", "gap", "unseen", "unseen_gap", "overlap")
-    assert [result.rows[0][name] for name in names] == [7, 2, 5.5, 3.5, pytest.approx(0.15)]
-    assert "3.50 ± 0.71" in result.stdout
+    result = report_of(tmp_path, ".", "--split", "unseen", "--seeds_csv", "s.csv")
+    names = ("test", "gap", "unseen", "overlap")
+    assert [result.rows[0][name] for name in names] == [7, 2, 5.5, pytest.approx(0.15)]
+    assert "5.50 ± 0.71" in result.stdout
     assert rows(tmp_path / "s.csv")[1]["normalised_unseen"] == "0.2"
     report_of(tmp_path, ".", "--split", "overlap", "--latex", "t.tex")
     assert r"maze & 15.0\% $\pm$ 7.1\%" in (tmp_path / "t.tex").read_text()
@@ -211,7 +211,7 @@ def test_the_legend_lists_only_what_is_drawn(tmp_path, figures):
 def test_a_figure_over_games_says_which_methods_have_only_some(tmp_path, figures):
     for label, game in (("A", "maze"), ("A", "miner"), ("B", "maze")):
         write_run(tmp_path / f"{label}-{game}", [9], [5], label=label, env_name=game)
-    report_of(tmp_path, ".", "--normalize_and_reduce", "--comparison", "c.svg")
+    report_of(tmp_path, ".", "--normalize_and_reduce", "--comparison", "c.svg", "--source", "logs")
     assert legend_of(figures[0])[:2] == ["A", "B (1 of 2 games)"]
     assert "B (1 of 2 games)" in (tmp_path / "c.svg").read_text()
 

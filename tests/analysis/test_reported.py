@@ -28,7 +28,7 @@ def test_reported_columns_are_marked_and_change_no_other(study):
         "Method;Game;Seed;Train;Test\n"
         "Y;Maze;0;9;7,5\nY;Maze;1;9;8,5\nY;Coin Run;0;10;9\nY;Coin Run;1;10;9\nY;heist;0;1;1"
     )
-    flags = (".", "--baseline", "PPO", "--markdown")
+    flags = (".", "--source", "logs", "--baseline", "PPO", "--markdown")
     report_of(study, *flags, "before.md")
     more = ("--seeds_csv", "s.csv", "--comparison", "c.svg", "--reported", "ppg", "seeds.txt")
     result = report_of(study, *flags, "after.md", *more)

@@ -12,7 +12,7 @@ from train_procgen import learn
 from train_procgen.analysis.frame import ROLLOUTS, TRAIN, Description, make_rows
 from train_procgen.analysis.groups import group_runs
 from train_procgen.envs.factory import describe_origin
-from train_procgen.settings.identity import describe_weights
+from train_procgen.settings.identity import Setup, describe_weights
 
 
 def learned(folder, name="CartPole-v1", wrappers=(), **options):
@@ -105,8 +105,8 @@ def test_seeds_that_are_fine_tuned_from_their_own_runs_are_one_group_for_both(tm
         (folder / "progress.csv").write_text("eprewmean,misc/global_timesteps\n1,32\n")
     shutil.copytree(tmp_path / "tuned" / "0", tmp_path / "tuned" / "copy")
     assert report_of(tmp_path, "tuned").runs == {
-        "first run's lr 0.0005": 2,
-        "first run's lr 0.01": 1,
+        "started from the same game at update 1 (lr 0.0005)": 2,
+        "started from the same game at update 1 (lr 0.01)": 1,
     }
     flags = ("--episodes", 1, "--max_steps", 2, "--json", "out.json")
     assert "leaving out tuned/copy" in call("evaluate", "tuned", *flags, cwd=tmp_path).stderr
@@ -159,9 +159,10 @@ def test_settings_per_game_are_one_column_unless_a_game_has_two_setups(tmp_path)
 
 def test_versions_of_a_method_are_named_and_never_joined_across_games():
     def run(game, version):
-        setup = {"algorithm": "ppo2", "addon": ["rad:RAD"]}
-        setup |= {"code of rad:RAD": version} if version else {}
-        return Description(f"{game}-{version}", game, "own", "RAD", setup, seed=0)
+        setup = Setup(
+            {"algorithm": "ppo2", "addon": ["rad:RAD"]}, {"rad:RAD": version} if version else {}
+        )
+        return Description(setup, game, 0, "RAD", name=f"{game}-{version}", kind="own")
 
     rows = make_rows([1], [1], [1], split=TRAIN, source=ROLLOUTS)
     runs = [run("maze", "3fa9c2d1"), run("miner", "77aa01b2"), run("heist", None)]

@@ -51,12 +51,12 @@ def test_a_gap_subtracts_like_from_like(tmp_path):
 
     write_run(tmp_path / "1", [2, 3], seed=1)
     result = report_of(tmp_path, ".")
-    assert scores_of(result) == [(2, 3, 0.5)] and result.rows[0]["test_runs"] == 1
+    assert scores_of(result) == [(2, 3, None)] and result.rows[0]["test_runs"] == 1
     assert "only 1 of the 2 runs" in result.stderr
 
     del evaluated["eval_train_eprewmean"]
     write_run(tmp_path / "unlimited", [1, 2], columns=evaluated, num_levels=0)
-    assert scores_of(report_of(tmp_path, "unlimited")) == [(1.5, 3, None)]
+    assert scores_of(report_of(tmp_path, "unlimited")) == [(1.5, None, None)]
 
 
 @pytest.mark.usefixtures("figures")
@@ -71,7 +71,7 @@ def test_stored_evaluations_are_used_if_all_runs_have_current_ones(tmp_path):
 
     write_run(tmp_path / "2", [2, 2], scores={1: (7, 2)}, seed=2)
     result = report_of(tmp_path, ".")
-    assert scores_of(result) == [(2, None, None)] and "end before the logs do" in result.stderr
+    assert scores_of(result) == [(2, None, None)] and "not of the last update" in result.stderr
     assert scores_of(report_of(tmp_path, ".", "--source", "evaluations")) == [(7, 4, 3)]
 
 
@@ -155,7 +155,7 @@ def test_the_table_and_its_files(study):
         "--comparison",
         "c.svg",
     )
-    result = report_of(study, "logs", *flags, "--column", "loss/x")
+    result = report_of(study, "logs", *flags, "--column", "loss/x", "--source", "logs")
     assert result.stderr == "" and "loss/x" in result.curves
     lines = (study / "t.md").read_text().splitlines()
     assert lines[0] == r"| game | PPO | a\_b 5% \& #{c} \$d^e\~ \\f \[\*\|\<λé\>\] |"
@@ -186,7 +186,7 @@ def test_the_table_and_its_files(study):
 def test_other_games_and_other_steps_are_warned_of(study):
     write_run(study / "logs" / "more", [10, 10], [10, 10], label="More")
     write_run(study / "logs" / "miner", [10], [10], label="More", env_name="miner")
-    result = report_of(study, "logs", "--baseline", "PPO", "--markdown", "t.md")
+    result = report_of(study, "logs", "--baseline", "PPO", "--markdown", "t.md", "--source", "logs")
     assert "over different games" in result.stderr and "More lacks coinrun" in result.stderr
     assert "**" not in (study / "t.md").read_text().split("| mean |")[1]
     assert f"--max_steps {BATCH} lines them up" in result.stderr

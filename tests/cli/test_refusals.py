@@ -90,7 +90,7 @@ TRAIN = [
     ("--lstm 8 --num_envs 4", "--nminibatches 8 | --num_envs 4 | --lstm"),
     ("--network mlp --dropout 0.1", "--dropout | --network mlp"),
     ("--network mlp --width 2", "--width 2 | --network mlp"),
-    ("--network impola", "did you mean impoola?"),
+    ("--network impola", "did you mean impala or impoola?"),
     ("--network idea.py:trunk", "no module idea | without .py"),
     ("--width 1000", "--width 1000 | 4096"),
     ("--normalize_obs", "--normalize_obs | uint8"),

@@ -239,3 +239,16 @@ def test_the_scripts_in_the_manual(tmp_path):
     folder = tmp_path / "logs" / "ported"
     assert len(rows(folder / "progress.csv")) == len(rows(folder / "progress-test.csv")) == 2
     assert latest(folder).settings["num_levels"] == 200
+
+
+def test_a_model_names_the_usual_mistakes_with_its_inputs(small_checkpoint, tmp_path, capsys):
+    model, frames = load_model(small_checkpoint), np.ones((1, 64, 64, 3), np.uint8)
+    for scaled in (0 * frames, 200 * frames, frames / 2, frames / 2):
+        model.forward(scaled)
+    assert capsys.readouterr().err.count("from 0 to 255") == 1
+    for method in (model.step, model.value, model.forward):
+        with pytest.raises(ValueError, match=r"pass obs\['rgb'\]"):
+            method({"rgb": frames})
+    with pytest.raises(ValueError, match="writes a SavedModel"):
+        model.export(tmp_path / "x.onnx")
+    assert not list(tmp_path.iterdir())

@@ -22,7 +22,7 @@ class Owner:
 def launched(**attributes):
     kept = Attributes(Owner(**attributes), ("state",))
     kept.adopt()
-    kept.mark_constants()
+    kept.note_setup()
     return kept
 
 
@@ -67,12 +67,13 @@ def test_objects_from_setup_are_refilled_and_shared_ones_stay_shared(tmp_path):
     del old.gone
     for generator in old.generators:
         generator.random()
+    assert second.made_otherwise(stored(first, tmp_path)) == ["Owner.budget"]
     assert second.restore_state(stored(first, tmp_path)) == []
     assert new.helper.counts is new.counts and (new.counts[3], new.counts[4]) == (1, 0)
     assert (new.a.tolist(), new.b.tolist(), new.moments.mean) == ([1, 1], [2, 2], 0.5)
     assert new.later is new.state["later"] and not hasattr(new, "gone")
     assert [each.random() for each in new.generators] == [each.random() for each in old.generators]
-    assert new.budget == 2  # a constant is computed again
+    assert new.budget == 1
 
 
 def test_a_resume_refuses_what_the_unbroken_run_would_and_reports_a_missing_object(tmp_path):

@@ -147,8 +147,9 @@ def test_intervals_agree_with_scipy():
     a, b = [1.0, 2, 4, 9, 3], [0.0, 1, 1]
     assert estimate(a)[1:] == pytest.approx(stats.ttest_1samp(a, 0).confidence_interval())
     welch = stats.ttest_ind(a, b, equal_var=False).confidence_interval()
+    a, b, twos, ones = ([Episode("maze", 0, x) for x in xs] for xs in (a, b, [2, 2], [1, 1]))
     assert difference(a, b)[1:] == pytest.approx(welch)
-    assert difference([2, 2], [1, 1]) == (1, 1, 1)
+    assert difference(twos, ones) == (1, 1, 1)
     one = score(
         [Episode("maze", 0, 10.0, 5)], EnvConfig(env_name="maze", distribution_mode="memory")
     )

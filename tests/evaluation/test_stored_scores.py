@@ -58,16 +58,17 @@ def test_named_evaluations_stand_beside_the_default(run):
     store(run, "--name", "hard", "--distribution_mode", "hard")
     assert entries(run, "default") == default
     protocol = entries(run, "sticky")[0]["protocol"]
-    assert protocol["addon_options"] == {"sticky_probability": 0.5}
-    assert list(protocol["addon_code"]) == protocol["addons"] == [STICKY[1]]
-    assert entries(run, "hard")[0]["protocol"]["game_options"] == {"distribution_mode": "hard"}
+    assert protocol.addon_options == {"sticky_probability": 0.5}
+    assert list(protocol.addon_code) == protocol.addons == [STICKY[1]]
+    assert entries(run, "hard")[0]["protocol"].game_options == {"distribution_mode": "hard"}
 
 
 def test_replaced_scores_stay_in_the_file(run):
     before = entries(run, "default")
     store(run, "--episodes", 1, "--replace")
     assert [entry["episodes"] for entry in entries(run, "default")] == [1, 1]
-    assert json.loads((run / "evaluations.json").read_text())["replaced"] == before
+    replaced = json.loads((run / "evaluations.json").read_text())["replaced"]
+    assert replaced == [entry | {"protocol": entry["protocol"].as_stored()} for entry in before]
 
 
 def test_chosen_levels_share_the_episodes(run, tmp_path):

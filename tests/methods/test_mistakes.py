@@ -10,7 +10,16 @@ import pytest
 from support import CARTPOLE, assert_same_arrays, assert_same_run, cut_back, rows, train
 from toys import ColourGame, addon, make_agent
 
-from train_procgen import PPO2, Addon, EnvWrapper, Optimizer, learn, option, run_experiment
+from train_procgen import (
+    PPO2,
+    Addon,
+    Algorithm,
+    EnvWrapper,
+    Optimizer,
+    learn,
+    option,
+    run_experiment,
+)
 from train_procgen.errors import RunError, UsageError
 from train_procgen.methods.hooks import hooks_in_use, require_spelling
 from train_procgen.networks.spec import NetworkSpec
@@ -145,26 +154,40 @@ def test_an_optimizers_step_that_is_not_finite_is_blamed():
 
 
 class Helped(Addon):
-    """Its names are close to those of hooks, but it uses them, or they are its own."""
+    """Its names are like those of hooks, but more than two edits away."""
 
     SCALE, reward_coef = 2, option(1.0, "")
 
-    def reward(self, rollout):
+    def reward_bonus(self, rollout):
         return self.SCALE * rollout["rewards"]
 
     def describe(self):
         return "Nothing calls this."
 
     def after_update(self, rollout):
-        return {"mean": self.reward(rollout).mean()}
+        return {"mean": self.reward_bonus(rollout).mean()}
 
 
 def test_helpers_constants_and_a_loss_that_is_switched_off_are_no_mistakes():
     require_spelling(Helped)
+    require_spelling(type("Own", (Algorithm,), {"setup": print, "loss": PPO2.loss}))
+    require_spelling(addon(rewards=Addon.rewards, reward=Addon.rewards, update=lambda self, obs: 0))
     assert hooks_in_use(Helped) == ["after_update"]
     off = addon(loss=lambda self, outputs, batch: {"loss": tf.constant(0.0)})
     logged = {"regularizer": lambda batch: batch.returns, "regularizer_coef": 0}
     assert_same_arrays(trained(addon=[Helped, off, mistakes.OnlyLogs], **logged), trained())
+
+
+def test_a_misspelt_hook_is_refused_even_if_other_code_mentions_it():
+    class Inner(Addon):
+        def after_updates(self, rollout):
+            return {}
+
+        def setup(self):
+            self.columns = self.after_updates
+
+    with pytest.raises(UsageError, match="Did you mean after_update"):
+        require_spelling(Inner)
 
 
 def test_the_summary_lists_the_hooks_and_the_options_that_were_set(tmp_path):

@@ -36,6 +36,29 @@ class Mine(Base):
 
 class Other:
     size = 4
+
+
+@shared_tools.register
+def registered():
+    return 40
+
+
+def by_its_name():
+    return 50
+
+
+def configure():
+    Mine.scale, Mine.hook = 7, "by_its_name"
+
+
+configure()
+shared_tools.LIMITS["top"] = 5
+
+if __name__ == "__main__":
+    RATE = 0.7
+    SEED = 0
+    for x in range(3):
+        print(Other, x)
 '''
 TOOLS = """
 def clipped(x):
@@ -75,6 +98,13 @@ def digest(tmp_path, monkeypatch):
         ("min(x, 10)", "min(x, 11)"),
         ("return 20", "return 21"),
         ("import numpy as np", "import jax.numpy as np"),
+        ("UNUSED = 3", "UNUSED = 4"),
+        ("UNUSED = 3", "UNUSED = 3\nimport os"),
+        ("return 40", "return 41"),
+        ("return 50", "return 51"),
+        ("= 7,", "= 8,"),
+        ('LIMITS["top"] = 5', 'LIMITS["top"] = 6'),
+        ("RATE = 0.7", "RATE = 0.8"),
     ],
 )
 def test_the_method_and_all_that_it_uses_count(digest, old, new):
@@ -91,7 +121,8 @@ def test_the_method_and_all_that_it_uses_count(digest, old, new):
         ("\n", "\r\n"),
         ("size = 4", "size = 5"),
         ("x + 1", "x + 2"),
-        ("UNUSED = 3", "UNUSED = 4\nimport os"),
+        ("SEED = 0", "SEED = 1"),
+        ("range(3)", "range(5)"),
         ("return 30", "return 31"),
     ],
 )
@@ -100,7 +131,21 @@ def test_comments_layout_and_other_definitions_do_not_count(digest, old, new):
 
 
 def test_the_source_is_read_and_never_run(digest):
-    assert digest("UNUSED = 3", "raise SystemExit") == digest()
+    assert digest("UNUSED = 3", "raise SystemExit") != digest()
+
+
+@pytest.mark.parametrize("finder", ["globals()", "getattr(np, 'a')", "Base.__subclasses__()"])
+def test_every_definition_counts_if_the_code_looks_names_up(digest, finder):
+    old = "size = 4"
+    assert digest(old, f"{old}\n{finder}") != digest(old, f"size = 5\n{finder}")
+
+
+def test_two_lambdas_of_one_file_differ():
+    functions = [
+        lambda: 1,
+        lambda: 2,
+    ]
+    assert len({str(UserCode({"network": each}).digests()) for each in functions}) == 2
 
 
 def test_an_object_that_is_passed_in_python_has_a_fingerprint_too():

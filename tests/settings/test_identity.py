@@ -3,7 +3,7 @@
 import pytest
 from studies import new_run, record_of, resumed
 
-from train_procgen.settings.identity import describe_weights, diff, identity, usual_setup
+from train_procgen.settings.identity import describe_weights, diff, identity, usual_settings
 from train_procgen.settings.options import Scope
 from train_procgen.settings.resolve import resolve
 
@@ -48,10 +48,10 @@ def test_a_run_that_is_resumed_on_other_ranks_keeps_its_identity(ranks):
 def test_only_a_launch_whose_updates_were_kept_counts():
     launches = [{}, {"from_update": 3, "precision": "bfloat16"}, {"from_update": 3}]
     record = record_of(new_run(""), launches)
-    assert identity(record.to_resume(9).spec).setup["precision"] == "float32"
+    assert identity(record.to_resume(9).spec).setup.settings["precision"] == "float32"
     record = record_of(new_run(""), [*launches[:2], {"from_update": 4}])
-    assert identity(record.to_resume(9).spec).setup["precision"] == "float32 then bfloat16"
-    assert identity(record.to_resume(3).spec).setup["precision"] == "float32"
+    assert identity(record.to_resume(9).spec).setup.settings["precision"] == "float32 then bfloat16"
+    assert identity(record.to_resume(3).spec).setup.settings["precision"] == "float32"
 
 
 def test_each_games_run_may_start_from_that_games_weights():
@@ -64,7 +64,7 @@ def test_each_games_run_may_start_from_that_games_weights():
     assert tuned("maze", "maze") != tuned("maze", "maze", "--lr 1")
 
 
-def test_an_algorithms_defaults_are_its_usual_setup():
+def test_an_algorithms_defaults_are_its_usual_settings():
     spec = new_run("--algorithm ppg --ppg_aux_epochs 2")
-    usual, setup = usual_setup(spec), identity(spec).setup
+    usual, setup = usual_settings(spec), identity(spec).setup.settings
     assert {name for name in setup if setup[name] != usual[name]} == {"algorithm", "ppg_aux_epochs"}

@@ -133,7 +133,8 @@ def test_the_commands_say_what_they_assume_of_baselines_checkpoints(fork):
     assert shown.stderr.count("ReLU is assumed") == 1
     assert "ReLU" not in call("evaluate", *flags, "--network", "trunk:sigmoid", cwd=fork).stderr
     flags = ("--load_path", "checkpoints", "--num_envs", 1, "--nsteps", 8, "--total_timesteps", 8)
-    assert "without --env_name this run plays coinrun" in call("train", *flags, cwd=fork).stderr
+    assert "give --env_name" in call("train", *flags, cwd=fork, code=2).stderr
+    assert "ReLU is assumed" in call("train", *flags, "--env_name", "maze", cwd=fork).stderr
 
 
 @pytest.mark.parametrize("hidden_in_an_array", [False, True])

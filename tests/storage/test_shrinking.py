@@ -80,7 +80,10 @@ def test_the_copy_starts_a_new_run_but_cannot_be_extended(twins, tmp_path):
     train(tmp_path / "next", 1, "--load_path", small, "--start_level", 200)
     after = latest(tmp_path / "next")
     assert [entry["start_level"] for entry in after.trained_on] == [0, 200]
-    assert after.settings["origin"]["started_from"]["weights"] == "starpilot at update 2"
+    assert after.settings["origin"]["started_from"].items() >= {
+        ("game", "starpilot"),
+        ("update", 2),
+    }
     assert after.optimizer["step"] == 2 and contents(small) == before
 
 
@@ -106,6 +109,33 @@ def test_a_stored_run_of_format_5_gives_the_scores_that_it_stored(tmp_path):
     found = scores(tmp_path, stored, "--episodes", 2)
     for name in ("levels", "mean_return", "mean_length"):
         assert [entry[name] for entry in found] == [entry[name] for entry in expected]
+
+
+def test_all_that_is_not_the_runs_own_is_copied(twins, tmp_path):
+    run = shutil.copytree(twins[0], tmp_path / "study" / "run")
+    own = ["checkpoints/figure3.safetensors", "checkpoints/7.safetensors", ".git/HEAD", ".notes"]
+    own += ["tensorboard/notes.txt", "../other/config.json", "../tensorboard/a", "../../far/a"]
+    for name in own:
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text("mine")
+    (run.parent / "best").symlink_to("run")
+    (run.parent / "linked").symlink_to(tmp_path / "far")
+    (run / "checkpoints/first").symlink_to("000001.safetensors")
+    call("shrink", "study", "--output", "deep/small", cwd=tmp_path)
+    first = (run / "checkpoints/first").read_bytes()
+    for folder in ("study", "far"):
+        shutil.rmtree(tmp_path / folder)
+    small = tmp_path / "deep" / "small"
+    assert {(small / "run" / name).read_text() for name in [*own[:-1], "../linked/a"]} == {"mine"}
+    assert (small / "run/checkpoints/first").read_bytes() == first
+    assert latest(small / "best").update == 2 and not latest(small / "run").can_resume
+
+
+@pytest.mark.parametrize("output", ["study/small", "study/run/deep/small", "link/small"])
+def test_a_copy_inside_the_original_is_refused(twins, tmp_path, output):
+    shutil.copytree(twins[0], tmp_path / "study" / "run")
+    (tmp_path / "link").symlink_to("study")
+    assert "is inside" in call("shrink", "study", "--output", output, cwd=tmp_path, code=2).stderr
 
 
 def unfinish(run):
@@ -140,7 +170,7 @@ def test_bad_paths_are_refused(twins, tmp_path):
         ((whole, "--output", small), "exists already"),
         ((whole, "--output", whole / "tensorboard" / "new"), "belongs to a run"),
         ((whole / "config.json", "--output", "new"), "is not a folder"),
-        ((tmp_path, "--output", "new"), "holds no run"),
+        ((tmp_path, "--output", small.with_name("new")), "holds no run"),
     ]:
         assert words in call("shrink", *arguments, cwd=tmp_path, code=2).stderr
     assert not any(tmp_path.iterdir())

@@ -148,7 +148,7 @@ def test_a_methods_preset_is_on_top_of_the_shared_settings(tmp_path):
         ("--lr_schedule linear", "--lr_schedule linear --total_timesteps 6e7", 1, "schedule_steps"),
         ("--precision bfloat16", "", 1, r"precision bfloat16 \(now float32\)"),
         ("", "--precision bfloat16", 1, "precision float32 then bfloat16"),
-        ("--label a-b", "--label a/b", 1, "label a-b"),
+        ("--label a-b", "--label a/b", 1, None),
     ],
 )
 def test_a_sweep_resumes_a_run_only_if_it_would_stay_in_its_column(first, now, ranks, words):

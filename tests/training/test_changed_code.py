@@ -1,9 +1,14 @@
 """A run is resumed and evaluated with the code that it was trained with, or the user says so."""
 
-import pytest
-from support import CARTPOLE, call, train
+import importlib
+import shutil
+import sys
 
-from train_procgen import load_model
+import pytest
+from support import CARTPOLE, STORED_RUN, call, rows, train
+
+from train_procgen import load_model, run_experiment
+from train_procgen.settings.user_code import UserCode
 from train_procgen.storage.evaluations import read_evaluations
 from train_procgen.storage.record import read_record
 
@@ -33,7 +38,7 @@ def test_changed_code_is_refused_by_name_until_it_is_accepted(tmp_path, monkeypa
     copy.write_text("raise SystemExit(99)")  # nothing may import it
     source.write_text(f"# A comment.\n{TRUNK}\n\nclass Another:\n    pass\n")
     resume(2)
-    assert not read_record(run).code_changes
+    assert not read_record(run).code_changes and "99" in copy.read_text()
 
     source.write_text(TRUNK.replace("tanh", "softplus"))
     for refused in (resume(3, code=2), evaluate(code=2)):
@@ -53,3 +58,62 @@ def test_changed_code_is_refused_by_name_until_it_is_accepted(tmp_path, monkeypa
 
     source.write_text(TRUNK.replace("tanh", "relu"))
     resume(4, code=2)
+
+
+def test_a_fingerprint_of_format_5_is_replaced_only_if_the_copy_agrees(tmp_path):
+    run = shutil.copytree(STORED_RUN.with_name("run-format-5-chain"), tmp_path / "run")
+    flags = "--resume", "--log_dir", run, "--network", "stored_code:trunk"
+    before, [copy] = read_record(run).spec.config.code, run.glob("code/*/*.py")
+    call("train", *flags)
+    call("evaluate", run, *flags[-2:], "--episodes", 1)
+    assert read_record(run).spec.config.code == before
+
+    copy.write_text((text := copy.read_text()).replace("0.5", "0.6"))
+    assert "has changed" in call("train", *flags, "--global_timesteps", 96, code=2).stderr
+    copy.write_text(f"# Another comment.\n{text}")
+    call("train", *flags, "--global_timesteps", 96)
+    record = read_record(run)
+    assert record.spec.config.code == UserCode({"network": flags[-1]}).digests() != before
+    assert not record.code_changes and copy.read_text().startswith("# Another")
+
+
+def test_a_lone_checkpoint_of_format_5_opens_with_a_warning(tmp_path):
+    stored = STORED_RUN.with_name("run-format-5-chain") / "checkpoints" / "000002.safetensors"
+    flags = shutil.copy(stored, tmp_path), "--network", "stored_code:trunk", "--episodes", 1
+    assert "a change would go unnoticed" in call("evaluate", *flags).stderr
+
+
+IDEA = """from train_procgen import Addon
+from versions import VERSION
+
+
+class Idea(Addon):
+    def after_update(self, rollout):
+        return {"version": VERSION + 0}
+"""
+
+
+@pytest.mark.parametrize("edited", ["idea", "versions"])
+def test_a_file_that_was_edited_after_its_import_is_refused_until_it_is_reloaded(
+    tmp_path, monkeypatch, edited
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for name, text in (("idea", IDEA), ("versions", "VERSION = 1 + 0")):
+        (tmp_path / f"{name}.py").write_text(text)
+        monkeypatch.setitem(sys.modules, name, None)  # so that the test leaves no module behind
+        del sys.modules[name]
+    first = importlib.import_module("idea").Idea
+    (path := tmp_path / f"{edited}.py").write_text(path.read_text().replace("+ 0", "+ 1"))
+    small = {"env_name": "CartPole-v1", "num_envs": 2, "nsteps": 8, "global_timesteps": 16}
+    for addon in ("idea:Idea", first):
+        with pytest.raises(ValueError, match="has changed since Python imported it"):
+            run_experiment(addon=addon, log_dir=tmp_path / "run", **small)
+
+    for name in ("versions", "idea"):
+        importlib.reload(sys.modules[name])
+    with pytest.raises(ValueError, match="has changed since Python imported it"):
+        run_experiment(addon=first, log_dir=tmp_path / "run", **small)
+    run_experiment(addon="idea:Idea", log_dir=tmp_path / "run", **small)
+    assert float(rows(tmp_path / "run" / "progress.csv")[0]["version"]) == 2
+    assert "+ 1" in next(tmp_path.glob(f"run/code/*/{edited}.py")).read_text()

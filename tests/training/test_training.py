@@ -40,7 +40,7 @@ COLUMNS = {
 @pytest.mark.shared_ranks
 def test_the_record(full_run):
     record = json.loads((full_run / "config.json").read_text())
-    assert record["format_version"] == 5
+    assert record["format_version"] == 6
     assert record["roles"] == ["learner", "learner", "test"]
     assert (record["settings"]["seed"], record["settings"]["global_timesteps"]) == (7, 768)
     assert record["launches"][0]["versions"]["tensorflow"].startswith("2.21")

@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 def warn_of_caveats(rows: DataFrame, scored: DataFrame, scores: DataFrame) -> None:
     """`rows` are all measurements, `scored` those that were chosen, and `scores` their scores."""
     ends = last_points(scored)
-    for group in by(ends, "group").values():
-        _warn_of_short_runs(group)
+    for group in by(ends[~ends.finished | (ends.steps < ends.trained_steps)], "group"):
+        _warn_of_short_runs(ends[ends.group == group])
     _warn_of_early_evaluations(select(rows, ROLLOUTS, TRAIN), ends[ends.split == TRAIN])
     for name, tests in by(scores[scores.split == TEST], "group").items():
         if 0 < (count := tests.value.count()) < len(tests):
@@ -79,7 +79,7 @@ def _warn_of_other_steps(scores: DataFrame) -> None:
             can_line_up = (fixed <= fewest).all()
             advice = f"--max_steps {fewest:.0f} lines them up" if can_line_up else ""
             log.warning(
-                f"on {game}, the methods are scored at {fewest:,.0f} to {most:,.0f} steps. "
+                f"on {game}, the runs are scored at {fewest:,.0f} to {most:,.0f} steps. "
                 f"{advice or 'Do not compare them'}"
             )
             return

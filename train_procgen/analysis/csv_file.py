@@ -8,6 +8,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,14 +38,18 @@ class CsvFile:
     is_open_ended: bool  # whether the last of them has no line end
 
     def parse(
-        self, numeric: Sequence[str], counts: Sequence[str] = (), others: Iterable[str] = ()
+        self,
+        numeric: Sequence[str],
+        counts: Sequence[str] = (),
+        others: Iterable[str] = (),
+        text: Sequence[str] = (),
     ) -> DataFrame:
-        """Read the columns `numeric` and `others`. Each of `counts` holds only whole numbers."""
+        """Read the columns `numeric`, `text` and `others`. Those of `counts` hold whole numbers."""
         keys, width, lines = list(map(key, self.header)), len(self.header), self.body.tolist()
-        for name in numeric:
+        for name in (*numeric, *text):
             if (count := keys.count(key(name))) > 1:
                 raise UsageError(f"it has {count} columns named {name}. Keep one of them")
-        places = dict(sorted((self.header.index(n), n) for n in (*numeric, *others) if n))
+        places = dict(sorted((self.header.index(n), n) for n in (*numeric, *text, *others) if n))
         # Decimal commas between commas give a line more cells, though at most twice as many.
         most = 1 + max([line.count(self.delimiter) for line in lines], default=0)
         surplus = list(range(width, min(most, 2 * width)))
@@ -57,7 +62,7 @@ class CsvFile:
                 skipinitialspace=True,
                 low_memory=False,
                 usecols=[*places, *surplus],
-                dtype={str(self.header.index(name)): object for name in numeric},
+                dtype={str(self.header.index(name)): object for name in (*numeric, *text)},
                 keep_default_na=False,
                 na_values=["", "nan"],
             )
@@ -70,10 +75,18 @@ class CsvFile:
             count = len(_cells(self.body[line], self.delimiter))
             raise UsageError(f"line {line}: it has {count} cells, but the header has {width}")
         numbers = {name: _numbers(cells[name], name in counts) for name in numeric}
-        return DataFrame({name: cells[name] for name in places.values()} | numbers, cells.index)
+        words = {name: _words(cells[name]) for name in text}
+        columns = {name: cells[name] for name in places.values()}
+        return DataFrame(columns | numbers | words, cells.index)
 
     def parse_log(
-        self, numeric: Sequence[str], counts: Sequence[str], clock: str | None, *, everything: bool
+        self,
+        numeric: Sequence[str],
+        counts: Sequence[str],
+        clock: str | None,
+        text: Sequence[str] = (),
+        *,
+        everything: bool,
     ) -> DataFrame:
         """Read a table that may still be growing: a last line that looks half written is left out.
 
@@ -81,7 +94,7 @@ class CsvFile:
         """
         is_cut_off = self.is_open_ended and self._ends_halfway(numeric, counts, clock)
         whole = replace(self, body=self.body.iloc[:-1]) if is_cut_off else self
-        return whole.parse(numeric, counts, self.header if everything else ())
+        return whole.parse(numeric, counts, self.header if everything else (), text)
 
     def _ends_halfway(
         self, numeric: Sequence[str], counts: Sequence[str], clock: str | None
@@ -91,7 +104,7 @@ class CsvFile:
         except UsageError:
             return True
         if clock == self.header[-1] and len(last_two) == 2:  # steps that lack a digit are fewer
-            return not last_two[clock].iloc[1] > last_two[clock].iloc[0]
+            return not last_two[clock].iloc[1] > last_two[clock].fillna(-1).iloc[0]
         return len(_cells(self.body.iloc[-1], self.delimiter)) < len(self.header)
 
 
@@ -103,7 +116,7 @@ def open_csv(path: Path, names: Sequence[str], advice: str) -> CsvFile:
     if not lines:
         raise UsageError("it is empty")
     if "\0" in lines[min(lines)]:
-        raise UsageError("it is not UTF-8 text. Save it as CSV in UTF-8")
+        raise UsageError("it is not text in UTF-8")
     first_lines = dict(list(lines.items())[:_HEADER_LINES])
     # A line that starts with # is the header only if no other line is.
     for top, line in sorted(first_lines.items(), key=lambda item: item[1].startswith("#")):
@@ -156,6 +169,13 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return []
 
 
+def _words(cells: Series) -> Series:
+    """A column of names, each spelt one way however its spaces and accents were typed."""
+    texts = cells.dropna().unique()
+    spelt = {text: " ".join(unicodedata.normalize("NFC", text).split()) for text in texts}
+    return cells.map(spelt).astype(object).fillna("")
+
+
 def _numbers(cells: Series, is_count: bool) -> Array:
     """Convert a column of text. Only the cells that are not plain numbers are read one by one."""
     text = cells.to_numpy(object, na_value="nan")
@@ -165,7 +185,7 @@ def _numbers(cells: Series, is_count: bool) -> Array:
         numbers = np.full(len(text), np.inf)
     is_plain = ~np.isinf(numbers)
     if is_count:  # a count such as 16.000 may have a thousands separator
-        is_plain &= (numbers >= 0) & (numbers == numbers.round())
+        is_plain &= np.isnan(numbers) | (numbers >= 0) & (numbers == numbers.round())
         is_plain &= np.array([cell.rstrip()[-4:-3] != "." for cell in text], bool)
     for row in np.flatnonzero(~is_plain):
         where = f"line {cells.index[row]}: {key(cells.name)}"
@@ -175,8 +195,6 @@ def _numbers(cells: Series, is_count: bool) -> Array:
 
 def _number(cell: str, is_count: bool, where: str) -> float:
     if cell.lower() in _NO_VALUE:
-        if is_count:
-            raise UsageError(f"{where} has no value")
         return math.nan
     with suppress(ValueError):
         # A comma within a cell is a decimal comma, and a typeset table has its own minus sign.
@@ -185,6 +203,6 @@ def _number(cell: str, is_count: bool, where: str) -> float:
         if math.isfinite(number) and (is_whole or not is_count):
             return number
     raise UsageError(
-        f"{where} is {cell[:40]!r}, which is not a {'whole ' * is_count}number. Save numbers "
-        "without units or thousands separators"
+        f"{where} is {cell[:40]!r}, which is not a {'whole number' if is_count else 'number'}. "
+        "Save numbers without units or thousands separators"
     )

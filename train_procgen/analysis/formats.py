@@ -1,51 +1,105 @@
 """A reader for each format of log: a CSV table, baselines' monitor files and TensorBoard's events.
 
-Each takes the files of one log. An error leaves it to the caller to name that log.
+Each takes the files of one log, and returns that log, or those that a tidy table holds. An error
+leaves it to the caller to name the files.
 """
 
 import re
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas
-from pandas import DataFrame, Series
+from pandas import DataFrame
 
 from train_procgen.analysis.csv_file import find, key, no_such_column, open_csv, read_bytes
-from train_procgen.analysis.log_file import GLOBAL_STEPS, UPDATES, Columns, Log
+from train_procgen.analysis.frame import TEST, TRAIN
+from train_procgen.analysis.log_file import GLOBAL_STEPS, UPDATES, Columns, Labels, Log
 from train_procgen.errors import UsageError
+from train_procgen.settings.games import game_named
 
+TIDY_LAYOUT = (
+    "Any program's results can be read from one CSV file, with the header "
+    "method,game,seed,split,steps,return and rows such as PPO,maze,0,test,16384,5.2"
+)
 _NAME_THE_RETURN = "Name the return with --train_column or --test_column"
 _RECORD_HEAD, _CHECKSUM = struct.Struct("<Q4x"), 4  # around each event: its length, and checksums
 
 
-def read_table(files: Sequence[Path], wanted: Columns) -> Log:
-    """Read a CSV file with a row per update, or per some other span of steps."""
-    file = open_csv(files[0], [*wanted.train, *wanted.test], _NAME_THE_RETURN)
+def read_table(files: Sequence[Path], wanted: Columns) -> list[Log]:
+    """Read a CSV file with a row per update, or per some other span of steps.
+
+    If it has any of the columns of `Labels`, they say which log each row belongs to.
+    """
+    returns = [*wanted.train, *wanted.test]
+    file = open_csv(files[0], [*returns, "return"], _NAME_THE_RETURN)
+    labels = {name: own for name in Labels._fields if (own := find(file.header, [name]))}
+    if labels:
+        clocks = wanted.steps if wanted.steps_per_row else (*wanted.steps, "steps")
+        wanted = replace(wanted, train=(*wanted.train, "return"), steps=clocks)
+    elif not find(file.header, returns):
+        raise no_such_column(returns, file.header, _NAME_THE_RETURN)
     clock, numeric = find(file.header, wanted.steps), wanted.numeric(file.header)
     if not clock and not wanted.steps_per_row:
         advice = "Name the steps with --steps_column, or give --steps_per_row"
         raise no_such_column(["of steps"], file.header, advice)
     counts = [name for name in (clock, find(file.header, [UPDATES])) if name]
-    table = file.parse_log(numeric, counts, clock, everything=wanted.everything)
+    table = file.parse_log(numeric, counts, clock, [*labels.values()], everything=wanted.everything)
+    is_global = key(clock or "") in (GLOBAL_STEPS, *(["steps"] if labels else []))
 
-    positions = Series(np.arange(1.0, len(table) + 1), table.index)
-    steps = table[clock] if clock else positions * wanted.steps_per_row
-    if not (np.diff(steps) > 0).all():
-        steps = steps[~table.duplicated(numeric)]  # a row that is repeated exactly does no harm
-        steps = steps.sort_values(kind="stable")
-        for line, step in steps[steps.duplicated()].items():
-            raise UsageError(
-                f"line {line}: step {step:.0f} is logged twice. Keep one run in a file"
-            )
-        table = table.loc[steps.index]
-    return _log(table, steps, file.header, wanted, is_global=key(clock or "") == GLOBAL_STEPS)
+    logs = []
+    for its_labels, rows in _by_labels(table, labels, numeric).items():
+        if clock:
+            rows = _in_order(rows, clock, numeric)
+        steps = rows[clock] if clock else np.full(len(rows), wanted.steps_per_row).cumsum()
+        logs.append(_log(rows, steps, file.header, wanted, its_labels, is_global=is_global))
+    return logs
 
 
-def read_monitors(files: Sequence[Path], wanted: Columns) -> Log:
+def _by_labels(
+    table: DataFrame, labels: dict[str, str], numeric: list[str]
+) -> dict[Labels, DataFrame]:
+    if not labels or table.empty:
+        return {Labels(): table}
+    table = table.dropna(subset=numeric, how="all")
+    said = DataFrame({name: table[own] for name, own in labels.items()})
+    for name, spelling in {"game": game_named, "split": str.lower, "seed": _seed}.items():
+        if name in said:
+            said[name] = said[name].map({text: spelling(text) for text in said[name].unique()})
+    for name, cells in said.items():
+        is_bad = ~cells.isin([TRAIN, TEST]) if name == "split" else cells == ""
+        if is_bad.any():
+            must = "be train or test" if name == "split" else "have a value"
+            raise UsageError(f"line {is_bad.idxmax()}: {name} must {must}")
+    groups = table.groupby([said[name] for name in said], sort=False)
+    return {Labels(**dict(zip(said, values, strict=True))): rows for values, rows in groups}
+
+
+def _seed(text: str) -> str:
+    return re.sub(r"(?<=\d)[.,]0+$", "", text)  # as a spreadsheet or pandas may write it
+
+
+def _in_order(rows: DataFrame, clock: str, numeric: list[str]) -> DataFrame:
+    """Sort one run's rows. A row without steps belongs to the last step before it."""
+    rows = rows[rows[clock].isna() | ~rows.duplicated(numeric)]  # an exact repeat does no harm
+    if (is_twice := rows[clock].dropna().duplicated()).any():
+        step = rows[clock][line := is_twice.idxmax()]
+        raise UsageError(
+            f"line {line}: step {step:.0f} is logged twice. Keep one run in a file, or tell the "
+            "runs apart by the columns method, game, seed and split"
+        )
+    if len(rows) and rows[clock].isna().all():
+        raise UsageError(f"line {rows.index[0]}: {key(clock)} has no value")
+    filled = rows.assign(**{clock: rows[clock].ffill()})
+    return filled.dropna(subset=clock).sort_values(clock, kind="stable")
+
+
+def read_monitors(files: Sequence[Path], wanted: Columns) -> list[Log]:
     """Read files with a row per episode, one for each environment of a run.
 
     As in baselines' `load_results`, the episodes are put in the order in which they ended, and the
@@ -62,21 +116,28 @@ def read_monitors(files: Sequence[Path], wanted: Columns) -> Log:
         numeric = list(dict.fromkeys([*names, *wanted.numeric(file.header)]))
         table = file.parse_log(numeric, [str(spelt["l"])], spelt["t"], everything=wanted.everything)
         table = table.rename(columns=names)
-        for line in table.index[table.t.isna()]:
-            raise UsageError(f"line {line} of {path.name}: t has no value")
+        for name in "lt":
+            if (is_empty := table[name].isna()).any():
+                raise UsageError(f"line {is_empty.idxmax()} of {path.name}: {name} has no value")
         starts.append(float(start[1]) if start else 0.0)
         tables.append(table.assign(t=table.t + (starts[-1] - starts[0])))
-        games |= set(re.findall(r"env_id\W+([\w/:.-]+)", file.preamble))
+        games |= set(map(game_named, re.findall(r"env_id\W+?[\"']([\w/:.-]+)[\"']", file.preamble)))
     if len(games) > 1 or any(each.t.max() < max(starts) - starts[0] - 60 for each in tables):
         raise UsageError(
             "the monitor files are of different environments or times. Give each run its own folder"
         )
     table = pandas.concat(tables).sort_values("t", kind="stable")
-    wanted = Columns(train=(*wanted.train, "r"), test=wanted.test)
-    return _log(table, table.l.cumsum(), file.header, wanted, is_global=len(files) > 1)
+    if clock := find(table.columns.tolist(), wanted.steps):
+        table = _by_clock(table, clock)
+    steps, labels = (
+        table[clock] if clock else table.l.cumsum(),
+        Labels(game="".join(games - {"None"})),
+    )
+    wanted = replace(wanted, train=(*wanted.train, "r"))
+    return [_log(table, steps, file.header, wanted, labels, is_global=len(files) > 1)]
 
 
-def read_events(files: Sequence[Path], wanted: Columns) -> Log:
+def read_events(files: Sequence[Path], wanted: Columns) -> list[Log]:
     """Read the scalars of a run's event files. A tag is a column, and a step has a row.
 
     Where a tag has several values at one step, such as episodes that end together, each has a row.
@@ -104,11 +165,19 @@ def read_events(files: Sequence[Path], wanted: Columns) -> Log:
         raise UsageError(f"{' or '.join(returns)} is infinite")
     # baselines numbers its events by update, and logs the steps as one more scalar.
     if clock := find(header, wanted.steps):
-        if table[clock].isna()[table[returns].notna().any(axis=1)].any():
-            raise UsageError(f"{clock} is not logged at every step that has a return")
-        table = table.dropna(subset=clock)
+        table = _by_clock(table, clock)
     steps = table[clock] if clock else table.index.get_level_values("step")
-    return _log(table, steps, header, wanted, is_global=key(clock or "") == GLOBAL_STEPS)
+    return [
+        _log(table, steps, header, wanted, Labels(), is_global=key(clock or "") == GLOBAL_STEPS)
+    ]
+
+
+def _by_clock(table: DataFrame, clock: str) -> DataFrame:
+    """Give a row without steps the last step before it. The rows are in order of time."""
+    table = table.assign(**{clock: table[clock].ffill()}).dropna(subset=clock)
+    if not table[clock].is_monotonic_increasing:
+        raise UsageError(f"the steps of {clock} go back. Keep one run in a file")
+    return table
 
 
 def _scalars(path: Path) -> Iterator[tuple[int, int, str, float]]:
@@ -142,7 +211,16 @@ def _scalars(path: Path) -> Iterator[tuple[int, int, str, float]]:
 
 
 def _log(
-    table: DataFrame, steps: Series, header: Sequence[str], wanted: Columns, *, is_global: bool
+    table: DataFrame,
+    steps: Any,
+    header: Sequence[str],
+    wanted: Columns,
+    labels: Labels,
+    *,
+    is_global: bool,
 ) -> Log:
     train, test = (find(table.columns.tolist(), names) for names in (wanted.train, wanted.test))
-    return Log(table.reset_index(drop=True), steps.to_numpy(float), header, train, test, is_global)
+    if updates := find(table.columns.tolist(), [UPDATES]):
+        table = table.assign(**{updates: table[updates].ffill().bfill()})
+    table, steps = table.reset_index(drop=True), np.asarray(steps, float)
+    return Log(table, steps, header, train, test, is_global, labels)

@@ -8,7 +8,7 @@ A reader gives these columns for each of its runs:
     split      the levels that it was measured on: TRAIN, TEST, UNSEEN, OVERLAP, OTHER or REPLAYED
     source     how it was measured: ROLLOUTS, VALIDATION, EVALUATIONS or COLUMN
     evaluation the name of a stored evaluation; empty for any other row
-    protocol   how a stored evaluation was played, as JSON: see protocols.py
+    protocol   how a stored evaluation was `Played`; None for any other row
     capped     how many of its episodes were cut off
     averaged   whether it is a score already, which is neither smoothed nor averaged again
     on_curve   whether it is one of several points that together make a learning curve
@@ -21,25 +21,29 @@ groups.py then adds the columns that are the same in all rows of a run:
     num_levels, has_gap        how many levels it trained on, and whether training kept to them
     set_by_game                the settings in which its group's games differ, in words
     published                  whether it is one of OpenAI's runs
+    trained_steps, finished    for a run folder, how far it has trained, and whether that is its end
+    has_test                   whether its weights are known to have left some levels unseen
+
+ranges.py adds range_low and range_high, the returns that normalize to 0 and 1.
 
 Rows are in order of group, game and run, and the rows of a curve are in order of steps.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pandas import DataFrame
 
+from train_procgen.settings.identity import Identity
+
 TRAIN, TEST, GAP = "train", "test", "gap"
-UNSEEN, UNSEEN_GAP = "unseen", "unseen_gap"  # of the test levels whose layouts are new
+UNSEEN = "unseen"  # the test levels whose layouts are new
 OVERLAP = "overlap"  # not a return, but the share of test episodes whose layout is not new
 OTHER = "other"  # levels that are not the training levels, but may have been trained on
 REPLAYED = "replayed"  # the training levels as level replay chooses them, which biases the return
-GAPS = {GAP: TEST, UNSEEN_GAP: UNSEEN}  # with the split that each subtracts from TRAIN
 
 ROLLOUTS = "the episodes of training"
 VALIDATION = "evaluation while training"
@@ -50,30 +54,33 @@ REPORTED = "reported scores"
 RUN = ["group", "game", "run"]  # together these columns tell one run from all others
 ABOUT_RUN = [
     *(*RUN, "seed", "method", "scoring_game", "scoring_mode"),
-    *("num_levels", "has_gap", "set_by_game", "published"),
+    *("num_levels", "has_gap", "set_by_game", "published", "trained_steps", "finished"),
+    *("range_low", "range_high"),
 ]
 
 
-@dataclass(frozen=True, eq=False)
-class Description:
-    """What a reader knows about a run. Runs with the same kind, title and setup are one group."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Description(Identity):
+    """What a reader knows about a run. Runs with the same kind, label and setup are one group.
+
+    Another program's run is labelled by its path, without its game and seed. It is "named" if its
+    file or --group names its method.
+    """
 
     name: str
-    game: str
-    kind: Literal["own", "other", "published", "named"]  # "named" runs were matched by --group
-    title: str | None  # a label, a path without its game and seed, or OpenAI's experiment
-    setup: dict[str, Any]  # the settings that change the training
-    seed: int | None = None
-    defaults: dict[str, Any] = field(default_factory=dict)  # the setup if the user chose nothing
-    transfer_setup: dict[str, Any] | None = None  # its setup, naming the game it was tuned from
-    doubts: tuple[str, ...] = ()  # what may differ between runs although their setups are equal
+    kind: Literal["own", "other", "published", "named"]
+    defaults: dict[str, Any] = field(default_factory=dict)  # its settings if the user chose none
     levels_are_guessed: bool = False
-    stem: Path = Path()  # the path that its logs' names begin with
+    logs: Mapping[str, Any] = field(default_factory=dict)  # the `Log` of each split
+    trained_steps: int | None = None  # only a run folder tells these three
+    finished: bool = False
+    has_test: bool = True
+    __eq__, __hash__ = object.__eq__, object.__hash__  # each run is itself, and no other
 
     @property
     def method(self) -> str | None:
         """The label that the user gave the run."""
-        return self.title if self.kind in ("own", "named") else None
+        return self.label if self.kind in ("own", "named") else None
 
 
 Runs = dict[Description, DataFrame]  # what a reader returns: the rows of each run
@@ -87,7 +94,7 @@ def make_rows(
     split: ArrayLike,
     source: str,
     evaluation: str = "",
-    protocol: ArrayLike = "{}",
+    protocol: Any = None,
     capped: ArrayLike = 0,
     averaged: bool = False,
     on_curve: bool = True,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas
@@ -37,6 +38,15 @@ class Columns:
         return list(dict.fromkeys(filter(None, found)))
 
 
+class Labels(NamedTuple):
+    """What a file says about some of its rows. Whatever it does not say is empty."""
+
+    method: str = ""
+    game: str = ""
+    seed: str = ""
+    split: str = ""
+
+
 @dataclass(frozen=True)
 class Log:
     """A log's table in order of steps, under the file's own column names."""
@@ -47,6 +57,7 @@ class Log:
     train: str | None  # the column of training returns
     test: str | None  # the column of test returns
     counts_all_learners: bool
+    labels: Labels
 
     def over_learners(self, learners: int) -> "Log":
         """The same log with its steps counted over all learners."""

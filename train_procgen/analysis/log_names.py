@@ -1,6 +1,5 @@
 """Tells from their names which files make one log, and which run and split that log is of."""
 
-import os
 import re
 import shlex
 from collections import defaultdict
@@ -14,10 +13,14 @@ from train_procgen.analysis.log_file import Columns, Log
 from train_procgen.analysis.options import ReadingConfig
 from train_procgen.analysis.other_runs import GAME
 
-Reader = Callable[[Sequence[Path], Columns], Log]
+Reader = Callable[[Sequence[Path], Columns], list[Log]]
 _BY_PREFERENCE = (read_table, read_monitors, read_events)  # a program may write all three
 _SPLIT = re.compile(r"(?:^|[-_. ])(train|test|rank\d+)$", re.IGNORECASE)
-_MAYBE_TEST = re.compile(r"(?<![a-z])(test|eval|valid|val(?![a-z])|unseen|held)", re.IGNORECASE)
+_WORD_START, _WORD_END = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))", r"(?![a-z])"
+_TEST_FILE = re.compile(rf"{_WORD_START}(?i:test|eval|valid|val(?![a-z])|unseen|held)")
+_TEST_FOLDER = re.compile(
+    rf"{_WORD_START}(?i:test(s|ing)?|eval(s|uations?)?|val(id|idation)?|unseen|held(out)?){_WORD_END}"
+)
 _FORMAT_WORDS = re.compile(r"(\.?monitor)?\.csv$|^events", re.IGNORECASE)
 
 
@@ -60,8 +63,11 @@ def logs_among(files: Iterable[Path]) -> list[LogFiles]:
     return [LogFiles(name, its, read) for (name, read), its in logs.items()]
 
 
-def place_of(log: LogFiles, config: ReadingConfig) -> Place:
-    """Follow --test_log and --train_log, or else the end of the log's name."""
+def place_of(log: LogFiles, config: ReadingConfig, top: Path) -> Place:
+    """Follow --test_log and --train_log, or else the end of the log's name.
+
+    The names of the folders between `top` and the log may also cast doubt on its split.
+    """
     for split, pattern in ((TEST, config.test_log), (TRAIN, config.train_log)):
         parts = map(re.escape, (pattern or "").split("*"))
         if pattern and (found := re.search(f"(?<![^/]){'([^/]*)'.join(parts)}$", str(log.name))):
@@ -71,17 +77,22 @@ def place_of(log: LogFiles, config: ReadingConfig) -> Place:
     said = _SPLIT.search(name)
     split = TEST if said and said[1].lower() != "train" else TRAIN
     stem = log.name.parent / (_SPLIT.sub("", name) or "progress")
-    return Place(stem, split, _BY_PREFERENCE.index(log.read), None if said else _doubt(log.name))
+    doubt = _doubt(log.name, top) if split == TRAIN else None
+    return Place(stem, split, _BY_PREFERENCE.index(log.read), doubt)
 
 
-def _doubt(file: Path) -> str | None:
-    if found := _MAYBE_TEST.search(file.name):
+def _doubt(file: Path, top: Path) -> str | None:
+    folders = file.parent.relative_to(top).parts if file.parent.is_relative_to(top) else ()
+    if found := _TEST_FILE.search(file.name):
         end = f"*{file.name[found.start() - 1 :]}" if found.start() else file.name
         pattern = shlex.quote(GAME.sub("*", end))
         return f"by its name it may be a test log. Give --test_log {pattern}, or else --train_log"
-    if _MAYBE_TEST.match(folder := file.parent.name):
-        for sibling in ("train", "Train", "training"):
-            if os.path.isdir(file.parent.with_name(sibling)):
-                flags = f"--train_log '{sibling}/*' --test_log {shlex.quote(f'{folder}/*')}"
-                return f"by its folder it may be a test log. If it is, give {flags}"
+    for index, folder in enumerate(folders):
+        if _TEST_FOLDER.search(folder):
+            tests = shlex.quote(GAME.sub("*", "/".join([*folders[index:], "*"])))
+            return (
+                f"by its folder it may be a test log. If it is, name both kinds of log, as in "
+                f"--train_log {_TEST_FOLDER.sub('train', tests)} --test_log {tests}. If it is not, "
+                f"give --train_log {shlex.quote(GAME.sub('*', file.name))}"
+            )
     return None

@@ -11,7 +11,7 @@ from train_procgen.settings.training import LABEL
 from train_procgen.settings.user_code import GameName
 
 # frame.py says what each split is. This module is imported without pandas, which is slow to load.
-SPLITS = ("train", "test", "gap", "unseen", "unseen_gap", "overlap", "other", "replayed")
+SPLITS = ("train", "test", "gap", "unseen", "overlap", "other", "replayed")
 SCORE_UPDATES = 10  # a score is the mean return of this many updates
 _FIGURE = Location((".png", ".pdf", ".svg"))
 _COLUMN = Pattern(r".*\S.*", "NAME", "a column's name")
@@ -39,7 +39,8 @@ class GraphConfig(Options):
     source: str = option(
         "auto",
         Choice(("auto", "logs", "evaluations")),
-        "where the scores come from; auto uses stored evaluations if every run has them",
+        "where the scores come from; auto takes the evaluations of the last updates, and on the "
+        "screen the logs if a run lacks one; evaluations also accepts earlier updates",
     )
     split: str | None = option(
         None,
@@ -49,6 +50,9 @@ class GraphConfig(Options):
     )
     baseline: str | None = option(
         None, LABEL, "the method to compare the others with (default: a sweep's first method)"
+    )
+    ranges: str | None = option(
+        None, Location(), "a CSV file of game, low and high: the returns that normalize to 0 and 1"
     )
     column: str | None = option(None, _COLUMN, "draw this column of the logs instead of the return")
     normalize_and_reduce: bool = option(
@@ -93,7 +97,9 @@ class ReadingConfig(Options):
         Repeated(_GROUP),
         "average the runs whose paths contain PATTERN (* is any text) as NAME; repeatable",
     )
-    env_name: str | None = option(None, GameName(), "the game (default: a game named in the path)")
+    env_name: str | None = option(
+        None, GameName(), "the game of logs that record none (default: a game named in the path)"
+    )
     learners: int | None = option(None, Whole(), "number of ranks that trained (default: 1)")
     distribution_mode: str | None = option(
         None,

@@ -1,6 +1,7 @@
 """Describes other programs' runs, whose logs record no settings.
 
-Flags say what the runs are. Without a flag, a game's or a preset's name in the path is used.
+What a file says of its rows comes first, then the flags, and then the names of games and presets in
+its path.
 """
 
 import os
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from train_procgen.analysis.frame import Description
-from train_procgen.analysis.log_file import Log
+from train_procgen.analysis.log_file import Labels, Log
 from train_procgen.analysis.options import ReadingConfig
 from train_procgen.analysis.published import paper_levels
 from train_procgen.errors import UsageError
 from train_procgen.settings.games import GAMES
+from train_procgen.settings.identity import Setup
 from train_procgen.settings.presets import PRESETS
 
 _ENVS_PER_LEARNER = 64  # in OpenAI's published runs
@@ -26,20 +28,30 @@ _SEED = re.compile(
 )
 
 
-def run_name(stem: Path) -> str:
-    return str(stem.parent if stem.name == "progress" else stem)
+def run_name(stem: Path, labels: Labels) -> str:
+    path = str(stem.parent if stem.name == "progress" else stem)
+    said = ", ".join(
+        filter(None, [labels.method, labels.game, labels.seed and f"seed {labels.seed}"])
+    )
+    return f"{path} ({said})" if said else path
 
 
 def describe_other_run(
-    stem: Path, logs: Mapping[str, Log], config: ReadingConfig, any_has_test_log: bool
-) -> tuple[Description, int, list[str]]:
-    """Return the run's description, its number of learners, and warnings about what is assumed."""
+    stem: Path,
+    labels: Labels,
+    logs: Mapping[str, Log],
+    config: ReadingConfig,
+    any_has_test_log: bool,
+) -> tuple[Description, list[str]]:
+    """Return the run's description, and warnings about what is assumed."""
     in_path, warnings = _settings_in_path(stem), []
     flags = {name: value for name, value in config.as_dict().items() if value is not None}
     for name, guess in in_path.items():
         if flags.get(name, guess) != guess:
             warnings.append(f"--{name} {flags[name]} is used, though the path says {guess}")
-    settings = in_path | flags
+    settings: dict[str, Any] = in_path | flags | ({"env_name": labels.game} if labels.game else {})
+    if flags.get("env_name", settings.get("env_name")) != settings.get("env_name"):
+        warnings.append(f"--env_name {config.env_name} is not used, as the file records its game")
     if "env_name" not in settings:
         raise UsageError("it does not record its game: give --env_name")
     if "learners" not in settings and not all(log.counts_all_learners for log in logs.values()):
@@ -48,14 +60,16 @@ def describe_other_run(
     game, mode = settings["env_name"], settings.get("distribution_mode")
     usual_levels = paper_levels(mode, config.restrict_training_set or any_has_test_log)
     description = Description(
-        run_name(stem),
+        Setup({"distribution_mode": mode, "num_levels": settings.get("num_levels", usual_levels)}),
         game,
-        kind="other",
-        title=_title(stem, without_game=game == in_path.get("env_name")),
-        setup={"distribution_mode": mode, "num_levels": settings.get("num_levels", usual_levels)},
+        seed=int(labels.seed) if labels.seed.isdecimal() else None,
+        label=labels.method or _title(stem, without_game=game == in_path.get("env_name")),
+        name=run_name(stem, labels),
+        kind="named" if labels.method else "other",
         levels_are_guessed="num_levels" not in settings and not config.restrict_training_set,
+        logs={split: its.over_learners(settings.get("learners", 1)) for split, its in logs.items()},
     )
-    return description, settings.get("learners", 1), warnings
+    return description, warnings
 
 
 def _settings_in_path(stem: Path) -> dict[str, Any]:

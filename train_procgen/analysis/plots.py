@@ -18,9 +18,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from pandas import DataFrame, Series
 
-from train_procgen.analysis.frame import GAP, OTHER, REPLAYED, TEST, TRAIN, UNSEEN, UNSEEN_GAP, by
+from train_procgen.analysis.frame import GAP, OTHER, REPLAYED, TEST, TRAIN, UNSEEN, by
 from train_procgen.analysis.options import GraphConfig
-from train_procgen.analysis.scores import Results, by_game, normalize, require_ranges
+from train_procgen.analysis.ranges import normalize, require_ranges
+from train_procgen.analysis.scores import Results, by_game
 from train_procgen.analysis.statistics import performance_profile
 from train_procgen.analysis.tables import wrap
 from train_procgen.arrays import Array
@@ -30,7 +31,6 @@ from train_procgen.storage.files import replacing
 Style = dict[str, Any]
 _LINES = {TRAIN: "-", TEST: "--", UNSEEN: "--", OTHER: "-.", REPLAYED: ":"}
 _LEVELS = {UNSEEN: "unseen levels", OTHER: "other levels", REPLAYED: "replayed levels (biased)"}
-_GAPS = {GAP: "gap", UNSEEN_GAP: "gap to unseen levels"}
 _MARKERS = "os^D"  # one for each of the paper's experiments
 _MOST_POINTS = 250  # of a curve. More would not show, and would make a PDF slow
 _INCHES_PER_LETTER, _INCHES_PER_LINE = 0.085, 0.21  # of the legend
@@ -99,6 +99,8 @@ def _bands(rows: DataFrame, config: GraphConfig) -> dict[str, dict[tuple[str, st
     titles = [f"mean over {len(games)} game(s)"] if config.normalize_and_reduce else games
     panels: dict[str, dict[tuple[str, str], Band]] = {title: {} for title in titles}
     for (group, split), its in by(rows, ["group", "split"]).items():
+        if its.averaged.all() and not its.duplicated(["game", "run"]).any():
+            its["steps"] = its.groupby("game").steps.transform("mean")  # runs may end apart
         seeds: dict[str, list[Series]] = {}
         for (game, _), curve in by(its, ["game", "run"]).items():
             seeds.setdefault(game, []).append(smoothed(curve, config.smoothing))
@@ -114,9 +116,9 @@ def _bands(rows: DataFrame, config: GraphConfig) -> dict[str, dict[tuple[str, st
 
 
 def _measure(split: str) -> str:
-    return _GAPS.get(split) or (
-        f"return on {_LEVELS[split]}" if split in _LEVELS else f"{split} return"
-    )
+    if split in _LEVELS:
+        return f"return on {_LEVELS[split]}"
+    return "gap" if split == GAP else f"{split} return"
 
 
 def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
@@ -130,8 +132,10 @@ def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
     styles = {group: style for group, style in _styles(rows).items() if group in groups}
     splits = [split for split in _LINES if split in present]
     measure = _measure(splits[0]) if len(splits) == 1 else "return"
-    measure = "normalized " * config.normalize_and_reduce + measure
-    measure = config.column or measure + f" ({config.evaluation})" * bool(config.evaluation)
+    measure = f"normalized {measure}" if config.normalize_and_reduce else measure
+    measure = config.column or (
+        f"{measure} ({config.evaluation})" if config.evaluation else measure
+    )
     joined, crowd = rows.published.all(), len(styles) * len(splits)
 
     across = len(panels) if len(panels) < 4 else math.ceil(math.sqrt(len(panels)))

@@ -1,63 +1,103 @@
-"""How stored evaluations were played. A table holds one protocol, and its caption states it.
+"""How stored evaluations were played. A table holds one protocol, and its caption states it."""
 
-A row's `protocol` is JSON with the keys of `storage.evaluations.PROTOCOL` but for the seed, and:
-
-    game_options  only those that differ from the run's own, and any that choose the levels
-    played        the options of the game that was played, whether they were changed or not
-    wrappers      the add-ons whose wrappers the run was trained inside
-    own_options   the options of the run's add-ons, if it has such wrappers
-"""
-
-import json
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from pandas import DataFrame
 
 from train_procgen.analysis.frame import EVALUATIONS, by, listed, spell
 from train_procgen.errors import UsageError
+from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import STEP_CAP
 from train_procgen.settings.games import scoring_mode
+from train_procgen.settings.protocol import Protocol
+from train_procgen.settings.training import TrainConfig
 
-Facts = dict[str, Any]
-_ADDON, _CODE = "the add-on ", "the code of "
+_CHOOSE_LEVELS = ("levels", "start_level", "num_levels")
+
+
+class Aspect(NamedTuple):
+    """One thing in which evaluations may differ: an option, an add-on, or an add-on's code."""
+
+    name: str
+    kind: Literal["option", "addon", "code"] = "option"
+
+    def __str__(self) -> str:
+        return {"option": "", "addon": "the add-on ", "code": "the code of "}[self.kind] + self.name
+
+
+Facts = dict[Aspect, Any]
+
+
+@dataclass(frozen=True)
+class Played:
+    """An evaluation's protocol, in relation to the run that it scored."""
+
+    protocol: Protocol  # without its seed, and without game options that the run has anyway
+    env: EnvConfig  # the game that was played
+    trained: Facts  # the wrappers that the run was trained inside, and their options
+    keeps_levels: bool  # whether the run's seeds give the levels that it was trained on
+
+    @classmethod
+    def of(cls, entry: dict[str, Any], run: TrainConfig) -> "Played":
+        given, wrappers = entry["protocol"].game_options, run.evaluation_addons or ()
+        changed = {n: v for n, v in given.items() if n in _CHOOSE_LEVELS or v != getattr(run, n)}
+        env = EnvConfig.pick(vars(run) | entry)
+        trained = _facts(wrappers, (wrappers and run.part_options) or {})
+        protocol = replace(entry["protocol"], seed=None, game_options=changed)
+        return cls(protocol, env, trained, not env.changes_levels_of(run))
+
+    def __hash__(self) -> int:
+        return hash(self.env)
+
+    @property
+    def changes_the_task(self) -> bool:
+        """Whether the evaluation changed the levels, game options or wrappers of its run."""
+        has_more = any(Aspect(name, "addon") not in self.trained for name in self.protocol.addons)
+        return has_more or bool(self.protocol.game_options)
+
+    def facts(self, game_options: Iterable[str]) -> Facts:
+        """All that must agree within a table, in which some evaluation has these `game_options`."""
+        protocol, played = self.protocol, vars(self.env) | self.protocol.game_options
+        general = {n: vars(protocol)[n] for n in ("episodes", "max_steps", "deterministic")}
+        facts = _facts((), {name: value for name, value in general.items() if value})
+        facts |= _facts(protocol.addons, protocol.addon_options)
+        facts |= {Aspect(name, "code"): digest for name, digest in protocol.addon_code.items()}
+        return facts | _facts((), {name: played.get(name) for name in game_options})
 
 
 def as_played(rows: DataFrame) -> DataFrame:
     """Give each evaluation the game and mode that it was played in, by which it is normalized."""
     rows = rows.copy()
-    for text, its in by(rows, "protocol").items():
-        if (protocol := json.loads(text))["game_options"]:
-            played = protocol["played"]
-            rows.loc[its.index, "scoring_mode"] = scoring_mode(played)
-            rows.loc[its.index, "has_gap"] &= not played.get("use_sequential_levels")
-            if game := protocol["game_options"].get("env_name"):
-                rows.loc[its.index, "scoring_game"] = game
-                rows.loc[its.index, "game"] = f"{game} (trained on " + its.game + ")"
+    for played, its in by(rows, "protocol").items():
+        rows.loc[its.index, "has_gap"] &= played.keeps_levels
+        if played.protocol.game_options:
+            rows.loc[its.index, "scoring_mode"] = scoring_mode(vars(played.env))
+        if game := played.protocol.game_options.get("env_name"):
+            rows.loc[its.index, "scoring_game"], rows.loc[its.index, "has_test"] = game, True
+            rows.loc[its.index, "game"] = f"{game} (trained on " + its.game + ")"
     return rows
 
 
 def changes_the_task(rows: DataFrame) -> bool:
-    """Whether an evaluation changed the levels, game options or wrappers of its run."""
-    protocols = map(json.loads, rows.protocol.dropna().unique())
-    return any(
-        p.get("game_options") or {*p.get("addons", ())} - {*p.get("wrappers", ())}
-        for p in protocols
-    )
+    return any(played.changes_the_task for played in rows.protocol.dropna().unique())
 
 
 def require_one_protocol(rows: DataFrame) -> None:
     """Refuse evaluations that differ, unless methods differ only in their own wrappers."""
-    played = _played(rows)
-    for first, second in ((a, b) for a in played.itertuples() for b in played.itertuples()):
+    played = list(_played(rows).itertuples())
+    for first, second in ((a, b) for a in played for b in played):
         are_seeds = (first.group, first.game) == (second.group, second.game)
-        for name, value in first.facts.items():
-            theirs = second.facts.get(name, second.trained.get(name))
-            part = name.replace(_CODE, _ADDON)
-            is_own = part in first.trained and (part in second.trained or name not in second.facts)
+        for aspect, value in first.facts.items():
+            theirs = second.facts.get(aspect, second.trained.get(aspect))
+            part = aspect._replace(kind="addon") if aspect.kind == "code" else aspect
+            is_own = part in first.trained and (
+                part in second.trained or aspect not in second.facts
+            )
             if value != theirs and (are_seeds or not is_own):
                 raise UsageError(
-                    f"a table holds one protocol, but the evaluations differ in {name}: "
+                    f"a table holds one protocol, but the evaluations differ in {aspect}: "
                     f"{first.run} has {spell(value)}, and {second.run} has {spell(theirs)}. "
                     "Evaluate all runs with the same flags and --store --name NAME, and then give "
                     "--evaluation NAME"
@@ -68,56 +108,52 @@ def describe_protocol(scores: DataFrame) -> list[str]:
     """The sentences of a caption about the evaluations among `scores`."""
     if (played := _played(scores)).empty:
         return []
-    played["facts"] = [{n: v for n, v in f.items() if _CODE not in n} for f in played.facts]
+    played["facts"] = [{a: v for a, v in f.items() if a.kind != "code"} for f in played.facts]
     shared = {
-        name: value
-        for name, value in played.facts.iloc[0].items()
-        if all(facts.get(name) == value for facts in played.facts)
+        aspect: value
+        for aspect, value in played.facts.iloc[0].items()
+        if all(facts.get(aspect) == value for facts in played.facts)
     }
-    episodes, cap = shared.pop("episodes", None), shared.pop("max_steps", STEP_CAP)
-    count = f"{episodes:,} episode{'s' * (episodes != 1)}" if episodes else "its episodes"
-    sentences = [f"Each evaluation played {count}{_with(shared.items())}."]
+    episodes, cap = shared.pop(Aspect("episodes"), None), shared.pop(Aspect("max_steps"), STEP_CAP)
+    count = f"{episodes:,} episode{'' if episodes == 1 else 's'}" if episodes else "its episodes"
+    sentences = [f"Each evaluation played {count}{_with(shared)}."]
     if capped := int(scores.capped.sum()):
         sentences.append(f"In all, {capped:,} episode(s) were cut off at the cap of {cap:,} steps.")
     for group, its in by(played, "group").items():
-        wrappers = dict.fromkeys(n for own in its.trained for n in own if n.startswith(_ADDON))
+        wrappers = [str(aspect) for own in its.trained for aspect in own if aspect.kind == "addon"]
         others = {
-            name: value
+            aspect: value
             for row in its.itertuples()
-            for name, value in row.facts.items()
-            if name not in shared and row.trained.get(name, value) != value
+            for aspect, value in row.facts.items()
+            if aspect not in shared and row.trained.get(aspect, value) != value
         }
         if wrappers:
             sentences.append(
                 f"{group} was trained inside {listed(wrappers)}, and so is evaluated there"
-                f"{_with(others.items())}."
+                f"{_with(others)}."
             )
     return sentences
 
 
 def _played(rows: DataFrame) -> DataFrame:
     """A row per group, game and protocol, with its `facts` and those that it `trained` with."""
-    played = rows[rows.source == EVALUATIONS].drop_duplicates(["group", "game", "protocol"])
-    protocols = list(map(json.loads, played.protocol))
-    changed = dict.fromkeys(name for each in protocols for name in each["game_options"])
-    return played[["group", "game", "run"]].assign(
-        facts=[_facts(protocol, changed) for protocol in protocols],
-        trained=[_addons(each["wrappers"]) | each["own_options"] for each in protocols],
+    rows = rows[rows.source == EVALUATIONS].drop_duplicates(["group", "game", "protocol"])
+    changed = dict.fromkeys(name for each in rows.protocol for name in each.protocol.game_options)
+    return rows[["group", "game", "run"]].assign(
+        facts=[each.facts(changed) for each in rows.protocol],
+        trained=[each.trained for each in rows.protocol],
     )
 
 
-def _facts(protocol: Facts, game_options: Iterable[str]) -> Facts:
-    general = {n: protocol[n] for n in ("episodes", "max_steps", "deterministic") if n in protocol}
-    addons: Facts = _addons(protocol.get("addons", ())) | protocol.get("addon_options", {})
-    addons |= {_CODE + name: digest for name, digest in protocol.get("addon_code", {}).items()}
-    return general | addons | {name: protocol["played"].get(name) for name in game_options}
+def _facts(addons: Iterable[str], options: Any) -> Facts:
+    named: Facts = {Aspect(name, "addon"): True for name in addons}
+    return named | {Aspect(name): value for name, value in options.items()}
 
 
-def _addons(names: Iterable[str]) -> Facts:
-    return {f"{_ADDON}{name}": True for name in names}
+def _with(facts: Facts) -> str:
+    def in_words(aspect: Aspect) -> str:
+        if aspect == Aspect("deterministic"):
+            return "the most likely actions"
+        return str(aspect) if aspect.kind == "addon" else f"{aspect} {spell(facts[aspect])}"
 
-
-def _with(facts: Iterable[tuple[str, Any]]) -> str:
-    words = {"deterministic": "the most likely actions"}
-    parts = [n if n.startswith(_ADDON) else words.get(n, f"{n} {spell(v)}") for n, v in facts]
-    return f", with {listed(parts)}" if parts else ""
+    return f", with {listed(map(in_words, facts))}" if facts else ""

@@ -6,9 +6,8 @@ their three runs, it has the mean `eprewmean` of the ten updates that end at `up
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from importlib import resources
-from typing import Any
 
 import pandas
 
@@ -24,6 +23,7 @@ from train_procgen.analysis.frame import (
 from train_procgen.analysis.options import ReadingConfig
 from train_procgen.errors import UsageError
 from train_procgen.settings.games import GAMES, scoring_mode
+from train_procgen.settings.identity import Setup
 from train_procgen.settings.presets import PRESETS
 
 log = logging.getLogger(__name__)
@@ -35,9 +35,9 @@ def paper_levels(mode: str | None, restricted: bool) -> int | None:
     return max(sizes, default=None) if restricted else 0
 
 
-def paper_experiment(setup: Mapping[str, Any]) -> str | None:
+def paper_experiment(setup: Setup) -> str | None:
     """The name of the paper's experiment with the same mode and number of levels."""
-    wanted = (scoring_mode(setup), setup.get("num_levels"))
+    wanted = (scoring_mode(setup.settings), setup.settings.get("num_levels"))
     same = (name for name, p in PRESETS.items() if (p.distribution_mode, p.num_levels) == wanted)
     return next(same, None)
 
@@ -47,7 +47,7 @@ def openai_alone(config: ReadingConfig, max_steps: int | None) -> Runs:
     mode, levels = config.distribution_mode or "easy", config.num_levels
     if levels is None:
         levels = paper_levels(mode, config.restrict_training_set)
-    experiment = paper_experiment({"distribution_mode": mode, "num_levels": levels})
+    experiment = paper_experiment(Setup({"distribution_mode": mode, "num_levels": levels}))
     if experiment is None:
         raise UsageError(
             f"OpenAI published no results for --distribution_mode {mode} on this number of levels. "
@@ -70,7 +70,7 @@ def openai_beside(runs: Runs, steps: int | None) -> Runs:
             if not run.levels_are_guessed:
                 continue
             warning = f"the levels are a guess, those of {experiment}. Give --num_levels"
-        elif run.setup.get("distribution_mode") is None:
+        elif run.setup.settings.get("distribution_mode") is None:
             warning = "OpenAI's results cannot be found without --distribution_mode"
         else:
             warning = "OpenAI published no experiment with the same mode and number of levels"
@@ -89,12 +89,14 @@ def _read(experiment: str, games: Collection[str]) -> Runs:
         table = pandas.read_csv(file, float_precision="round_trip")
     table = table[(table.experiment == experiment) & table.game.isin(list(games))]
     preset = PRESETS[experiment]
-    setup = {"distribution_mode": preset.distribution_mode, "num_levels": preset.num_levels}
+    setup = Setup({"distribution_mode": preset.distribution_mode, "num_levels": preset.num_levels})
     runs = {}
     for game, its in by(table, "game").items():
         steps, updates, splits = its.global_timesteps, its["update"], its.split.to_numpy()
         for name in ("run0", "run1", "run2"):
-            run = Description(name, game, "published", f"OpenAI {experiment}", setup)
+            run = Description(
+                setup, game, label=f"OpenAI {experiment}", name=name, kind="published"
+            )
             runs[run] = make_rows(
                 steps, updates, its[name], split=splits, source=ROLLOUTS, averaged=True
             )

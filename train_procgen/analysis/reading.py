@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,20 +13,23 @@ from pandas import DataFrame
 
 from train_procgen.analysis import own_runs
 from train_procgen.analysis.csv_file import find
+from train_procgen.analysis.formats import TIDY_LAYOUT
 from train_procgen.analysis.frame import TEST, Runs, name_runs, until
 from train_procgen.analysis.groups import group_runs, join_groups
-from train_procgen.analysis.log_file import Columns, Log, rows_of_logs
-from train_procgen.analysis.log_names import LogFiles, is_log_name, logs_among, place_of
+from train_procgen.analysis.log_file import Columns, Labels, Log, rows_of_logs
+from train_procgen.analysis.log_names import LogFiles, Place, is_log_name, logs_among, place_of
 from train_procgen.analysis.options import GraphConfig, ReadingConfig
 from train_procgen.analysis.other_runs import describe_other_run, run_name
 from train_procgen.analysis.published import openai_alone, openai_beside
 from train_procgen.errors import UsageError
-from train_procgen.settings.kinds import nearest, require_utf8
+from train_procgen.settings.kinds import require_utf8
+from train_procgen.settings.spelling import nearest
 from train_procgen.storage.lookup import walk
 
 log = logging.getLogger(__name__)
 
 Paths = Sequence[str | os.PathLike[str]]
+_RunKey = tuple[Path, Labels]  # the stem of a run's logs, and what their files say of it
 _MOST_LISTED = 10  # of the files that are skipped
 _BYTES_PER_PROCESS = 60_000_000  # take about as long to read as a process takes to start
 
@@ -61,7 +64,7 @@ def read_logs(paths: Paths, config: ReadingConfig) -> DataFrame:
     for group, runs in group_runs(reader.read(paths), config.group or ()).items():
         for run in runs:
             about = {"group": group, "game": run.game, "seed": run.seed, "run": run.name}
-            for split, its in sorted(reader.logs[run.stem].items(), reverse=True):
+            for split, its in sorted(run.logs.items(), reverse=True):
                 ours = about | {"split": split, "steps": its.steps.astype(int)}
                 tables.append(DataFrame(ours | dict(its.table.items()) | ours))
     return pandas.concat(tables, ignore_index=True)
@@ -72,65 +75,84 @@ class _Reader:
     config: ReadingConfig
     columns: Columns  # those to read in our own logs. For other programs', flags change them
     files: list[Path] = field(default_factory=list)  # the files that turned out to be logs
-    logs: dict[Path, dict[str, Log]] = field(default_factory=dict)  # by stem and split
     skipped: list[str] = field(default_factory=list)  # the files that cannot be used, with reasons
 
     def read(self, paths: Paths) -> Runs:
         """Read all runs. Refuse a named file that cannot be used, and paths with no run at all."""
         named, reports = own_runs.open_reports([Path(path).expanduser() for path in paths])
-        by_stem = self._read_files(named)
-        has_test_log = any(
-            TEST in logs and not logs[TEST].counts_all_learners for logs in by_stem.values()
-        )
+        by_run = self._read_files(named)
+        theirs = {key: logs for key, logs in by_run.items() if not _is_own(key[0])}
+        has_test_log = any(TEST in logs for logs in theirs.values())
         runs: Runs = {}
         warnings: dict[str, list[str]] = defaultdict(list)  # the runs that each is about
-        for stem, logs in by_stem.items():
+        config, column = self.config, self.columns.extra
+        for (stem, labels), logs in by_run.items():
             try:
-                if stem.name == "progress" and own_runs.is_run_folder(stem.parent):
-                    rows, game = self._rows(logs), self.config.env_name
-                    run, rows = own_runs.read_own_run(stem.parent, rows, reports, game)
+                if (stem, labels) not in theirs:
+                    run, rows = own_runs.read_own_run(
+                        stem.parent, logs, column, reports, config.env_name
+                    )
                 else:
-                    run, learners, said = describe_other_run(stem, logs, self.config, has_test_log)
-                    logs = {split: its.over_learners(learners) for split, its in logs.items()}
-                    rows = self._rows(logs)
+                    run, said = describe_other_run(stem, labels, logs, config, has_test_log)
+                    rows = rows_of_logs(run.logs, column, prefer_test=bool(config.test_column))
                     for warning in said:
                         warnings[warning].append(run.name)
                 if rows.empty and not self.columns.everything:
                     raise UsageError("it has logged no return yet")
-                runs[replace(run, stem=stem)], self.logs[stem] = rows, logs
+                runs[run] = rows
             except UsageError as error:
-                self.skipped.append(f"{run_name(stem)}: {error}")
+                self.skipped.append(f"{run_name(stem, labels)}: {error}")
         self._report_skipped(named, has_runs=bool(runs))
-        self._require_named_columns()
+        self._require_named_columns([its for logs in theirs.values() for its in logs.values()])
         for warning, names in warnings.items():
             log.warning(f"for {name_runs(names)}, {warning}")
         return runs
 
-    def _rows(self, logs: dict[str, Log]) -> DataFrame:
-        return rows_of_logs(logs, self.columns.extra, prefer_test=bool(self.config.test_column))
-
-    def _read_files(self, named: list[Path]) -> dict[Path, dict[str, Log]]:
-        """Read the logs at these paths, and return them by their run's stem and their split."""
-        files = {file.resolve(): file for path in named for file in self._log_files(path)}.values()
+    def _read_files(self, named: list[Path]) -> dict[_RunKey, dict[str, Log]]:
+        """Read the logs at these paths, and return them by their run and their split."""
+        # Where paths lie side by side, as those of run/* do, their own names tell them apart.
+        parents = Counter(path.parent for path in named)
+        tops = {
+            file: path.parent if parents[path.parent] > 1 else path
+            for path in named
+            for file in self._log_files(path)
+        }
+        files = {file.resolve(): file for file in tops}.values()
         size = sum(file.stat().st_size for file in files if os.path.isfile(file))
         in_parallel = joblib.Parallel(min(joblib.cpu_count(), 1 + size // _BYTES_PER_PROCESS))
         found = logs_among(files)
-        results = in_parallel(joblib.delayed(_log_or_error)(f, self._columns(f)) for f in found)
-        places: dict[tuple[Path, str], list[tuple[int, Path, Log]]] = defaultdict(list)
+        results = in_parallel(joblib.delayed(_logs_or_error)(f, self._columns(f)) for f in found)
+        placed: list[tuple[Place, Path, Log]] = []
         for each, result in zip(found, results, strict=True):
-            place = place_of(each, ReadingConfig() if _is_ours(each) else self.config)
-            if isinstance(result, Log):
+            config = ReadingConfig() if _is_ours(each) else self.config
+            place = place_of(each, config, tops[each.files[0]])
+            if isinstance(result, list):
                 self.files += each.files
-                if not (place.doubt and result.has_values(result.train)):
-                    places[place.stem, place.split].append((place.rank, each.name, result))
+                has_returns = any(
+                    its.has_values(its.train) and not its.labels.split for its in result
+                )
+                if _is_ours(each) or not (place.doubt and has_returns):
+                    placed += [(place, each.name, its) for its in result]
                     continue
-            problem = f"{each.name}: {place.doubt if isinstance(result, Log) else result}"
+            problem = f"{each.name}: {place.doubt if isinstance(result, list) else result}"
             if set(each.files) & set(named):
-                raise UsageError(f"cannot read {problem}")
+                raise UsageError(f"cannot read {problem}. {TIDY_LAYOUT}")
             self.skipped.append(problem)
-        by_stem: dict[Path, dict[str, Log]] = defaultdict(dict)
-        for (stem, split), candidates in places.items():
-            (rank, name, by_stem[stem][split]), *others = sorted(candidates, key=lambda c: c[:2])
+        return self._by_run(placed)
+
+    def _by_run(self, placed: list[tuple[Place, Path, Log]]) -> dict[_RunKey, dict[str, Log]]:
+        """What one of a run's files says of the run also holds for those that say nothing."""
+        said: dict[Path, set[Labels]] = defaultdict(set)
+        for place, _, its in placed:
+            said[place.stem] |= {its.labels._replace(split="")} - {Labels()}
+        places: dict[tuple[_RunKey, str], list[tuple[int, Path, Log]]] = defaultdict(list)
+        for place, name, its in placed:
+            labels = min(said[place.stem]) if len(said[place.stem]) == 1 else its.labels
+            run = place.stem, labels._replace(split="")
+            places[run, its.labels.split or place.split].append((place.rank, name, its))
+        by_run: dict[_RunKey, dict[str, Log]] = defaultdict(dict)
+        for (run, split), candidates in places.items():
+            (rank, name, by_run[run][split]), *others = sorted(candidates, key=lambda c: c[:2])
             for other_rank, other, _ in others:
                 if other_rank == rank:
                     raise UsageError(
@@ -138,7 +160,7 @@ class _Reader:
                         f"--{split}_log {name.name} or --{split}_log {other.name}"
                     )
                 self.skipped.append(f"{other}: the {split} log of its run is {name.name}")
-        return by_stem
+        return by_run
 
     def _log_files(self, path: Path) -> list[Path]:
         require_utf8(path)
@@ -168,12 +190,9 @@ class _Reader:
             steps_per_row=self.config.steps_per_row,
         )
 
-    def _require_named_columns(self) -> None:
+    def _require_named_columns(self, theirs: list[Log]) -> None:
         """Refuse a flag for a column that no other program's log has."""
-        theirs = (
-            logs for stem, logs in self.logs.items() if not own_runs.is_run_folder(stem.parent)
-        )
-        columns = {name for logs in theirs for its in logs.values() for name in its.header}
+        columns = {name for its in theirs for name in its.header}
         for flag in ("train_column", "test_column", "steps_column"):
             for name in getattr(self.config, flag) or ():
                 if not find(columns, [name]):
@@ -187,17 +206,21 @@ class _Reader:
         if rest:
             listed.append(f"{len(rest)} more")
         if not has_runs:
-            reasons = "".join(f"\n  {reason}" for reason in listed)
-            raise UsageError(f"there is no log to use in {', '.join(map(str, paths))}{reasons}")
+            problem = f"there is no log to use in {', '.join(map(str, paths))}"
+            raise UsageError("\n  ".join([problem, *listed]) + f"\n{TIDY_LAYOUT}")
         for reason in listed:
             log.warning(f"skipping {reason}")
+
+
+def _is_own(stem: Path) -> bool:
+    return stem.name == "progress" and own_runs.is_run_folder(stem.parent)
 
 
 def _is_ours(found: LogFiles) -> bool:
     return found.name.name in own_runs.LOGS and own_runs.is_run_folder(found.name.parent)
 
 
-def _log_or_error(found: LogFiles, columns: Columns) -> Log | UsageError:
+def _logs_or_error(found: LogFiles, columns: Columns) -> list[Log] | UsageError:
     try:
         require_utf8(found.name)
         return found.read(found.files, columns)

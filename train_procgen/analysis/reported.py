@@ -7,7 +7,6 @@ procgen_data.json.
 """
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,15 +17,16 @@ from pandas import DataFrame
 from train_procgen.analysis.csv_file import find, key, no_such_column, open_csv
 from train_procgen.analysis.frame import GAP, REPORTED, TEST, TRAIN, by
 from train_procgen.analysis.protocols import changes_the_task
-from train_procgen.analysis.scores import has_range, normalize
+from train_procgen.analysis.ranges import Ranges, normalize, with_ranges
 from train_procgen.errors import UsageError
-from train_procgen.settings.games import GAMES
-from train_procgen.settings.kinds import nearest
+from train_procgen.settings.games import GAMES, game_named
 from train_procgen.settings.presets import PRESETS
+from train_procgen.settings.spelling import nearest
 
 _SHIPPED, _EXPERIMENT = Path(__file__).with_name("reported.csv"), PRESETS["easy-200"]
 _NUMERIC = (TRAIN, TEST, "std", "train_std", "test_std", "runs")
-_LAYOUT = "It needs method, game, train or test, and either std and runs or a row per seed"
+_COLUMNS = "It needs method, game, train or test, and either std and runs or a row per seed"
+_LAYOUT = "Write CSV, with the header method,game,test,std,runs and rows such as X,maze,6.2,0.3,5"
 
 
 def files_among(sources: Sequence[str]) -> list[Path]:
@@ -34,7 +34,7 @@ def files_among(sources: Sequence[str]) -> list[Path]:
     return [Path(source).expanduser() for source in sources if re.search(r"[./]", source)]
 
 
-def with_reported(scores: DataFrame, sources: Sequence[str]) -> DataFrame:
+def with_reported(scores: DataFrame, sources: Sequence[str], ranges: Ranges) -> DataFrame:
     """Add a group for each reported method, on the games and in the mode of `scores`."""
     games, modes = scores.game.unique().tolist(), scores.scoring_mode.unique()
     tables = [_read_source(source, scores) for source in dict.fromkeys(sources)]
@@ -49,8 +49,8 @@ def with_reported(scores: DataFrame, sources: Sequence[str]) -> DataFrame:
     runs = DataFrame({"group": table.method + " (reported)", "game": table.game})
     runs = runs.assign(run=runs.group, steps=table.steps, summarized=table.runs, published=False)
     runs = runs.assign(scoring_game=runs.game, scoring_mode=modes[0] if len(modes) == 1 else None)
-    runs = runs.assign(measured_by=REPORTED, source=REPORTED)
-    runs["normalizable"] = has_range(runs).groupby(runs.group).transform("all")
+    runs = with_ranges(runs.assign(measured_by=REPORTED, source=REPORTED), ranges)
+    runs["normalizable"] = runs.range_low.notna().groupby(runs.group).transform("all")
     known = {}
     for split in (TRAIN, TEST):
         its = runs.assign(value=table[split], deviation=table[f"{split}_std"])
@@ -67,7 +67,7 @@ def _read_source(source: str, scores: DataFrame) -> DataFrame:
         try:
             return _read(path, scores.game.unique()).assign(steps=np.nan)
         except UsageError as error:
-            raise UsageError(f"cannot read {path}: {error}") from None
+            raise UsageError(f"cannot read {path}: {error}. {_LAYOUT}") from None
     methods = {name.lower(): its for name, its in by(_read(_SHIPPED, ()), "method").items()}
     if source.lower() not in methods:
         names = ", ".join(its.method.iloc[0] for its in methods.values())
@@ -84,7 +84,7 @@ def _read_source(source: str, scores: DataFrame) -> DataFrame:
 
 def _read(path: Path, own_games: Sequence[str]) -> DataFrame:
     """A row per seed, whose `runs` is nan, or a row per game with the number of its runs."""
-    file = open_csv(path, ["method"], _LAYOUT)
+    file = open_csv(path, ["method"], _COLUMNS)
     has = {
         name: own
         for name in (*_NUMERIC, "method", "game", "seed")
@@ -92,34 +92,31 @@ def _read(path: Path, own_games: Sequence[str]) -> DataFrame:
     }
     for needed in (["game"], [TRAIN, TEST], ["seed", "runs"]):
         if not has.keys() & needed:
-            raise no_such_column(needed, file.header, _LAYOUT)
+            raise no_such_column(needed, file.header, _COLUMNS)
     if has.keys() >= {"seed", "runs"}:
-        raise UsageError(f"it has both seed and runs. {_LAYOUT}")
+        raise UsageError(f"it has both seed and runs. {_COLUMNS}")
     if has.keys() >= {TRAIN, TEST, "std"}:
         raise UsageError("std may be of train or of test. Name it train_std or test_std")
     numeric = [has[name] for name in _NUMERIC if name in has]
-    table = file.parse(numeric, [has.get("runs", "")], has.values()).rename(columns=key)
-    table = table.rename(columns={"std": "test_std" if TEST in has else "train_std"})
     names = [name for name in ("method", "game", "seed") if name in has]
+    table = file.parse(numeric, [has.get("runs", "")], text=[has[name] for name in names])
+    table = table.rename(columns=key).rename(
+        columns={"std": "test_std" if TEST in has else "train_std"}
+    )
     if table.empty:
         raise UsageError("it has no rows")
-    for line in table[table[names].isna().any(axis=1)].index:
-        raise UsageError(f"line {line}: it lacks its {' or '.join(names)}")
-
-    games = {_letters(game): game for game in (*GAMES, *own_games)}
+    for name in (*names, *has.keys() & {"runs"}):
+        if (is_empty := table[name].isna() | (table[name] == "")).any():
+            raise UsageError(f"line {is_empty.idxmax()}: it lacks its {name}")
+    table["game"] = table.game.map(game_named)
     for line, game in table.game.items():
-        if _letters(game) not in games:
-            raise UsageError(f"line {line}: {game} is not a game{nearest(str(game), GAMES)}")
-    methods = [" ".join(unicodedata.normalize("NFC", str(name)).split()) for name in table.method]
-    table = table.assign(method=methods, game=[games[_letters(game)] for game in table.game])
+        if game not in (*GAMES, *own_games):
+            raise UsageError(
+                f"line {line}: {game} is not a game{nearest(game, [*GAMES, *own_games])}"
+            )
     for line in table[table.duplicated(names)].index:
         raise UsageError(f"line {line}: an earlier line has the same {' and '.join(names)}")
     table = table.reindex(columns=["method", "game", *_NUMERIC])
     for line in table[(table.runs == 0) | (table.train_std < 0) | (table.test_std < 0)].index:
         raise UsageError(f"line {line}: runs must be at least 1, and std at least 0")
     return table
-
-
-def _letters(game: object) -> str:
-    """Papers write BigFish or Big Fish."""
-    return re.sub(r"[\W_]", "", str(game).lower())

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas
-from pandas import DataFrame, Series
+from pandas import DataFrame
 
 from train_procgen.analysis import statistics
 from train_procgen.analysis.frame import (
     ABOUT_RUN,
     GAP,
-    GAPS,
     OVERLAP,
     REPLAYED,
     RUN,
@@ -22,15 +21,14 @@ from train_procgen.analysis.frame import (
     listed,
 )
 from train_procgen.analysis.options import SCORE_UPDATES, SPLITS
-from train_procgen.analysis.sources import TRAIN_FOR_GAP
+from train_procgen.analysis.ranges import normalize
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
-from train_procgen.settings.games import normalized_return
-from train_procgen.settings.kinds import nearest
+from train_procgen.settings.spelling import nearest
 
 log = logging.getLogger(__name__)
 
-_SCORING = ["scoring_game", "scoring_mode", "has_gap"]
+_SCORING = ["range_low", "range_high", "has_gap"]
 _ESTIMATE = ["measure", "value", "low", "high"]
 
 
@@ -53,14 +51,18 @@ def results_of(scores: DataFrame, baseline: str | None) -> Results:
 def final_scores(rows: DataFrame) -> DataFrame:
     """Return a row per run and split, with the score as `value` and as `normalized`.
 
-    A group's runs of a game are all scored at the `steps` where the shortest ends. A score that a
-    run does not have is nan. `normalizable` says whether all of the group's games have a range.
+    A group's runs of a game are scored at their own ends if all are finished, and otherwise at the
+    `steps` where the shortest ends. A score that a run does not have is nan. `normalizable` says
+    whether all of the group's games have a range.
     `summarized` and `deviation` are for a reported mean: the number of its runs, and their spread.
     """
     ends = last_points(rows)
+    seeds = ends.assign(is_whole=ends.finished & (ends.steps == ends.trained_steps))
+    seeds = seeds.groupby(["group", "game"])
+    steps = ends.steps.where(seeds.is_whole.transform("all"), seeds.steps.transform("min"))
     runs = ends[[*ABOUT_RUN, "measured_by"]].assign(
-        steps=ends.groupby(["group", "game"]).steps.transform("min").astype(int),
-        normalizable=has_range(ends).groupby(ends.group).transform("all"),
+        steps=steps.astype(int),
+        normalizable=ends.range_low.notna().groupby(ends.group).transform("all"),
         summarized=np.nan,
         deviation=np.nan,
     )
@@ -71,8 +73,11 @@ def final_scores(rows: DataFrame) -> DataFrame:
         **{name: (name, "last") for name in (*_SCORING, "source", "protocol", "capped")},
     )
     measured["normalized"] = normalize(measured).where(measured.split != OVERLAP)
-    gaps = [_gaps(measured[measured.has_gap], gap) for gap in GAPS]
-    measured = pandas.concat([measured, *gaps]).drop(columns=_SCORING).dropna(subset="value")
+    measured = (
+        pandas.concat([measured, _gaps(measured[measured.has_gap])])
+        .drop(columns=_SCORING)
+        .dropna(subset="value")
+    )
     splits = [split for split in SPLITS if split in {TRAIN, TEST, GAP, *measured.split}]
     scores = runs.merge(DataFrame({"split": splits}), how="cross")
     scores = scores.merge(measured, how="left", on=[*RUN, "split"])
@@ -81,7 +86,7 @@ def final_scores(rows: DataFrame) -> DataFrame:
 
 def last_points(rows: DataFrame) -> DataFrame:
     """The last row of each run's training curve, or of another curve if it has none."""
-    lasts = rows[rows.split != TRAIN_FOR_GAP].groupby([*RUN, "split"]).tail(1)
+    lasts = rows.groupby([*RUN, "split"]).tail(1)
     is_training = lasts.split.isin([TRAIN, REPLAYED])
     firsts = lasts.assign(later=~is_training).sort_values("later", kind="stable")
     return lasts[lasts.index.isin(firsts.drop_duplicates(RUN).index)]
@@ -95,38 +100,14 @@ def in_window(rows: DataFrame) -> DataFrame:
     return rows[is_current & (age < np.where(rows.averaged, 1, SCORE_UPDATES))]
 
 
-def _gaps(measured: DataFrame, gap: str) -> DataFrame:
+def _gaps(measured: DataFrame) -> DataFrame:
     """Subtract each test score from the training score of the same run and source."""
     same, columns = [*RUN, "source"], ["value", "normalized"]
-    test = measured[measured.split == GAPS[gap]].set_index(same)
-    train = measured[measured.split.isin([TRAIN, TRAIN_FOR_GAP])].set_index(same)
+    test = measured[measured.split == TEST].set_index(same)
+    train = measured[measured.split == TRAIN].set_index(same)
     train = train.reindex(test.index)
     gaps = dict((train[columns] - test[columns]).items())
-    return test.assign(split=gap, capped=train.capped + test.capped, **gaps).reset_index()
-
-
-def normalize(rows: DataFrame) -> Series:
-    """The rows' values on the paper's scale, or nan for a game and mode that have no range."""
-    normalized = Series(np.nan, rows.index)
-    for (game, mode), its in by(rows, ["scoring_game", "scoring_mode"]).items():
-        if (values := normalized_return(game, mode, its.value)) is not None:
-            normalized[its.index] = values
-    return normalized
-
-
-def require_ranges(rows: DataFrame) -> None:
-    """Refuse runs whose returns cannot be normalized."""
-    runs = rows.drop_duplicates(RUN)
-    for run in runs[~has_range(runs)].itertuples():
-        advice = "Leave it out" if run.scoring_mode else "Give --distribution_mode"
-        raise UsageError(
-            "normalized returns are defined for single Procgen games in easy or hard mode, but "
-            f"{run.run} is {run.game} in {run.scoring_mode or 'an unknown'} mode. {advice}"
-        )
-
-
-def has_range(rows: DataFrame) -> Series:
-    return normalize(rows.assign(value=0.0)).notna()
+    return test.assign(split=GAP, capped=train.capped + test.capped, **gaps).reset_index()
 
 
 def by_game(scores: DataFrame, column: str = "value") -> dict[str, Array]:
@@ -153,7 +134,7 @@ def _aggregates(scores: DataFrame) -> DataFrame:
         games = by_game(its, "normalized")
         if all(map(len, games.values())):
             estimates = statistics.aggregates(list(games.values()))
-            if split in GAPS:  # a gap has no best value to fall short of
+            if split == GAP:  # a gap has no best value to fall short of
                 del estimates["optimality gap"]
             if its.summarized.notna().any():  # the others need each run's score
                 estimates = {name: estimates[name] for name in ("mean", "median")}
@@ -170,7 +151,7 @@ def _comparisons(scores: DataFrame, baseline: str | None) -> DataFrame:
     summaries = set(scores.group[scores.summarized.notna()])
     if baseline in summaries:
         raise UsageError(f"--baseline {baseline} is not allowed: it has no score for each run")
-    parts = by(scores[~scores.split.isin(GAPS) & ~scores.group.isin(summaries)], ["group", "split"])
+    parts = by(scores[(scores.split != GAP) & ~scores.group.isin(summaries)], ["group", "split"])
     rows: list[tuple[Any, ...]] = []
     for group, split in (key for key in parts if baseline and key[0] != baseline):
         ours, theirs = (by_game(parts[name, split], "normalized") for name in (group, baseline))

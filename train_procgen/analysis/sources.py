@@ -6,6 +6,9 @@ and split, and a column `measured_by` that names the group's sources.
 """
 
 import logging
+import math
+import os
+import shlex
 from functools import reduce
 
 import numpy as np
@@ -16,6 +19,7 @@ from train_procgen.analysis.frame import (
     COLUMN,
     EVALUATIONS,
     OTHER,
+    OVERLAP,
     REPLAYED,
     ROLLOUTS,
     RUN,
@@ -31,14 +35,11 @@ from train_procgen.analysis.frame import (
 )
 from train_procgen.analysis.options import GraphConfig
 from train_procgen.analysis.protocols import as_played, changes_the_task, require_one_protocol
-from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
 from train_procgen.settings.evaluation import DEFAULT_NAME
 
 log = logging.getLogger(__name__)
 
-# The training returns of the test returns' source, where another source gives the training score.
-TRAIN_FOR_GAP = "train, for the gap"
 _CURVES = (TRAIN, TEST, OTHER, REPLAYED)  # the splits that are drawn, unless one is chosen
 
 
@@ -47,22 +48,26 @@ def choose_sources(
 ) -> tuple[DataFrame, DataFrame]:
     """Return the rows to score and the rows to draw.
 
-    With `for_paper`, whatever would change the source of the scores or leave out a run is refused.
+    A table `for_paper` holds the evaluations of our own runs, unless the user asks for their logs.
     """
-    ours = rows[~rows.published]
-    scored = drawn = pandas.concat(map(_from_logs, by(rows, "group").values()))
-    if (evaluated := _from_evaluations(ours, config, for_paper)) is not None:
-        if config.published and changes_the_task(evaluated):
+    ours, own = rows[~rows.published], rows[rows.trained_steps.notna()]
+    if for_paper and config.source != "evaluations":
+        _require_finished(own, config)
+    logged = pandas.concat(map(_from_logs, by(rows, "group").values()))
+    scored = drawn = _without_false_tests(logged)
+    if (evaluated := _from_evaluations(own, config, for_paper)) is not None:
+        others = drawn[drawn.trained_steps.isna()]
+        if len(others) and changes_the_task(evaluated):
             raise UsageError(
-                "the evaluation changed the game, its levels or its wrappers, so --published has "
-                "no scores to compare it with"
+                "the evaluation changed the game, its levels or its wrappers, so the logs of "
+                f"{listed(others.group.unique())} have no scores to compare it with"
             )
-        scored = pandas.concat([evaluated, drawn[drawn.published]])
+        scored = pandas.concat([_without_false_tests(evaluated), others]).sort_index()
         are_curves = evaluated.on_curve.all() and evaluated.groupby(RUN).steps.nunique().min() > 1
-        lack_curves = runs_without(ours, _curves(drawn, config.split))
+        lack_curves = runs_without(own, _curves(drawn, config.split))
         if _demands_evaluations(config) or are_curves or lack_curves:
             drawn = scored
-    elif lacking := runs_without(ours, scored):
+    if lacking := runs_without(ours, scored):
         problem = f"there is no return in the logs of {name_runs(lacking)}"
         if for_paper or scored.empty:
             raise UsageError(f"{problem}, so there is no final score. Run evaluate --store")
@@ -90,21 +95,22 @@ def _curves(rows: DataFrame, split: str | None) -> DataFrame:
 
 
 def _from_logs(group: DataFrame) -> DataFrame:
-    """Use the test workers' returns, or the evaluations while training if more runs have those.
+    """Take the episodes of training, unless only evaluation while training gives both splits.
 
-    Where level replay biases the learners' own returns, those evaluations come first.
+    That is so without test workers, and where level replay biases the learners' own returns.
     """
     kinds = group.drop_duplicates(["run", "source", "split"])
-    all_are_validated = not runs_without(kinds, select(kinds, VALIDATION, TRAIN))
-    prefers_validation = all_are_validated and (kinds.split == REPLAYED).any()
-    sources = (VALIDATION, ROLLOUTS) if prefers_validation else (ROLLOUTS, VALIDATION)
-    test = max(sources, key=lambda source: len(select(kinds, source, TEST)))
-    is_validated = prefers_validation or (all_are_validated and test == VALIDATION)
-    return _take(group, train=VALIDATION if is_validated else ROLLOUTS, test=test)
+    lacks_a_split = any(runs_without(kinds, select(kinds, ROLLOUTS, s)) for s in (TRAIN, TEST))
+    if lacks_a_split and not runs_without(kinds, select(kinds, VALIDATION, TRAIN)):
+        return _take(group, VALIDATION)
+    if len(select(kinds, ROLLOUTS, TEST)) or not len(tests := select(group, VALIDATION, TEST)):
+        return _take(group, ROLLOUTS)
+    both = pandas.concat([_take(group, ROLLOUTS), tests]).sort_index()
+    return both.assign(measured_by=f"{ROLLOUTS}, and for test {VALIDATION}")
 
 
 def _from_column(ours: DataFrame, config: GraphConfig) -> DataFrame:
-    drawn = _take(ours, train=COLUMN, test=COLUMN)
+    drawn = _take(ours, COLUMN)
     drawn = _curves(drawn, split := config.split if config.split in (TRAIN, TEST) else None)
     if drawn.empty:
         logs = f"{split} log" if split else "log"
@@ -116,67 +122,73 @@ def _from_column(ours: DataFrame, config: GraphConfig) -> DataFrame:
     return drawn
 
 
-def _take(rows: DataFrame, train: str, test: str) -> DataFrame:
-    """Keep the training returns of the source `train`, and the test returns of `test`."""
-    if train == test:
-        return rows[rows.source == train].assign(measured_by=train)
-    shown = pandas.concat(
-        [rows[(rows.source == train) & (rows.split != TEST)], select(rows, test, TEST)]
-    )
-    for_gap = select(rows, test, TRAIN).assign(split=TRAIN_FOR_GAP)
-    taken = pandas.concat([shown, for_gap[for_gap.run.isin(shown.run)]]).sort_index()
-    return taken.assign(measured_by=f"{train}, and for test and gap {test}")
+def _take(rows: DataFrame, source: str) -> DataFrame:
+    return rows[rows.source == source].assign(measured_by=source)
 
 
 def _demands_evaluations(config: GraphConfig) -> bool:
     return config.source == "evaluations" or bool(config.evaluation)
 
 
-def _from_evaluations(ours: DataFrame, config: GraphConfig, for_paper: bool) -> DataFrame | None:
-    """The evaluations of the checkpoints that all runs of a game have, or None to use the logs."""
-    if config.source == "logs" or (ours.empty and not _demands_evaluations(config)):
-        return None
-    stored, name = _take(ours, EVALUATIONS, EVALUATIONS), config.evaluation or DEFAULT_NAME
-    named = stored[stored.evaluation.isin([name, ""])]
-    if not (why_not := _why_not(named, ours, must_reach_the_end=not _demands_evaluations(config))):
-        games = by(named, ["group", "game"]).values()
-        named = pandas.concat(game[game.steps.isin(_evaluated_steps(game))] for game in games)
-        require_one_protocol(named)
-        return as_played(named)
+def _without_false_tests(rows: DataFrame) -> DataFrame:
+    """Weights that may have seen every level have no test score, whatever measured it."""
+    rows = rows[rows.has_test | ~rows.split.isin([UNSEEN, OVERLAP])]
+    return rows.assign(split=rows.split.mask((rows.split == TEST) & ~rows.has_test, OTHER))
 
-    flags = " --checkpoint all" * bool(config.max_steps) + f" --name {name}" * (
-        name != DEFAULT_NAME
-    )
-    problem = f"{why_not}{' up to --max_steps' * bool(config.max_steps)}"
-    problem += f". Run evaluate --store{flags}"
-    if others := sorted(set(stored.evaluation) - {name, ""}):
-        problem += f", or give --evaluation {' or '.join(others)}"
-    if _demands_evaluations(config):
-        raise UsageError(f"the evaluation {name} cannot be used, because {problem}")
-    if len(named) and for_paper:
+
+def _require_finished(own: DataFrame, config: GraphConfig) -> None:
+    is_early = ~own.finished & (own.trained_steps < (config.max_steps or math.inf))
+    if unfinished := own.run[is_early].unique().tolist():
         raise UsageError(
-            f"the stored evaluations cannot be used, because {problem}. For a table of the logs' "
-            "returns, give --source logs"
+            f"a paper's table holds finished runs, unlike {name_runs(unfinished)}. Run "
+            f"train-procgen train --resume --log_dir {shlex.quote(unfinished[0])}, or score all "
+            f"runs earlier with --max_steps {own.trained_steps[is_early].min():.0f}"
         )
+
+
+def _from_evaluations(own: DataFrame, config: GraphConfig, for_paper: bool) -> DataFrame | None:
+    """The evaluations to score, or None to use the logs."""
+    if config.source == "logs" or (own.empty and not _demands_evaluations(config)):
+        return None
+    if own.empty:
+        raise UsageError("there is no run folder among the paths, and so no stored evaluation")
+    stored, name = _take(own, EVALUATIONS), config.evaluation or DEFAULT_NAME
+    named = stored[stored.evaluation.isin([name, ""])]
+    games = [_lined_up(game) for game in by(named, ["group", "game"]).values()]
+    may_be_earlier = (named.trained_steps > (config.max_steps or math.inf)) | (
+        config.source == "evaluations"
+    )
+    current = named[may_be_earlier | (named.steps == named.trained_steps)]
+    if faulty := runs_without(own, named):
+        limit = " up to --max_steps" if config.max_steps else ""
+        problem = f"there is no evaluation {name} of {name_runs(faulty)}{limit}"
+    elif faulty := runs_without(own, current):
+        problem = f"the evaluation {name} of {name_runs(faulty)} is not of the last update"
+    elif faulty := runs_without(own, usable := pandas.concat(games)):
+        problem = f"the evaluations {name} of {name_runs(faulty)} are of different updates"
+    else:
+        require_one_protocol(usable)
+        return as_played(usable)
+
+    flags = ["--checkpoint", "all"] if config.max_steps else []
+    flags += [] if name == DEFAULT_NAME else ["--name", name]
+    parent = os.path.relpath(os.path.commonpath(map(os.path.abspath, faulty)))
+    paths = faulty if len(faulty) < 5 else [parent]
+    cure = f"Run train-procgen evaluate {shlex.join([*paths, '--store', *flags])}"
+    cure += "" if name == DEFAULT_NAME else ", with the flags of that evaluation"
+    if others := sorted(set(stored.evaluation) - {name, ""}):
+        cure += f", or give --evaluation {' or '.join(others)}"
+    if _demands_evaluations(config):
+        raise UsageError(f"{problem}. {cure}")
+    if for_paper:
+        raise UsageError(f"{problem}. {cure}. For a table of the logs' returns, give --source logs")
     if len(stored):
-        log.warning(f"the stored evaluations are not used, because {problem}")
+        log.warning(f"the stored evaluations are not used, because {problem}. {cure}")
     return None
 
 
-def _why_not(evaluated: DataFrame, ours: DataFrame, *, must_reach_the_end: bool) -> str | None:
-    if (lacking := runs_without(ours, evaluated)) or ours.empty:
-        return f"there is no such evaluation of {name_runs(lacking) or 'any run'}"
-    ends = ours.groupby("run").steps.max()
-    for game in by(evaluated, ["group", "game"]).values():
-        steps, runs = _evaluated_steps(game), game.run.unique()
-        if not len(steps):
-            return f"the evaluations of {name_runs(runs)} are of different updates"
-        if must_reach_the_end and steps[-1] < ends[runs].min():
-            return f"the evaluations of {name_runs(runs)} end before the logs do"
-    return None
-
-
-def _evaluated_steps(game: DataFrame) -> Array:
-    """The steps at which all of these runs were evaluated."""
-    steps: Array = reduce(np.intersect1d, game.groupby("run").steps.unique())
-    return steps
+def _lined_up(game: DataFrame) -> DataFrame:
+    """Unless each seed was evaluated at its own end, keep the steps at which all of them were."""
+    if not runs_without(game, game[game.finished & (game.steps == game.trained_steps)]):
+        return game
+    return game[game.steps.isin(reduce(np.intersect1d, game.groupby("run").steps.unique()))]

@@ -13,7 +13,6 @@ from train_procgen.analysis.frame import (
     TEST,
     TRAIN,
     UNSEEN,
-    UNSEEN_GAP,
     listed,
     name_runs,
 )
@@ -22,19 +21,17 @@ from train_procgen.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_OF_LAYOUTS = (UNSEEN, UNSEEN_GAP, OVERLAP)
-_NO_GAP = "A run with use_sequential_levels has no gap"
+_OF_LAYOUTS = (UNSEEN, OVERLAP)
 _NEW_LAYOUTS = "Run evaluate --store, which tells new layouts from those of the training levels"
 _CURES = {
     TRAIN: "Run evaluate --store on the run's own levels, or train with --eval_interval",
     TEST: "To get test scores, train on a limited number of levels. Then run evaluate --store, or "
     "train with test workers or --eval_interval",
-    GAP: f"A gap needs a training and a test score from one source, such as evaluate --store. "
-    f"{_NO_GAP}",
+    GAP: "A gap needs a training and a test score from one source, such as evaluate --store. There "
+    "is none with use_sequential_levels, or with an option that changes the levels",
     UNSEEN: _NEW_LAYOUTS,
-    UNSEEN_GAP: f"{_NEW_LAYOUTS}. {_NO_GAP}",
     OVERLAP: _NEW_LAYOUTS,
-    OTHER: "Only an evaluation on levels that may have been trained on has one",
+    OTHER: "Only levels that may have been trained on have one",
     REPLAYED: "Only the logs of level replay have one",
 }
 

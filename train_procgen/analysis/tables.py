@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pandas import DataFrame
 
 from train_procgen.analysis.captions import caption_of
-from train_procgen.analysis.frame import GAPS, OVERLAP, REPORTED, RUN, TRAIN, by
+from train_procgen.analysis.frame import GAP, OVERLAP, REPORTED, RUN, TRAIN, by
 from train_procgen.analysis.scores import Results
 from train_procgen.analysis.statistics import Estimate
 
@@ -127,11 +127,12 @@ def make_table(results: Results, split: str) -> Table:
     groups = by(scores, "group")
     columns = [{g: _spread(runs) for g, runs in by(its, "game").items()} for its in groups.values()]
     usual = [_usual_count(column) for column in columns]
-    form, best = ("{:.1%}", None) if split == OVERLAP else ("{:.2f}", min if split in GAPS else max)
+    form, best = ("{:.1%}", None) if split == OVERLAP else ("{:.2f}", min if split == GAP else max)
     games = []
     for game in sorted(set(scores.game)):
-        cells = [_over_seeds(c.get(game), n, form) for c, n in zip(columns, usual, strict=True)]
-        games.append([game, *_with_best(cells, best)])
+        spreads = [column.get(game, Spread(0)) for column in columns]
+        cells = [_over_seeds(each, n, form) for each, n in zip(spreads, usual, strict=True)]
+        games.append([game, *_with_best(cells, [each.mean for each in spreads], best, 2)])
     sizes = [["runs", *map(str, usual)], ["steps", *map(_steps, groups.values())]]
     if len(set(map(frozenset, columns))) > 1:
         sizes.insert(0, ["games", *(str(len(column)) for column in columns)])
@@ -139,7 +140,8 @@ def make_table(results: Results, split: str) -> Table:
     summaries = _estimates(aggregates, list(groups))
     for row in summaries:  # an aggregate has a best only if all groups have it, of the same games
         if best and "-" not in row and len(set(map(frozenset, aggregates.games))) == 1:
-            row[1:] = _with_best(row[1:], min if row[0] == "optimality gap" else best)
+            values = aggregates.value[aggregates.measure == row[0]].tolist()
+            row[1:] = _with_best(row[1:], values, min if row[0] == "optimality gap" else best, 3)
     against = comparisons.assign(measure=comparisons.measure + " over " + comparisons.baseline)
     blocks = [games, summaries, _estimates(against, list(groups)), sizes]
     caption = caption_of(scores, has_aggregates=bool(summaries or len(against)))
@@ -162,17 +164,21 @@ def _usual_count(games: Mapping[str, Spread]) -> int:
     return counts.most_common(1)[0][0] if counts else 0
 
 
-def _over_seeds(spread: Spread | None, usual_count: int, form: str) -> str:
-    if not spread or not (runs := spread.runs):
+def _over_seeds(spread: Spread, usual_count: int, form: str) -> str:
+    if not (runs := spread.runs):
         return "-"
     deviation = "" if spread.deviation is None else f" ± {form.format(spread.deviation)}"
-    count = f" ({runs} run{'s' * (runs > 1)})" if runs != usual_count else ""
+    count = f" ({runs} run{'s' if runs > 1 else ''})" if runs != usual_count else ""
     return f"{form.format(spread.mean)}{deviation}{count}"
 
 
-def _with_best(cells: list[str], best: Callable[..., float] | None) -> list[str]:
-    """Mark the cells whose number, as it is printed, is the `best` of at least two."""
-    numbers = {i: float(cell.split()[0]) for i, cell in enumerate(cells) if best and cell != "-"}
+def _with_best(
+    cells: list[str], values: list[Any], best: Callable[..., float] | None, digits: int
+) -> list[str]:
+    """Mark the cells whose value, to the printed `digits`, is the `best` of at least two."""
+    numbers = {
+        i: round(float(value), digits) for i, value in enumerate(values) if value is not None
+    }
     if not best or len(numbers) < 2:
         return cells
     return [Best(c) if numbers.get(i) == best(numbers.values()) else c for i, c in enumerate(cells)]

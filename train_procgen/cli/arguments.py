@@ -3,15 +3,14 @@
 import functools
 import inspect
 import os
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 
 from train_procgen.cli.screen import show_messages
 from train_procgen.errors import ArgumentError, UsageError
-from train_procgen.settings.kinds import nearest
 from train_procgen.settings.options import options_of
 from train_procgen.settings.resolve import built_in_options, combine
+from train_procgen.settings.spelling import nearest
 from train_procgen.settings.training import FLAGS
 from train_procgen.settings.user_code import UserCode
 from train_procgen.storage.settings_file import layers_of
@@ -49,10 +48,7 @@ def public(
                 _check_call(name, signature, arguments, keywords)
                 return function(*arguments, **keywords)
             except UsageError as error:
-                message = re.sub(
-                    r"(?<![\w/-])--(\w+)", lambda m: (renamed or {}).get(m[1], m[1]), str(error)
-                )
-                error.args = (message,)
+                error.args = (error.without_dashes(renamed),)
                 raise
 
         checked.__signature__ = signature  # type: ignore[attr-defined]

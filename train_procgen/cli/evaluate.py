@@ -64,8 +64,6 @@ def _show_evaluation(report: Entry) -> None:
             rows += [[f"  {part}", *_score_cells(score)] for part, score in parts.items()]
         if gap["gap"] is not None:
             rows.append(["gap", "", _number(gap["gap"]), _interval(gap)])
-            if entries[-1].get("overlap") and (new := gap["new_layouts"]):
-                rows.append(["  new layouts", "", _number(new["gap"]), _interval(new)])
         show_table(header, rows, text_columns=1)
         if (overlap := entries[-1].get("overlap")) is not None:
             say(f"{overlap:.1%} of the test episodes repeat the layout of a training level")

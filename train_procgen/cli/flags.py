@@ -7,17 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from train_procgen.errors import UsageError
-from train_procgen.settings.kinds import (
-    Listed,
-    Repeated,
-    Several,
-    Switch,
-    Truth,
-    nearest,
-    require_utf8,
-)
+from train_procgen.settings.kinds import Listed, Repeated, Several, Switch, Truth, require_utf8
 from train_procgen.settings.options import Options, convert, options_of
 from train_procgen.settings.resolve import combine
+from train_procgen.settings.spelling import nearest
 from train_procgen.settings.user_code import UserCode
 from train_procgen.storage.settings_file import layers_of
 

@@ -11,13 +11,13 @@ from train_procgen.analysis.captions import name_sources
 from train_procgen.analysis.caveats import warn_of_caveats
 from train_procgen.analysis.frame import listed
 from train_procgen.analysis.options import GraphConfig, OutputConfig, ReadingConfig
+from train_procgen.analysis.ranges import read_ranges, require_ranges, with_ranges
 from train_procgen.analysis.reading import read_study
 from train_procgen.analysis.reported import files_among, with_reported
 from train_procgen.analysis.scores import (
     Results,
     final_scores,
     first_method,
-    require_ranges,
     results_of,
 )
 from train_procgen.analysis.sources import choose_sources, points_for_missing_curves
@@ -35,18 +35,21 @@ _METHOD_WIDTH = 18  # of a line of a method's name on the screen
 def graph(given: Mapping[str, Any]) -> None:
     config, files, paths = GraphConfig.pick(given), OutputConfig.pick(given), given["paths"]
     check_outputs(files.as_dict(), {})  # at once, and again when the logs are known
+    ranges = read_ranges(Path(config.ranges)) if config.ranges else {}
     rows, logs, baselines = read_study(paths, ReadingConfig.pick(given), config)
     inputs = dict.fromkeys([*logs, *map(Path, paths)], "a log")
     inputs |= dict.fromkeys(files_among(config.reported or ()), "a file of --reported")
+    inputs |= {Path(config.ranges): "the file of --ranges"} if config.ranges else {}
     check_outputs(files.as_dict(), inputs)
 
     for_paper = bool(files.latex or files.markdown or files.comparison)
-    scored, drawn = choose_sources(rows, config, for_paper=for_paper)
+    chosen = choose_sources(rows, config, for_paper=for_paper)
+    scored, drawn = (with_ranges(each, ranges) for each in chosen)
     scores = final_scores(scored)
     if config.normalize_and_reduce or files.comparison:
         require_ranges(scores)
     if config.reported:
-        scores = with_reported(scores, config.reported)
+        scores = with_reported(scores, config.reported, ranges)
     splits = choose_splits(scores, config, for_paper=for_paper)
     results = results_of(scores, config.baseline or first_method(scores, baselines))
     if files.comparison and results.of(splits[0]).aggregates.empty:

@@ -6,7 +6,7 @@ import shlex
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import mean
@@ -72,27 +72,32 @@ def run_sweep(given: dict[str, Any], world: Ranks) -> None:
     if config.slurm and not (config.dry_run or config.status or shutil.which("sbatch")):
         raise UsageError("--slurm is not allowed: there is no sbatch on this host")
     runs_here = not (config.slurm or config.status or config.dry_run)
+    methods = {run.method_folder for run in chosen}
+    kin = [run for run in study.runs if run.method_folder in methods]  # they share their code
+    with within(path):
+        found = edits.as_found(study.runs)
     runs = []
     for run in chosen:
         with within(f"{path}: {run.name}"):
-            runs.append(check_run(run, min(config.jobs or 1, len(chosen)) if runs_here else None))
+            jobs = min(config.jobs or 1, len(chosen)) if runs_here else None
+            runs.append(check_run(found.get(run.name, run), jobs))
     for warning in dict.fromkeys(warning for checked in runs for warning in checked.warnings):
         if not config.status:
             log.warning(warning)
     if not config.accept_code_change:
-        edits.require_same_code(runs)
-    renamed = edits.find_renamed(study, runs, any_code=config.accept_code_change)
-    as_found = [edits.in_folder(checked, renamed.get(checked.run.name)) for checked in runs]
+        edits.require_same_code(found.get(run.name, run) for run in kin)
     if config.status:
-        _show_status(as_found, slurm.queued(study))
+        _show_status(runs, slurm.queued(study))
     elif config.dry_run:
-        _list(as_found)
+        _list(runs)
     else:
-        for checked in runs:
-            if former := renamed.get(checked.run.name):
-                edits.move_run(former, checked)
-        # A run from before format 4 has no fingerprints, and gets them when its method goes on.
-        edits.record_code(c for c in runs if config.accept_code_change or not c.is_done)
+        for run in kin:
+            if run.name in found:
+                edits.move_run(found[run.name].folder, run)
+            edits.relabel(run)
+        runs = [replace(checked, run=run) for checked, run in zip(runs, chosen, strict=True)]
+        going_on = {c.run.method_folder for c in runs if config.accept_code_change or not c.is_done}
+        edits.record_code(run for run in kin if run.method_folder in going_on)
         _run(study, runs, config)
 
 
@@ -101,7 +106,7 @@ def _run(study: Sweep, runs: Sequence[CheckedRun], config: SweepConfig) -> None:
     queued = {} if is_a_task else slurm.queued(study)
     undone = [checked for checked in runs if not checked.is_done]
     todo = [checked for checked in undone if checked.run.name not in queued]
-    with_slurm = f", {len(undone) - len(todo)} with Slurm" * (len(undone) > len(todo))
+    with_slurm = f", {len(undone) - len(todo)} with Slurm" if len(undone) > len(todo) else ""
     say(f"{len(runs)} run(s): {len(runs) - len(undone)} done{with_slurm}, {len(todo)} to do")
     if not is_a_task:
         with naming(study.log_dir):

@@ -13,6 +13,7 @@ from train_procgen.runtime.backend import tf
 from train_procgen.runtime.seeds import random_stream
 from train_procgen.settings.user_code import UserCode
 
+_FILE_FORMATS = (".onnx", ".tflite", ".keras", ".h5", ".pb", ".pt", ".pth", ".safetensors", ".zip")
 _PORTABLE = Compute(CPU, "float32", threads=1, microbatch_size=None, xla=False)
 
 
@@ -21,6 +22,11 @@ def export_saved_model(trained: Network, code: UserCode, path: Path) -> None:
 
     It is a float32 copy of the network in TensorFlow's standard operations, for any device.
     """
+    if path.suffix.lower() in _FILE_FORMATS:
+        raise UsageError(
+            f"export writes a SavedModel, which is a folder, and not a {path.suffix} file: give a "
+            "folder's name, and convert that folder afterwards"
+        )
     is_free = not os.path.exists(path) or (os.path.isdir(path) and not any(path.iterdir()))
     if not (is_free or os.path.exists(path / "saved_model.pb")):
         raise UsageError(f"path {path} holds something other than a SavedModel: choose another")

@@ -38,9 +38,9 @@ from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.training import STAT_NAMES, ComputeConfig, LossConfig, UpdateConfig
 from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
+from train_procgen.storage.code_copies import vouched_settings
 from train_procgen.storage.lookup import Found, find_checkpoints, open_checkpoint
 from train_procgen.storage.outputs import belongs_to_a_run
-from train_procgen.storage.record import vouched_settings
 from train_procgen.storage.weights import (
     ASSUMED_NETWORK,
     checkpoint_of,
@@ -77,6 +77,7 @@ class Model:
     """
 
     loss_names = STAT_NAMES
+    _has_warned = False  # of frames that seem to be scaled already
     initial_state: Array | None = None  # with an LSTM and `nbatch_act`, zeros; None means the same
 
     @public(_OPTIONS)
@@ -112,7 +113,7 @@ class Model:
         settings: dict[str, Any],
         trained_on: History,
     ) -> "Model":
-        """Without an `agent`, the model only acts. Its checkpoints record the last two."""
+        """Without an `agent`, the model only acts. It saves `settings` and `trained_on`."""
         self._worker, self._agent, self._code = worker, agent, code
         self._settings, self._trained_on, self._masks = settings, trained_on, MaskMemory()
         return self
@@ -163,7 +164,11 @@ class Model:
         `obs` may be a float tensor, with frames from 0 to 255. Under a `tf.GradientTape` that
         watches it, the outputs can be differentiated with respect to it.
         """
-        network, obs = self._worker.network, tf.cast(obs, tf.float32)
+        network, obs = self._worker.network, tf.cast(_frames_of(obs), tf.float32)
+        is_measurable = network.spec.spaces.has_images and tf.executing_eagerly()
+        if is_measurable and not self._has_warned and 0 < float(tf.reduce_max(obs)) <= 1:
+            self._has_warned = True
+            log.warning("forward takes frames from 0 to 255, and these have no value above 1")
         if network.spec.is_transposed_input(obs.shape[1:]):
             obs = tf.transpose(obs, [0, 2, 3, 1])
         if obs.shape[1:] != network.obs_shape:
@@ -300,7 +305,7 @@ class Model:
         return batch | {"advantages": batch["returns"] - batch["values"]}
 
     def _checked_obs(self, obs: ArrayLike) -> Array:
-        given, spec = np.asarray(obs), self._worker.network.spec
+        given, spec = np.asarray(_frames_of(obs)), self._worker.network.spec
         if spec.is_transposed_input(given.shape[1:]):
             given = np.moveaxis(given, 1, -1)
         if given.shape[1:] != spec.input_shape or not len(given):
@@ -343,7 +348,7 @@ def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> M
     network, loss = checkpoint.network, LossConfig.pick(checkpoint.settings)
     if not options.get("accept_code_change"):
         code.require_unchanged(
-            path, group.world.from_root(lambda: vouched_settings(found, checkpoint))
+            path, group.world.from_root(lambda: vouched_settings(found, checkpoint, code))
         )
     if is_network_assumed(checkpoint):
         log.warning(ASSUMED_NETWORK)
@@ -379,6 +384,12 @@ def model_of(run: Run, *, has_trained: bool = True) -> Model:
     if start.checkpoint and not has_trained:
         model._restore(start.checkpoint, start.path)
     return model
+
+
+def _frames_of(obs: Any) -> Any:
+    if isinstance(obs, Mapping):
+        raise UsageError("obs must be an array, and not a dict: of Procgen's, pass obs['rgb']")
+    return obs
 
 
 def _loss_of(spec: RunSpec) -> dict[str, Any]:

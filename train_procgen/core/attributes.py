@@ -21,8 +21,8 @@ from train_procgen.core.packing import (
 from train_procgen.errors import UsageError
 
 Place = tuple[str, ...]  # an attribute's name, and then a key if the attribute is `declared`
-_IN_PLACE = "in place"  # no attribute has this name
-_STREAM = "rng"  # the run saves the random streams that it hands out
+_IN_PLACE, _AT_SETUP = "in place", "at setup"  # no attribute has these names
+_OF_THE_RANK = ("rng", "learner_rank")  # the run hands these out, and saves its random streams
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Attributes:
     def __init__(self, owner: object, declared: Sequence[str]) -> None:
         self.owner, self.declared = owner, declared
         self._originals: dict[int, Original] = {}
-        self._constants: dict[Place, str] = {}  # the fingerprints of the values that setup gave
+        self._at_setup: dict[str, str] = {}  # the fingerprints of what the run's first setup made
         self._names: set[str] = set()  # of the attributes that every launch makes
         self._adoptions, self._is_guarded = 0, False
 
@@ -54,20 +54,31 @@ class Attributes:
             if not isinstance(value, _Lost):
                 self._pack(packer, name, value)
 
-    def mark_constants(self) -> None:
-        """From now on, leave an attribute unsaved while it has its present value.
-
-        A resume then computes it again, from settings such as the budget that may have changed.
-        """
+    def note_setup(self) -> None:
+        """Take note of the values that setup has just made."""
         values: dict[Place, Any] = {(name,): value for name, value in self._values().items()}
         for name in self.declared:
             values |= {(name, key): value for key, value in values.pop((name,)).items()}
-        self._constants = {place: self.fingerprint(value) for place, value in values.items()}
+        self._at_setup = {self.name_of(p): self.fingerprint(value) for p, value in values.items()}
+
+    def made_otherwise(self, state: State, *, without: Sequence[str] = ()) -> list[str]:
+        """The places where setup has just made another value than it did in the stored run."""
+        first, ignored = state.get(_AT_SETUP, {}), tuple(f"{name}[" for name in without)
+        return [
+            f"{type(self.owner).__name__}.{name}"
+            for name, now in self._at_setup.items()
+            if first.get(name, now) != now and not name.startswith(ignored)
+        ]
+
+    @staticmethod
+    def name_of(place: Place) -> str:
+        name, *keys = place
+        return f"{name}{keys or ''}"
 
     def has_changed(self, place: Place, value: Any) -> bool:
         """Whether the owner has put a value at `place` that setup did not."""
-        is_own = bool(self._constants) and place[0] in vars(self.owner)
-        return is_own and self.fingerprint(value) != self._constants.get(place)
+        is_own = bool(self._at_setup) and place[0] in vars(self.owner)
+        return is_own and self.fingerprint(value) != self._at_setup.get(self.name_of(place))
 
     def fingerprints(self) -> dict[str, str]:
         return {name: self.fingerprint(value) for name, value in self._values().items()}
@@ -75,7 +86,7 @@ class Attributes:
     def fingerprint(self, value: Any) -> str:
         """A text that changes with a value, but not with the contents of its variables."""
         try:
-            packer = Packer(self.owner, self._originals, reads_variables=False)
+            packer = Packer(self.owner, self._originals, to_compare=True)
             return fingerprint(packer.pack(value, ""))
         except UnsavableError:
             return str(id(value))
@@ -94,18 +105,17 @@ class Attributes:
         for name, value in values.items():
             if isinstance(value, _Lost):
                 state[name] = {TYPE: "lost", "why": value.why}
-                continue
-            tree = self._pack(packer, name, value)
-            if (name,) not in self._constants or fingerprint(tree) != self._constants[name,]:
-                state[name] = tree
-        return state | {_IN_PLACE: packer.in_place}
+            else:
+                state[name] = self._pack(packer, name, value)
+        return state | {_IN_PLACE: packer.in_place, _AT_SETUP: self._at_setup}
 
     def restore_state(self, state: State, *, without: Sequence[str] = ()) -> list[str]:
         """Return the attributes that could not be restored, for lack of their objects."""
         originals = {original.place: original.value for original in self._originals.values()}
         unpacker, missing = Unpacker(originals, state.get(_IN_PLACE, {})), []
+        self._at_setup = self._at_setup | state.get(_AT_SETUP, {})
         for name, tree in state.items():
-            if name in (_IN_PLACE, _STREAM, *without):
+            if name in (_IN_PLACE, _AT_SETUP, *_OF_THE_RANK, *without):
                 continue
             kind = tree.get(TYPE) if isinstance(tree, dict) else None
             if kind == "deleted":
@@ -130,7 +140,7 @@ class Attributes:
                 for name, value in vars(kind).items()
                 if isinstance(value, dict | list | set | np.ndarray) and not name.startswith("__")
             }
-        return {name: value for name, value in (values | own).items() if name != _STREAM}
+        return {name: value for name, value in (values | own).items() if name not in _OF_THE_RANK}
 
     def _pack(self, packer: Packer, name: str, value: Any) -> Any:
         try:

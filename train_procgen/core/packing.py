@@ -5,6 +5,7 @@ so an object of a user's class cannot be made anew. But the user's own code make
 again in every launch, and these are filled in place. That also keeps shared objects shared.
 """
 
+import hashlib
 import inspect
 import json
 import random
@@ -54,7 +55,8 @@ class Packer:
     """Packs the values of one `owner`. `originals` are by the ids of their values.
 
     With a `prefix` for their places, the objects that it meets become originals. `in_place`
-    collects the place of each original that is packed, by its present path.
+    collects the place of each original that is packed, by its present path. A tree that is only
+    `to_compare` leaves out the contents of variables, and is the same in every process.
     """
 
     def __init__(
@@ -63,10 +65,10 @@ class Packer:
         originals: dict[int, Original],
         *,
         prefix: str | None = None,
-        reads_variables: bool = True,
+        to_compare: bool = False,
     ) -> None:
         self._owner, self._originals, self._prefix = owner, originals, prefix
-        self._reads_variables = reads_variables
+        self._to_compare = to_compare
         self._paths: dict[int, str] = {}  # of the objects that have been packed, by their ids
         self._held: list[Any] = []  # those objects, so that no other object gets one's id
         self.in_place: dict[str, str] = {}
@@ -128,6 +130,8 @@ class Packer:
         return dict(pairs) if name == "dict" and is_plain else {TYPE: name, "pairs": pairs}
 
     def _pack_items(self, items: Iterable[Any], path: str) -> list[Any]:
+        if self._to_compare and isinstance(items, set | frozenset):
+            items = sorted(items, key=repr)
         return [self._pack(item, _inside(path, index)) for index, item in enumerate(items)]
 
     def _contents(self, original: Original, path: str) -> Any:
@@ -144,7 +148,7 @@ class Packer:
                 f"{self._name(path)} made variables after setup, which a resume could not restore: "
                 "call its build method in setup. To train weights, add_learner is simpler"
             )
-        return [np.array(each.numpy()) for each in variables] if self._reads_variables else []
+        return [] if self._to_compare else [np.array(each.numpy()) for each in variables]
 
     def _is_opaque(self, value: Any) -> bool:
         """Whether an object is left alone: this package's, a read-only array, or a library's."""
@@ -239,7 +243,7 @@ def fingerprint(tree: Any) -> str:
     def of_array(array: Array) -> list[Any]:
         return [array.dtype.name, array.shape, zlib.crc32(np.ascontiguousarray(array).data)]
 
-    return json.dumps(tree, default=of_array)
+    return hashlib.sha256(json.dumps(tree, default=of_array).encode()).hexdigest()[:16]
 
 
 def is_ours(value: Any) -> bool:

@@ -15,6 +15,7 @@ from train_procgen.errors import UsageError
 from train_procgen.networks.compute import Compute
 from train_procgen.networks.spec import check_arrays
 from train_procgen.runtime.backend import lean_call, tf
+from train_procgen.settings.user_code import OPTIMIZERS, name_of
 
 
 class Stepper:
@@ -64,6 +65,14 @@ class Stepper:
     @property
     def rule_name(self) -> str:
         return type(self._rule).__name__
+
+    @property
+    def name(self) -> str:
+        """Which optimizer this is: its value of --optimizer, and the fingerprint of a user's."""
+        name = name_of(type(self._rule))
+        built_in = {path: short for short, path in OPTIMIZERS.items()}
+        digest = (self._rule.config.code or {}).get("optimizer", {}).get(name)
+        return f"{name} version {digest}" if digest else built_in.get(name, name)
 
     def by_name(self, flat: Array) -> dict[str, Array]:
         """Cut the start of a flat vector into one array for each variable."""

@@ -39,8 +39,7 @@ class _Input:
     place: Place
 
     def __str__(self) -> str:
-        name, *keys = self.place
-        return f"{type(self.source.owner).__name__}.{name}{keys or ''}"
+        return f"{type(self.source.owner).__name__}.{self.source.name_of(self.place)}"
 
     @property
     def value(self) -> Any:

@@ -6,6 +6,7 @@ Up to Python 3.12 the package is `procgen`, OpenAI's or a rebuild of it. From 3.
 
 import ctypes
 import io
+import sys
 from contextlib import redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,13 +29,14 @@ def open_games(config: EnvConfig, count: int, seed: int, threads: int, render: b
     if config.distribution_mode == "exploration":
         config = config.on_levels(config.levels.start, 1)
     options = EnvConfig.pick(vars(config)).as_dict() | {"rand_seed": seed, "num_threads": threads}
-    if not (find_spec("procgen") or find_spec("procgen_gym")):
+    is_original = sys.version_info < (3, 13) and find_spec("procgen")
+    if not (is_original or find_spec("procgen_gym")):
         raise RunError(
             "Procgen is not installed, as it has no build for this platform. Use Linux on x86-64, "
             "such as Colab or WSL2. Gymnasium's environments, such as CartPole-v1, need no Procgen"
         )
     try:
-        if not find_spec("procgen"):
+        if not is_original:
             return PortedGames.make(count, options, render)
         with quietly(), redirect_stderr(io.StringIO()):  # gym prints a notice as it loads
             import procgen

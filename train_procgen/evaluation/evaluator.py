@@ -12,7 +12,7 @@ from train_procgen.core.worker import make_worker
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
 from train_procgen.evaluation.levels import Task
-from train_procgen.evaluation.request import how_played
+from train_procgen.evaluation.request import protocol_for
 from train_procgen.evaluation.targets import Source, Target, open_targets
 from train_procgen.methods.base import Addon
 from train_procgen.methods.parts import make_evaluation_addons
@@ -48,7 +48,7 @@ class Evaluator:
         self._hardware = TrainConfig(**ComputeConfig.pick(given).as_dict())
         self._code = UserCode(given)
         self._policy: Policy | None = None
-        self._changes_game = False
+        self._accepted = self._code.digests() if self.config.accept_code_change else None
 
     def open(
         self,
@@ -64,7 +64,8 @@ class Evaluator:
         found = self.world.from_root(
             lambda: open_targets(sources, self.given, outputs, levels, only)
         )
-        self._changes_game = not all(target.plays_its_own_game for target in found)
+        changes_game = not all(target.plays_its_own_game for target in found)
+        self.protocol = protocol_for(self.given, changes_game=changes_game)
         return found
 
     def each(self, targets: Sequence[Target]) -> Iterator[tuple[Target, Policy]]:
@@ -99,8 +100,10 @@ class Evaluator:
 
     def method(self) -> dict[str, Any]:
         """The settings that, with a result's own fields, give the same numbers again."""
-        return how_played(self.given, changes_game=self._changes_game) | {
-            "accepted_code": self._code.digests() if self.config.accept_code_change else None,
+        return {
+            name: value for name, value in vars(self.protocol).items() if name != "episodes"
+        } | {
+            "accepted_code": self._accepted,
             "precision": self._policy and self._policy.compute.precision,
             "kernel": self._policy and self._policy.compute.kernel,
             "versions": package_versions(),

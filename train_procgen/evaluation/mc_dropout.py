@@ -10,9 +10,10 @@ import numpy as np
 from train_procgen.core.policy import Policy
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.actors import DISAGREEMENTS, Actor, MCDropoutActor
+from train_procgen.evaluation.episodes import Episode
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import plan_episodes
-from train_procgen.evaluation.scores import paired_difference, returns_of, score
+from train_procgen.evaluation.scores import paired_difference, score
 from train_procgen.evaluation.targets import Source, Target
 from train_procgen.settings.evaluation import DropoutConfig
 from train_procgen.settings.games import LEVEL_LIMIT
@@ -74,7 +75,7 @@ def _compare(
             rows.append((name, rate, samples, MCDropoutActor(*how, rate, samples)))
 
     results: Results = []
-    off: list[float] = []
+    off: list[Episode] = []
     for name, rate, samples, actor in rows:
         episodes = evaluator.play(f"dropout {name}, rate {rate:g}", tasks, actor)
         tallies = (
@@ -87,9 +88,9 @@ def _compare(
         entry = target.identify(levels) | {"dropout": name, "rate": rate, "samples": samples}
         entry |= vars(score(episodes, levels.env))
         if name == "off":
-            off = returns_of(episodes)
+            off = episodes
         else:
-            entry["difference"] = paired_difference(returns_of(episodes), off)._asdict()
+            entry["difference"] = paired_difference(episodes, off)._asdict()
         if steps := sum(steps for _, steps in tallies):
             means = np.sum([sums for sums, _ in tallies], axis=0) / steps
             entry |= dict(zip(DISAGREEMENTS, map(float, means), strict=True))

@@ -15,15 +15,15 @@ from train_procgen.evaluation.scores import (
     difference,
     estimate,
     mark_repeated_layouts,
-    returns_of,
+    mean_over_games,
     score,
 )
 from train_procgen.evaluation.targets import Source, Target
 from train_procgen.evaluation.trajectories import RecordingActor
+from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import DEFAULT_NAME, EvaluateConfig
 from train_procgen.settings.identity import as_seeds, identity
 from train_procgen.storage.evaluations import (
-    protocol_of,
     provenance,
     read_evaluations,
     require_same_protocol,
@@ -56,9 +56,11 @@ def evaluate(
         if evaluator.given.get(name) and not config.store:
             raise UsageError(f"--{name} is for stored scores, so it needs --store")
     targets = evaluator.open(sources, {"json": config.json, "csv": config.csv}, only=only)
+    if config.episodes < (games := max(len(target.env.games) for target in targets)):
+        raise UsageError(f"--episodes {config.episodes} is fewer than the {games} games to play")
     if config.store:
         world.from_root(lambda: _require_room(targets, evaluator, config))
-    pairs, results = list[Played](), list[list[Entry]]()
+    pairs, results, refusals = list[Played](), list[list[Entry]](), list[UsageError]()
     for number, (target, policy) in enumerate(evaluator.each(targets)):
         how, sets = (policy, evaluator.config, evaluator.addons(target)), []
         for levels in target.level_sets:
@@ -72,7 +74,11 @@ def evaluate(
             results.append(_results(target, sets))
             if config.store and target.record:
                 run_folder, method = target.path.parent.parent, evaluator.method()
-                store_evaluations(run_folder, target.record, results[-1], method, config.name)
+                where = run_folder, target.record, results[-1], method, config.name
+                try:
+                    store_evaluations(*where, replace=config.replace)
+                except UsageError as error:  # the scores are still shown and written
+                    refusals.append(error)
     if not world.is_root:
         return {}
     scored = [(target, entries) for (target, _), entries in zip(pairs, results, strict=True)]
@@ -91,19 +97,21 @@ def evaluate(
             write_csv(Path(config.csv), flat)
     finally:
         show(report)
+    if refusals:
+        raise refusals[0]
     return report | {"episodes": rows}
 
 
 def _require_room(targets: Sequence[Target], evaluator: Evaluator, config: EvaluateConfig) -> None:
     """Refuse now, before any episode is played, scores that could not be stored."""
-    protocol = protocol_of(evaluator.method() | {"episodes": config.episodes})
+    protocol = evaluator.protocol
     for target in targets:
         own_addons = set(target.settings.get("evaluation_addons") or ())
         options = (target.settings.get("part_options") or {}).items()
         is_own_task = (
             target.plays_its_own_game
-            and set(protocol.get("addons", ())) == own_addons
-            and protocol.get("addon_options", {}).items() <= options
+            and set(protocol.addons) == own_addons
+            and protocol.addon_options.items() <= options
         )
         if config.name == DEFAULT_NAME and not is_own_task:
             raise UsageError(
@@ -134,16 +142,21 @@ def _results(target: Target, sets: list[list[Episode]]) -> list[Entry]:
             }
         if levels.name == "test" or entry.get("held_out"):
             mark_repeated_layouts(episodes, levels.env, target.trained_on)
-            new = _on_new_layouts(episodes)
-            entry["overlap"] = None if new is None else 1 - len(new) / len(episodes)
-            entry["new_layouts"] = vars(score(new, levels.env)) if new else None
+            entry |= _of_layouts(episodes, levels.env)
         entries.append(entry)
     return entries
 
 
-def _on_new_layouts(episodes: Sequence[Episode]) -> list[Episode] | None:
-    is_known = all(episode.repeats_layout is not None for episode in episodes)
-    return [episode for episode in episodes if not episode.repeats_layout] if is_known else None
+def _of_layouts(episodes: Sequence[Episode], env: EnvConfig) -> Entry:
+    """The overlap, and the score on new layouts if every game has some."""
+    if any(episode.repeats_layout is None for episode in episodes):
+        return {"overlap": None, "new_layouts": None}
+    new = [episode for episode in episodes if not episode.repeats_layout]
+    has_all_games = {episode.game for episode in new} == {*env.games}
+    return {
+        "overlap": mean_over_games(episodes, lambda episode: episode.repeats_layout),
+        "new_layouts": vars(score(new, env)) if has_all_games else None,
+    }
 
 
 def _gap(target: Target, sets: list[list[Episode]]) -> Entry:
@@ -151,13 +164,7 @@ def _gap(target: Target, sets: list[list[Episode]]) -> Entry:
     entry = {"run": target.run, "update": target.update}
     if target.no_gap:
         return entry | {"gap": None, "reason": target.no_gap}
-
-    def gap_to(episodes: Sequence[Episode]) -> Entry:
-        gap, low, high = difference(returns_of(sets[0]), returns_of(episodes))
-        return {"gap": gap, "ci_low": low, "ci_high": high}
-
-    new = _on_new_layouts(sets[1])
-    return entry | gap_to(sets[1]) | {"new_layouts": gap_to(new) if new else None}
+    return entry | dict(zip(("gap", "ci_low", "ci_high"), difference(*sets), strict=True))
 
 
 def _seed_groups(scored: list[Scored], *, same_update: bool) -> list[list[Scored]]:

@@ -6,9 +6,10 @@ from typing import Any
 from train_procgen.errors import UsageError
 from train_procgen.methods.parts import evaluation_addons
 from train_procgen.settings.environment import EnvConfig
-from train_procgen.settings.evaluation import DEFAULT_NAME, AgentConfig
+from train_procgen.settings.evaluation import DEFAULT_NAME, AgentConfig, EvaluateConfig
 from train_procgen.settings.games import LEVEL_LIMIT
 from train_procgen.settings.options import convert
+from train_procgen.settings.protocol import Protocol
 from train_procgen.settings.resolve import part_fields
 from train_procgen.settings.user_code import UserCode, code_in
 
@@ -43,23 +44,20 @@ def require_fitting_addons(run: object, stored: Mapping[str, Any], code: UserCod
         raise UsageError(f"--addon {name} would have no effect: it does not set wraps_evaluation")
 
 
-def how_played(given: Mapping[str, Any], *, changes_game: bool = False) -> dict[str, Any]:
-    """The options that decide the scores, apart from the number of episodes.
-
-    An evaluation with a name of its own may have a task of its own, so it also records that task.
-    """
-    config, code = AgentConfig.pick(given), UserCode(given)
-    addons, is_named = evaluation_addons({}, code), given.get("name", DEFAULT_NAME) != DEFAULT_NAME
-    fields, digests = part_fields(code.parts), code.digests().get("addon", {})
+def protocol_for(given: Mapping[str, Any], *, changes_game: bool = False) -> Protocol:
+    """An evaluation with a name of its own may have a task of its own, so it records that task."""
+    code, is_named = UserCode(given), given.get("name", DEFAULT_NAME) != DEFAULT_NAME
+    addons, fields = list(evaluation_addons({}, code)), part_fields(code.parts)
     # Naming the run's own environment again, so that its module is imported, changes nothing.
     names = (*EnvConfig.names(), "levels")
     game = {n: given[n] for n in names if given.get(n) is not None and not code_in(given[n])}
-    return {
-        "seed": config.seed,
-        "deterministic": config.deterministic,
-        "max_steps": config.max_steps,
-        "addons": list(addons),
+    task = {
+        "addons": addons,
         "addon_options": {n: convert(field, given[n]) for n, field in fields.items() if n in given},
-        "addon_code": {name: digests.get(name) for name in addons if is_named},
+        "addon_code": {n: code.digests().get("addon", {}).get(n) for n in addons if is_named},
         "game_options": game if is_named or changes_game else {},
     }
+    episodes = convert(
+        EvaluateConfig.fields()["episodes"], given.get("episodes", EvaluateConfig.episodes)
+    )
+    return Protocol.of(vars(AgentConfig.pick(given)) | task | {"episodes": episodes})

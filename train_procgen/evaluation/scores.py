@@ -1,8 +1,8 @@
 """Means with 95% t intervals. A figure that needs more observations than there are is None."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -12,6 +12,8 @@ from train_procgen.evaluation.episodes import Episode
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.games import normalized_return, scoring_mode
 from train_procgen.settings.level_history import History, has_other_layouts, seen_ranges
+
+Sample = tuple[float, Sequence[float]]  # the weight of its mean, and its values
 
 
 class Estimate(NamedTuple):
@@ -35,41 +37,40 @@ class Score:
 
 def estimate(values: Sequence[float]) -> Estimate:
     """The mean of independent values."""
-    mean = float(np.mean(values))
-    if len(values) < 2:
-        return Estimate(mean, None, None)
-    return _around(mean, _squared_error(values), len(values) - 1)
+    return _weighted([(1, values)])
 
 
-def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
-    """The mean of `first` minus that of `second`, for independent samples: Welch's interval."""
-    mean = float(np.mean(first) - np.mean(second))
-    if min(len(first), len(second)) < 2:
-        return Estimate(mean, None, None)
-    a, b = _squared_error(first), _squared_error(second)
-    freedom = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1)) if a + b else 1
-    return _around(mean, a + b, freedom)
+def paired_difference(first: Sequence[Episode], second: Sequence[Episode]) -> Estimate:
+    """The mean of `first` minus that of `second`, which played the same planned episodes."""
+    pairs = zip(first, second, strict=True)
+    return _weighted(_by_game([replace(a, total=a.total - b.total) for a, b in pairs]))
 
 
-def paired_difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
-    return estimate([a - b for a, b in zip(first, second, strict=True)])
+def difference(first: Sequence[Episode], second: Sequence[Episode]) -> Estimate:
+    """The mean return of `first` minus that of `second`, for independent episodes."""
+    return _weighted([*_by_game(first), *((-weight, its) for weight, its in _by_game(second))])
 
 
-def returns_of(episodes: Sequence[Episode]) -> list[float]:
-    return [episode.total for episode in episodes]
+def mean_over_games(episodes: Sequence[Episode], measure: Callable[[Episode], Any]) -> float:
+    """The mean of a measure of episodes. Every game weighs the same, however many it has."""
+    return float(sum(weight * np.mean(values) for weight, values in _by_game(episodes, measure)))
 
 
 def score(episodes: Sequence[Episode], env: EnvConfig) -> Score:
-    returns, mode = returns_of(episodes), scoring_mode(vars(env))
-    normalized = [normalized_return(episode.game, mode, episode.total) for episode in episodes]
-    wins = [episode.won for episode in episodes]
+    returns, mode = [episode.total for episode in episodes], scoring_mode(vars(env))
+
+    def normalized(episode: Episode) -> float | None:
+        return normalized_return(episode.game, mode, episode.total)
+
+    has_wins = any(episode.won is not None for episode in episodes)
+    has_range = None not in map(normalized, episodes)
     return Score(
         len(episodes),
-        *estimate(returns),
+        *_weighted(_by_game(episodes)),
         std_return=float(np.std(returns, ddof=1)) if len(returns) > 1 else None,
-        mean_length=float(np.mean([episode.length for episode in episodes])),
-        win_rate=None if set(wins) == {None} else wins.count(True) / len(wins),
-        normalized_return=None if None in normalized else float(np.mean(np.array(normalized))),
+        mean_length=mean_over_games(episodes, lambda episode: episode.length),
+        win_rate=mean_over_games(episodes, lambda e: e.won is True) if has_wins else None,
+        normalized_return=mean_over_games(episodes, normalized) if has_range else None,
         capped_episodes=sum(episode.capped for episode in episodes),
     )
 
@@ -84,10 +85,19 @@ def mark_repeated_layouts(episodes: Sequence[Episode], env: EnvConfig, history: 
                 episode.repeats_layout = is_repeat
 
 
-def _squared_error(values: Sequence[float]) -> float:
-    return float(np.var(values, ddof=1)) / len(values)
+def _by_game(
+    episodes: Sequence[Episode], measure: Callable[[Episode], Any] = lambda episode: episode.total
+) -> list[Sample]:
+    games = dict.fromkeys(episode.game for episode in episodes)
+    return [(1 / len(games), [measure(e) for e in episodes if e.game == game]) for game in games]
 
 
-def _around(mean: float, squared_error: float, freedom: float) -> Estimate:
-    half = float(stdtrit(freedom, 0.975) * squared_error**0.5)
+def _weighted(samples: Sequence[Sample]) -> Estimate:
+    """The weighted sum of the means of independent samples, with Welch's interval."""
+    mean = float(sum(weight * np.mean(values) for weight, values in samples))
+    if (sizes := np.array([len(values) for _, values in samples])).min() < 2:
+        return Estimate(mean, None, None)
+    errors = np.array([weight**2 * np.var(values, ddof=1) for weight, values in samples]) / sizes
+    freedom = errors.sum() ** 2 / (errors**2 / (sizes - 1)).sum() if errors.any() else 1
+    half = float(stdtrit(freedom, 0.975) * errors.sum() ** 0.5)
     return Estimate(mean, mean - half, mean + half)

@@ -26,9 +26,10 @@ from train_procgen.settings.level_history import (
 from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint
+from train_procgen.storage.code_copies import vouched_settings
 from train_procgen.storage.lookup import find_checkpoints, runs_at
 from train_procgen.storage.outputs import check_outputs
-from train_procgen.storage.record import RunRecord, record_beside, vouched_settings
+from train_procgen.storage.record import RunRecord, record_beside
 from train_procgen.storage.weights import ASSUMED_NETWORK, is_network_assumed, with_trunk
 
 log = logging.getLogger(__name__)
@@ -153,8 +154,10 @@ def _make_target(
         sets, no_gap = level_sets(env, history), why_none_is_unseen(history, env)
         if env.distribution_mode == "exploration":
             no_gap = "exploration mode has one fixed level"
-        elif has_left_its_ranges(history, env):
+        elif has_left_its_ranges(history, env) or env.use_sequential_levels:
             no_gap = no_gap or "sequential levels lead on to levels outside the training range"
+        elif env.changes_levels_of(trained):
+            no_gap = no_gap or "with these options, its training seeds give other levels"
     facts = checkpoint.update, checkpoint.network, checkpoint.settings, history
     return Target(
         run, path, *facts, env, sets, no_gap, checkpoint.weights_only(), record_beside(path)
@@ -166,7 +169,7 @@ def _require_unchanged_code(target: Target, checkpoint: Checkpoint, code: UserCo
     wrapping = [*evaluation_addons({}, code)]
     addons = [a for a in code.items("addon") if code_in(a)[0] in wrapping]
     playing = UserCode(code.given | {"addon": addons})
-    playing.require_unchanged(target.run, vouched_settings(target.path, checkpoint))
+    playing.require_unchanged(target.run, vouched_settings(target.path, checkpoint, playing))
 
 
 def _require_own_episodes(target: Target, checkpoint: Checkpoint, seed: int) -> None:

@@ -61,6 +61,15 @@ class Agent:
         parts = {key: attributes.export_state() for key, attributes in self.attributes.items()}
         return {"streams": self.worker.streams.export_state(), "parts": parts}
 
+    def made_otherwise(self, state: State, *, mid_episode: bool) -> list[str]:
+        """The attributes that setup has made with other values than it did in the stored run."""
+        without = () if mid_episode else ("env_state",)
+        return [
+            name
+            for key, attributes in self.attributes.items()
+            for name in attributes.made_otherwise(state["parts"].get(key, {}), without=without)
+        ]
+
     def restore_state(self, state: State, *, mid_episode: bool) -> list[str]:
         """Return the attributes that could not be restored, for lack of their objects."""
         self.worker.streams.restore_state(state["streams"])
@@ -80,4 +89,4 @@ class Agent:
             part._attach(services)
         worker.network.require_added(vars(part), type(part).__name__)
         attributes.adopt()
-        attributes.mark_constants()
+        attributes.note_setup()

@@ -30,12 +30,12 @@ class LevelReplay(Addon):
         shape, envs = (len(self.config.games), self.config.num_levels), self.config.num_envs
         self.state = {"scores": np.full(shape, np.nan), "started": np.full(shape, NEVER)}
         self.env_state = {"sums": np.zeros(envs), "lengths": np.zeros(envs, np.int64)}
-        self._learners = len(self.gather(None))
 
     def wrap_env(self, env: VecEnv, rng: np.random.Generator) -> VecEnv:
         # After a resume that restarts the episodes, a level without a score must be played again.
         started = np.where(np.isnan(self.state["scores"]), NEVER, self.state["started"])
-        self._env = ChosenLevels(env, rng, self.config, self.learner_rank, self._learners)
+        learners = self._services.worker.group.peers.size
+        self._env = ChosenLevels(env, rng, self.config, self.learner_rank, learners)
         self._env.set_tables(self.state["scores"], started)
         for index in range(env.num_envs):
             self._env.start_episode(index)

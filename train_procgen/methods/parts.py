@@ -26,11 +26,11 @@ from train_procgen.settings.evaluation import (
     EvaluateConfig,
     RenderConfig,
 )
-from train_procgen.settings.kinds import nearest
 from train_procgen.settings.network import Spaces
 from train_procgen.settings.options import options_of
 from train_procgen.settings.resolve import part_fields
 from train_procgen.settings.spec import RunSpec
+from train_procgen.settings.spelling import nearest
 from train_procgen.settings.training import FLAGS, TrainConfig
 from train_procgen.settings.user_code import UserCode
 
@@ -151,7 +151,8 @@ def _wrap(addon: Addon, rng: np.random.Generator, env: VecEnv) -> VecEnv:
     for wrapper in wrappers_around(result):
         if wrapper is env:
             break
-        require_spelling(*map(type, (wrapper, addon)))
+        kind: type = type(wrapper)
+        require_spelling(kind)
     return result
 
 

@@ -152,6 +152,11 @@ def choose_compute(config: TrainConfig, workers: WorkerGroup, network: NetworkSp
     return Compute(gpu.device if gpu else CPU, precision, threads, size, xla, *kernel)
 
 
+def is_bound_to_cpu(config: ComputeConfig) -> bool:
+    """Whether this rank is known to compute on its CPU, even before TensorFlow has loaded."""
+    return not (config.allows_gpu and host.has_gpu_driver())
+
+
 def has_threaded_operations(compute: Compute) -> bool:
     """Whether TensorFlow was started before `choose_compute` could give an operation one thread."""
     is_in_streams = compute.device == CPU and not compute.xla
@@ -189,10 +194,7 @@ def _off_the_gpu(config: TrainConfig, workers: WorkerGroup) -> TrainConfig:
 
 def _gpu_or_none(config: ComputeConfig, workers: WorkerGroup) -> Gpu | None:
     """Refuse what needs a GPU if there is none, and warn of one that lies idle unasked."""
-    share, is_wanted = (
-        host.share_host(workers),
-        config.device != "cpu" and config.kernel != "native",
-    )
+    share, is_wanted = host.share_host(workers), config.allows_gpu
     found = choose_gpu(config.device, share) if is_wanted else "this run is set to use the CPU"
     gpu = found if isinstance(found, Gpu) else None
     if not gpu and is_wanted and config.device != "auto":

@@ -11,7 +11,11 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from train_procgen.runtime import cuda
 from train_procgen.silence import quietly
@@ -29,6 +33,12 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow's default depe
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # lets ranks share a GPU
 # Without a GPU, TensorFlow's errors only say that there is none. With one, they give causes.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2" if cuda.may_have_gpus() else "3")
+if find_spec("jax") and np.__version__.startswith("1."):
+    try:  # TensorFlow and Keras import JAX wherever it is, and a recent one crashes with NumPy 1
+        with quietly():
+            import_module("jax")
+    except Exception:
+        sys.modules["jax"] = None  # type: ignore[assignment]
 cuda.prepare()  # at import, because a user's module may start TensorFlow before this package does
 
 

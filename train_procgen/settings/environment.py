@@ -9,6 +9,8 @@ from train_procgen.settings.options import Options, Scope, option
 from train_procgen.settings.user_code import GameName, is_gymnasium_id
 
 LEVEL = Whole(0, games.LEVEL_LIMIT - 1)
+# Generated assets use up some of a level's random numbers. The other options only change its looks.
+_SHAPE_LEVELS = ("distribution_mode", "use_generated_assets", "use_sequential_levels")
 _ANY_GAME = ("env_name", "num_levels", "start_level")
 
 
@@ -108,6 +110,11 @@ class EnvConfig(Options):
         if self.num_levels == 0:
             return range(games.LEVEL_LIMIT)
         return range(self.start_level, self.start_level + self.num_levels)
+
+    def changes_levels_of(self, other: "EnvConfig") -> bool:
+        """Whether a seed may lead to other levels here than it does with the `other` options."""
+        ours, theirs = self.on_levels(0, 0), other.on_levels(0, 0)
+        return any(getattr(ours, name) != getattr(theirs, name) for name in _SHAPE_LEVELS)
 
     def on_levels(self, start_level: int, num_levels: int) -> "EnvConfig":
         """The same game on other levels. Exploration mode is one level of hard mode."""

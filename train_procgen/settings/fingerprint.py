@@ -1,8 +1,8 @@
 """Fingerprints a user's function or class from its source, which is read and never run.
 
-A fingerprint covers the definition and all that it uses from the user's own files: helpers,
-constants and base classes, also through imports. It leaves out comments, docstrings, layout and
-the files' other definitions. An installed package counts only by the name that is imported from it.
+A fingerprint covers the syntax trees of the module and of all the user's modules that it imports.
+It leaves out comments, docstrings and layout, undecorated definitions that the rest does not
+mention, and the statements of a `__main__` block that assign to nothing that the rest uses.
 """
 
 import ast
@@ -10,151 +10,163 @@ import hashlib
 import inspect
 import symtable
 import sys
-import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from importlib.machinery import PathFinder
+from functools import lru_cache
 from importlib.util import resolve_name
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_INSTALLED = {Path(sysconfig.get_path(n)).resolve() for n in ("stdlib", "purelib", "platlib")}
+from train_procgen.errors import UsageError
+from train_procgen.settings.sources import as_imported, is_installed, source_of
+
+EVERYTHING, DIGITS = "*", 16
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-EVERYTHING = "*"
+_LAMBDA = "<lambda>"
+_MENTIONS = {ast.Attribute: "attr", ast.alias: "name", ast.Constant: "value"}  # besides plain names
+# With one of these, code can reach a definition without mentioning it, so then all of them count.
+_FIND_ALL = {EVERYTHING, "eval", "getattr", "globals", "__init_subclass__"}
 
 
 class Fingerprint(NamedTuple):
     digest: str
-    files: dict[str, Path]  # the sources that it covers, by module
+    sources: dict[str, bytes]  # the files that it covers, by module
 
 
-def fingerprint(module: str, target: Any) -> Fingerprint | None:
+class _Statement:
+    """One statement at the top level of a file in `package`, or of its `__main__` block."""
+
+    def __init__(self, node: ast.stmt, package: str, *, in_main: bool) -> None:
+        self.tree, self.imports = repr(_structure(node)), list(_imports(node, package))
+        self.uses, self._binds, self._in_main = _uses(node), set(_binds(node)), in_main
+        self._is_optional = isinstance(node, _DEFINITIONS) and not node.decorator_list
+        self.mentions: set[object] = {
+            getattr(each, field) for each in ast.walk(node) if (field := _MENTIONS.get(type(each)))
+        }
+
+    def counts(self, used: set[str], mentioned: set[object]) -> bool:
+        if self._in_main or used & self._binds:
+            return bool(used & self._binds)
+        is_reachable = used & _FIND_ALL or mentioned & {*self._binds, "__subclasses__"}
+        return bool(is_reachable) or not self._is_optional
+
+
+def fingerprint(module: str, target: Any, copies: Path | None = None) -> Fingerprint | None:
     """Fingerprint a name in `module`, EVERYTHING in it, or an object that it defines.
 
-    Return None if there is no source to read, as for a class that was typed into a notebook.
+    The files in the folder `copies` take the place of their modules' own. The result is None if
+    there is no source to read, as for a class that was typed into a notebook.
     """
-    reader = _Reader(module.partition(".")[0])
-    if not (source := reader.module(module)):
+    if not (path := _users_file(module, module)):
         return None
-    if not isinstance(target, str) and "<" not in getattr(target, "__qualname__", "<"):
-        target = target.__qualname__
-    if isinstance(target, str):
-        reader.follow(source, target.partition(".")[0])
-    elif node := _inner_definition(source.tree, target):
-        reader.include(source, node)
-    if not reader.texts:
-        return None
-    digest = hashlib.sha256("\n".join(sorted(reader.texts)).encode()).hexdigest()[:12]
-    return Fingerprint(digest, reader.files)
+    name = target if isinstance(target, str) else _name_in(path, target)
+    if copies:
+        saved = {file.stem: file for file in copies.glob("*.py")}
+        return _fingerprint(module, name, lambda n, own: saved.get(n, own).read_bytes())
+    # An object that its module no longer holds may be from before a reload.
+    is_outdated = name != target and getattr(sys.modules.get(module), name, target) is not target
+    found = _fingerprint(module, name, lambda _, file: file.read_bytes())
+    running = _fingerprint(module, name, lambda *file: as_imported(*file)[0 if is_outdated else -1])
+    if running and running.digest != (found and found.digest):
+        raise UsageError(
+            f"the code of {module}:{name} has changed since Python imported it, so the code that "
+            "would run is not that of its files. Start Python again, or reload those modules"
+        )
+    return found
 
 
-class _Module(NamedTuple):
-    name: str
-    path: Path
-    tree: ast.Module
-
-
-class _Reader:
-    """Collects the text of every statement that a definition depends on."""
-
-    def __init__(self, own_package: str) -> None:
-        self.texts: set[str] = set()
-        self.files: dict[str, Path] = {}
-        self._own_package, self._modules = own_package, dict[str, _Module | None]()
-        self._followed: set[tuple[str, str]] = set()
-
-    def module(self, name: str) -> _Module | None:
-        """Parse one of the user's modules. An installed package's module is None."""
-        if name not in self._modules:
-            self._modules[name], path, package = None, _source_of(name), name.partition(".")[0]
-            is_installed = path and not _INSTALLED.isdisjoint(path.resolve().parents)
-            is_library = package == "train_procgen" or (
-                is_installed and package != self._own_package
-            )
-            if path and not is_library:
+def _fingerprint(module: str, name: str, read: Callable[[str, Path], bytes]) -> Fingerprint | None:
+    """Add the statements that count, and the files that they import, until none is left."""
+    used, mentioned, kept = {name.partition(".")[0]}, set[object](), set[_Statement]()
+    sources, files, new = dict[str, bytes](), dict[str, list[_Statement]](), _with_packages(module)
+    while True:
+        for each in set(new) - files.keys():
+            files[each] = []
+            if path := _users_file(each, module):
                 with suppress(OSError, SyntaxError, ValueError):  # importing it reports these
-                    tree = _without_docstrings(ast.parse(path.read_bytes()))
-                    self._modules[name] = _Module(name, path, tree)
-        return self._modules[name]
-
-    def follow(self, module: _Module, dotted: str) -> None:
-        """Include what gives a global name its value. `dotted` may go on with its attributes."""
-        if (module.name, dotted) in self._followed:
-            return
-        self._followed.add((module.name, dotted))
-        name, own, is_imported = dotted.partition(".")[0], list[ast.AST](), False
-        for statement in _top_level(module.tree.body):
-            if isinstance(statement, ast.Import | ast.ImportFrom):
-                self._follow_import(module, statement, dotted)
-                is_imported |= name in _names_changed_by(statement)
-            # A call such as `np.save(...)` in a script does not change what `np` is.
-            elif name == EVERYTHING or (name in _names_changed_by(statement) and not is_imported):
-                own.append(statement)
-        if own:
-            self.include(module, *own)
-
-    def include(self, module: _Module, *nodes: ast.AST) -> None:
-        """Include these statements in their order, and all that they use."""
-        self.files[module.name] = module.path
-        self.texts.add(repr(_structure(list(nodes))))
-        for node in nodes:
-            used, names = _dotted_names(node), _globals_of(node)
-            for dotted in (each for each in used if each.partition(".")[0] in names):
-                self.follow(module, dotted)
-            for inner in (n for n in ast.walk(node) if isinstance(n, ast.Import | ast.ImportFrom)):
-                for dotted in used:
-                    self._follow_import(module, inner, dotted)
-
-    def _follow_import(
-        self, module: _Module, statement: ast.Import | ast.ImportFrom, dotted: str
-    ) -> None:
-        """If this import provides the name that `dotted` begins with, follow it to its source."""
-        name, dot, rest = dotted.partition(".")
-        prefix = ""
-        if isinstance(statement, ast.ImportFrom):
-            is_package = module.path.name == "__init__.py"
-            package = module.name if is_package else module.name.rpartition(".")[0]
-            with suppress(ImportError):
-                prefix = (
-                    resolve_name("." * statement.level + (statement.module or ""), package) + "."
-                )
-        for alias in statement.names:
-            if alias.name == "*":
-                if other := self.module(prefix[:-1]):
-                    self.follow(other, dotted)
-            elif name in (EVERYTHING, alias.asname or alias.name.partition(".")[0]):
-                is_whole = alias.asname or name == EVERYTHING
-                self._follow_path(prefix + (alias.name if is_whole else name) + dot + rest)
-
-    def _follow_path(self, path: str) -> None:
-        """Follow a full name, such as `package.module.function`."""
-        words = path.split(".")
-        for length in range(len(words), 0, -1):
-            if module := self.module(".".join(words[:length])):
-                self.follow(module, ".".join(words[length:]) or EVERYTHING)
-                return
-        self.texts.add(path)
+                    package = each if path.stem == "__init__" else each.rpartition(".")[0]
+                    source = read(each, path)
+                    files[each], sources[each] = _statements(source, package), source
+        due = {s for its in files.values() for s in its if s.counts(used, mentioned)} - kept
+        if not due:
+            break
+        kept |= due
+        used = used.union(*(statement.uses for statement in due))
+        mentioned = mentioned.union(*(statement.mentions for statement in due))
+        new = [each for statement in due for each in statement.imports]
+    trees = [[statement.tree for statement in its if statement in kept] for its in files.values()]
+    digest = hashlib.sha256(repr([name, *sorted(filter(None, trees))]).encode()).hexdigest()
+    return Fingerprint(digest[:DIGITS], sources) if module in sources else None
 
 
-def _source_of(module: str) -> Path | None:
-    """Find a module's source file without importing the module or its packages."""
-    file = getattr(sys.modules.get(module), "__file__", None)
-    if not file:
-        folders: Any = sys.path
-        for word in module.split("."):
-            spec = PathFinder.find_spec(word, folders)
-            file, folders = (
-                spec and spec.origin,
-                list((spec and spec.submodule_search_locations) or ()),
-            )
-    return Path(file) if file and file.endswith(".py") else None
+def _users_file(module: str, named: str) -> Path | None:
+    """Of the installed packages, only the one whose module was `named` is the user's."""
+    path, package = source_of(module), module.partition(".")[0]
+    is_users = path and (package == named.partition(".")[0] or not is_installed(path))
+    return path if is_users and package != "train_procgen" else None
 
 
-def _without_docstrings(tree: ast.Module) -> ast.Module:
+def _name_in(path: Path, target: Any) -> str:
+    """An object's qualified name. A lambda has none of its own, so it gets its number too."""
+    name: str = getattr(target, "__qualname__", type(target).__qualname__)
+    if not (name.endswith(_LAMBDA) and inspect.isfunction(target)):
+        return name
+    lambdas = (n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.Lambda))
+    return f"{name}.{sum(each.lineno < target.__code__.co_firstlineno for each in lambdas)}"
+
+
+@lru_cache(maxsize=1024)
+def _statements(source: bytes, package: str) -> list[_Statement]:
+    tree, statements = ast.parse(source), list[_Statement]()
     for node in ast.walk(tree):
         if isinstance(node, (ast.Module, *_DEFINITIONS)) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
-    return tree
+            node.body = node.body[1:] or ([] if node is tree else [ast.Pass()])
+    for top in tree.body:
+        inner, others = list[ast.stmt](), [top]
+        if isinstance(top, ast.If) and ast.unparse(top.test) == "__name__ == '__main__'":
+            inner, others = top.body, top.orelse
+        statements += [_Statement(n, package, in_main=n in inner) for n in (*inner, *others)]
+    return statements
+
+
+def _binds(node: ast.AST) -> Iterator[str]:
+    """The names that a statement defines, assigns to or assigns into."""
+    if isinstance(node, (*_DEFINITIONS, ast.Lambda)):
+        yield getattr(node, "name", _LAMBDA)
+    elif isinstance(node, ast.alias):
+        yield node.asname or node.name.partition(".")[0]
+    elif isinstance(getattr(node, "ctx", None), ast.Store):
+        yield from (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _binds(child)
+
+
+def _uses(node: ast.stmt) -> set[str]:
+    """The names that a statement may read from its module, and not from a function's locals."""
+    tables, names = [symtable.symtable(ast.unparse(node), "", "exec")], set[str]()
+    for table in tables:
+        is_function = isinstance(table, symtable.Function)
+        symbols = (s for s in table.get_symbols() if s.is_global() or not is_function)
+        names |= {s.get_name() for s in symbols if s.is_referenced() or s.get_name() in _FIND_ALL}
+        tables += table.get_children()
+    return names
+
+
+def _imports(node: ast.stmt, package: str) -> Iterator[str]:
+    """The modules that a statement may import, with the packages that they are in."""
+    for each in ast.walk(node):
+        if isinstance(each, ast.Import | ast.ImportFrom):
+            with suppress(ImportError):
+                base = "." * getattr(each, "level", 0) + (getattr(each, "module", None) or "")
+                prefix = f"{resolve_name(base, package)}." if base else ""
+                for alias in each.names:
+                    yield from _with_packages(prefix + alias.name)
+
+
+def _with_packages(module: str) -> list[str]:
+    return list(accumulate(module.split("."), "{}.{}".format))
 
 
 def _structure(node: Any) -> Any:
@@ -163,64 +175,3 @@ def _structure(node: Any) -> Any:
         fields = [(n, _structure(v)) for n, v in ast.iter_fields(node) if v not in (None, [])]
         return type(node).__name__, fields
     return list(map(_structure, node)) if isinstance(node, list) else node
-
-
-def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """A module's statements. Those of a script's main block count one by one."""
-    for statement in body:
-        if isinstance(statement, ast.If) and "__name__" in _dotted_names(statement.test):
-            yield from statement.body
-        else:
-            yield statement
-
-
-def _names_changed_by(node: ast.AST) -> set[str]:
-    """The global names that a statement binds, assigns into, or calls a method of."""
-    if isinstance(node, _DEFINITIONS):
-        return {node.name}
-    if isinstance(node, ast.alias):
-        return {node.asname or node.name.partition(".")[0]}
-    is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
-    target: Any = node.value.func if is_call else node  # type: ignore[attr-defined]
-    if isinstance(getattr(node, "ctx", None), ast.Store) or (is_call and hasattr(target, "attr")):
-        while isinstance(target, ast.Attribute | ast.Subscript):
-            target = target.value
-        if isinstance(target, ast.Name):
-            return {target.id}
-    inner = (n for n in ast.iter_child_nodes(node) if not isinstance(n, ast.comprehension))
-    return set().union(*map(_names_changed_by, inner))
-
-
-def _dotted_names(node: ast.AST) -> set[str]:
-    """Every name that is used, with its attributes, such as `np.random.normal`."""
-    words, inner = list[str](), node
-    while isinstance(inner, ast.Attribute):
-        words, inner = [inner.attr, *words], inner.value
-    if isinstance(inner, ast.Name):
-        return {".".join([inner.id, *words])}
-    return set().union(*map(_dotted_names, ast.iter_child_nodes(inner)))
-
-
-def _globals_of(node: ast.AST) -> set[str]:
-    """The names that a statement may read from its module, and not from a function's locals."""
-    try:
-        tables, names = [symtable.symtable(ast.unparse(node), "", "exec")], set[str]()
-    except SyntaxError:  # it has a `nonlocal`, and so cannot stand alone
-        return {dotted.partition(".")[0] for dotted in _dotted_names(node)}
-    for table in tables:
-        is_function = isinstance(table, symtable.Function)
-        names |= {s.get_name() for s in table.get_symbols() if s.is_global() or not is_function}
-        tables += table.get_children()
-    return names
-
-
-def _inner_definition(tree: ast.Module, target: Any) -> ast.AST | None:
-    """Find a lambda, or a function or class that is defined inside a function."""
-    if inspect.isfunction(target) and target.__name__ == "<lambda>":
-        lambdas = (node for node in ast.walk(tree) if isinstance(node, ast.Lambda))
-        return next((n for n in lambdas if n.lineno == target.__code__.co_firstlineno), None)
-    found: ast.AST | None = tree
-    for name in getattr(target, "__qualname__", "?").replace("<locals>.", "").split("."):
-        inner = ast.walk(found) if found else ()
-        found = next((n for n in inner if isinstance(n, _DEFINITIONS) and n.name == name), None)
-    return found

@@ -1,11 +1,13 @@
 """Procgen's games and modes. It kills the process when asked for any other, so we check first."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 # The returns that normalize to 0 and 1: (easy low, easy high, hard low, hard high). From Cobbe
 # et al., "Leveraging Procedural Generation to Benchmark Reinforcement Learning", as given in
-# openai/train-procgen (MIT licence).
+# openai/train-procgen (MIT licence). The paper's appendix differs in two: its easy ranges of Jumper
+# and Leaper start at 3.
 _SCORE_RANGES = {
     "bigfish": (1.0, 40.0, 0.0, 40.0),
     "bossfight": (0.5, 13.0, 0.5, 13.0),
@@ -62,9 +64,20 @@ def scoring_mode(settings: Mapping[str, Any]) -> str | None:
     return f"sequential {mode}" if settings.get("use_sequential_levels") else mode
 
 
-def normalized_return(game: str, mode: str | None, raw: float) -> float | None:
-    """The paper's normalized return. It is defined for easy and hard mode only."""
+def score_range(game: str, mode: str | None) -> tuple[float, float] | None:
+    """The returns that normalize to 0 and 1. They are defined for easy and hard mode only."""
     if game not in GAMES or mode not in ("easy", "hard"):
         return None
-    low, high = _SCORE_RANGES[game][:2] if mode == "easy" else _SCORE_RANGES[game][2:]
-    return (raw - low) / (high - low)
+    return _SCORE_RANGES[game][:2] if mode == "easy" else _SCORE_RANGES[game][2:]
+
+
+def normalized_return(game: str, mode: str | None, raw: float) -> float | None:
+    ends = score_range(game, mode)
+    return ends and (raw - ends[0]) / (ends[1] - ends[0])
+
+
+def game_named(text: str) -> str:
+    """Our name for a game that others write as Big Fish or procgen-bigfish-v0, or else the text."""
+    found = re.fullmatch(r"(procgen\w*[:/])*procgen-(\w+)-v0", text)
+    name = re.sub(r"[\W_]", "", found[2] if found else text).lower()
+    return name if name in GAMES else text

@@ -1,6 +1,5 @@
 """The kinds of value that an option can take. Each reads typed text and Python values alike."""
 
-import difflib
 import math
 import os
 import re
@@ -10,6 +9,7 @@ from decimal import Decimal
 from typing import Any, Protocol
 
 from train_procgen.errors import UsageError
+from train_procgen.settings.spelling import nearest
 
 
 class Kind(Protocol):
@@ -18,12 +18,6 @@ class Kind(Protocol):
 
     def convert(self, value: Any) -> Any:
         """Return the clean value, or raise ValueError with what is allowed."""
-
-
-def nearest(word: str, names: Iterable[str], prefix: str = "") -> str:
-    """A hint to append to a message about a misspelt name; empty if no name is close."""
-    close = difflib.get_close_matches(word.lower(), list(names), n=1, cutoff=0.7)
-    return f" (did you mean {prefix}{close[0]}?)" if close else ""
 
 
 def require_utf8(path: str | os.PathLike[str]) -> None:

@@ -35,8 +35,9 @@ def has_left_its_ranges(history: History, env: EnvConfig) -> bool:
 
 def has_other_layouts(history: History, env: EnvConfig) -> bool:
     """Whether training saw layouts besides those that `env` gives to the seeds of its ranges."""
-    assets = {each.use_generated_assets for each in _training_on(history, env)}
-    return has_left_its_ranges(history, env) or bool(assets - {env.use_generated_assets})
+    known = (EnvConfig.pick(entry) for entry in history if entry)
+    same_game = (its for its in known if {*its.games} & {*env.games})
+    return has_left_its_ranges(history, env) or any(map(env.changes_levels_of, same_game))
 
 
 def is_held_out(history: History, env: EnvConfig, only: Sequence[int] = ()) -> bool | None:
@@ -69,6 +70,8 @@ def largest_range_outside(ranges: Iterable[range]) -> range:
 
 def why_none_is_unseen(history: History, env: EnvConfig) -> str | None:
     """The reason why no levels of `env` are known to be unseen, or None if some are."""
+    if history == [None]:
+        return "it was trained on levels that are not recorded"
     if not largest_range_outside([env.levels]):
         return "it was trained on unlimited levels, so none is held out"
     if not largest_range_outside([env.levels, *seen_ranges(history, env)]):

@@ -2,7 +2,7 @@
 
 1. the option's default, or the caller's: `learn` has baselines'
 2. the algorithm's defaults
-3. the network of the weights that a new run starts from
+3. the network and the task of the weights that a new run starts from
 4. the run that is resumed
 5. the user's layers in turn: a file and then the flags, or a sweep's settings and then a method's
 
@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 from train_procgen.errors import ArgumentError, UsageError
 from train_procgen.settings import presets
 from train_procgen.settings.identity import diff
-from train_procgen.settings.kinds import nearest
 from train_procgen.settings.network import MLP
 from train_procgen.settings.options import Fields, Scope, convert, options_of
 from train_procgen.settings.spec import LEARNER, TEST_WORKER, RunSpec
+from train_procgen.settings.spelling import nearest
 from train_procgen.settings.training import BUDGETS, DERIVED, FLAGS, TrainConfig
 from train_procgen.settings.user_code import ALGORITHMS, CODE_FLAGS, UserCode, code_in
 

@@ -83,7 +83,8 @@ class ExperimentConfig(Options):
     load_path: str | None = option(
         None,
         Location(),
-        "start from the weights of this run or checkpoint, and its optimizer state if it has one",
+        "start from this run or checkpoint: its weights, its game and levels, and its optimizer's "
+        "state if the optimizer is the same",
         scope=Scope.RUN,
     )
 
@@ -311,6 +312,10 @@ class ComputeConfig(Options):
         "frames per pass through the network (default: what fits in a CPU's cache, or on a GPU)",
     )
     xla: bool = _launch_option(False, Truth(), "compile with XLA on a CPU too, as on a GPU")
+
+    @property
+    def allows_gpu(self) -> bool:
+        return self.device != "cpu" and self.kernel != "native"
 
     def precision_for(self, network: str) -> str:
         """The precision that a network gets. Only convolutions use bfloat16, so no MLP does."""

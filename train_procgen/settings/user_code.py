@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,8 +13,9 @@ from typing import Any
 
 from train_procgen.errors import UsageError
 from train_procgen.settings.fingerprint import EVERYTHING, Fingerprint, fingerprint
-from train_procgen.settings.games import GAMES
-from train_procgen.settings.kinds import Choice, nearest
+from train_procgen.settings.games import GAMES, game_named
+from train_procgen.settings.kinds import Choice
+from train_procgen.settings.spelling import nearest
 from train_procgen.silence import quietly
 
 # The built-in classes. They are found as a user's are, so each needs only its line here.
@@ -60,10 +62,9 @@ class GameName:
     metavar = "NAME[,NAME...]"
 
     def convert(self, value: Any) -> str:
-        found = re.fullmatch(r"(procgen\w*[:/])*procgen-(\w+)-v0", str(value))
-        if found and found[2] in GAMES:
-            raise ValueError(f"write {found[2]}, as Procgen's games go by their own names here")
         if is_gymnasium_id(str(value)):
+            if (game := game_named(str(value))) in GAMES:
+                raise ValueError(f"write {game}, as Procgen's games go by their own names here")
             return str(value)
         try:
             return ",".join(Choice(GAMES).convert(part.strip()) for part in str(value).split(","))
@@ -121,24 +122,29 @@ class UserCode:
         """The function that makes the user's own network, if there is one."""
         return next((self.get("network", name) for name in self.names("network")), None)
 
+    def fingerprint(self, flag: str, name: str, copies: Path | None = None) -> Fingerprint | None:
+        """The fingerprint of one piece of code, or of its `copies`. None if it has no source."""
+        module, _, attribute = name.partition(":")
+        target: Any = EVERYTHING if flag == "env_name" else attribute
+        if name not in self.items(flag):
+            target = self._objects[flag, name]
+        else:
+            make_findable(flag, name)
+        return fingerprint(module, target, copies)
+
+    @cached_property
     def fingerprints(self) -> dict[str, dict[str, Fingerprint]]:
         """The fingerprint of all code whose source can be read, by flag and name."""
         found: dict[str, dict[str, Fingerprint]] = {}
         for flag in self.given:
             for name in self.names(flag):
-                module, _, attribute = name.partition(":")
-                target: Any = EVERYTHING if flag == "env_name" else attribute
-                if name not in self.items(flag):
-                    target = self._objects[flag, name]
-                else:
-                    make_findable(flag, name)
-                if each := fingerprint(module, target):
+                if each := self.fingerprint(flag, name):
                     found.setdefault(flag, {})[name] = each
         return found
 
     def digests(self) -> dict[str, dict[str, str]]:
         """The fingerprints as a run stores them, in its setting "code"."""
-        found = self.fingerprints()
+        found = self.fingerprints
         return {flag: {name: each.digest for name, each in found[flag].items()} for flag in found}
 
     def require_unchanged(self, owner: object, stored: Mapping[str, Any]) -> None:

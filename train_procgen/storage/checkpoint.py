@@ -35,6 +35,7 @@ class Checkpoint:
     progress: State | None = None  # facts of the run, and under "ranks" what resuming needs
     trained_on: History = field(default_factory=lambda: [None])
     other_optimizers: dict[str, State] = field(default_factory=dict)  # by their learners' names
+    optimizer_names: dict[str, str] = field(default_factory=dict)  # whose state each learner has
     from_baselines: bool = False  # such a file has the weights' shapes, but not the network
 
     def __post_init__(self) -> None:
@@ -63,7 +64,9 @@ class Checkpoint:
 
     def weights_only(self) -> "Checkpoint":
         """Keep what playing needs, and what tells which run trained the weights."""
-        return replace(self.without_ranks(), optimizer=None, other_optimizers={})
+        return replace(
+            self.without_ranks(), optimizer=None, other_optimizers={}, optimizer_names={}
+        )
 
     def spec(self, **more: Any) -> RunSpec:
         """Describe the run that trained these weights, as far as the settings are known."""

@@ -11,27 +11,17 @@ from typing import Any
 
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
-from train_procgen.storage.files import read_at_most
+from train_procgen.settings.protocol import Protocol
+from train_procgen.storage.files import naming, read_at_most
+from train_procgen.storage.lock import take_lock
+from train_procgen.storage.lookup import numbered_checkpoints
 from train_procgen.storage.migrations import FORMAT_VERSION, migrate_evaluations
 from train_procgen.storage.outputs import write_json
 from train_procgen.storage.record import RunRecord
 
 FILE_NAME = "evaluations.json"
 Entry = dict[str, Any]
-# Scores are comparable only if they agree in these. "game_options" are those that the evaluation
-# changed from the run's own, such as another mode or other levels.
-PROTOCOL = (
-    *("episodes", "seed", "deterministic", "max_steps"),
-    *("addons", "addon_options", "addon_code", "game_options"),
-)
-_MEGABYTES = 100
-
-
-def protocol_of(values: Mapping[str, Any]) -> Entry:
-    """The protocol of an entry, or of an evaluation's options. Whatever is unused is left out."""
-    used = {n: values[n] for n in PROTOCOL if values.get(n) or (n == "seed" and n in values)}
-    protocol: Entry = json.loads(json.dumps(used))
-    return protocol
+_LOCK, _MEGABYTES = ".evaluations-lock", 100
 
 
 def read_evaluations(folder: Path, record: RunRecord) -> list[Entry]:
@@ -40,48 +30,59 @@ def read_evaluations(folder: Path, record: RunRecord) -> list[Entry]:
 
 
 def finished_update(folder: Path, record: RunRecord) -> int:
-    """The update at which the run ended, or 0 if it has not. No checkpoint is needed to tell.
-
-    Before format 4, the only evidence is a stored score of the last update.
-    """
+    """The update at which the run ended, or 0 if it has not. No checkpoint is needed to tell."""
     if record.finished:
         return record.finished
     is_scored = any(e["update"] == record.spec.updates for e in read_evaluations(folder, record))
     return record.spec.updates if is_scored else 0
 
 
-def require_same_protocol(folder: Path, record: RunRecord, name: str, protocol: Entry) -> None:
+def last_update(folder: Path, record: RunRecord) -> int:
+    """The run's last update that is saved, or at which it ended."""
+    return max(0, finished_update(folder, record), *numbered_checkpoints(folder / "checkpoints"))
+
+
+def require_same_protocol(folder: Path, record: RunRecord, name: str, protocol: Protocol) -> None:
     """Refuse to store scores under a name that already has scores of another protocol."""
     for entry in read_evaluations(folder, record):
-        if entry["name"] == name and (stored := entry["protocol"]) != protocol:
-            names = [n for n in PROTOCOL if stored.get(n) != protocol.get(n)]
-            changes = ", ".join(f"{n} {stored.get(n)} (now {protocol.get(n)})" for n in names)
+        if entry["name"] == name and entry["protocol"] != protocol:
             raise UsageError(
-                f"{folder} already has the evaluation {name!r}, with {changes}. Store this one "
-                "under another --name, or pass --replace"
+                f"{folder} already has the evaluation {name!r}, with "
+                f"{entry['protocol'].changes_to(protocol)}. Store this one under another --name, "
+                "or pass --replace"
             )
 
 
 def store_evaluations(
-    folder: Path, record: RunRecord, results: Sequence[Entry], method: Mapping[str, Any], name: str
+    folder: Path,
+    record: RunRecord,
+    results: Sequence[Entry],
+    method: Mapping[str, Any],
+    name: str,
+    *,
+    replace: bool = False,
 ) -> None:
-    """Add `results` under `name`.
+    """Add `results`, which have one protocol, under `name`.
 
     The scores that they displace stay in the file, under "replaced". Those are the name's scores
-    of the same updates, and all of its scores that have another protocol.
+    of the same updates and, with `replace`, all of its scores that have another protocol.
     """
     new = [{**each, **method, "name": name, "launches": len(record.launches)} for each in results]
-    new = [entry | {"protocol": protocol_of(entry)} for entry in new]
-    kept, (current, replaced) = list[Entry](), _read_stored(folder, record)
-    for entry in current:
-        is_displaced = entry["name"] == name and any(
-            entry["update"] == each["update"] or entry["protocol"] != each["protocol"]
-            for each in new
-        )
-        (replaced if is_displaced else kept).append(entry)
-    entries = sorted(kept + new, key=lambda entry: entry["update"])
-    content = {"format_version": FORMAT_VERSION, "run_id": record.run_id, "results": entries}
-    write_json(folder / FILE_NAME, content | {"replaced": replaced})
+    protocol, updates = Protocol.of(new[0]), {entry["update"] for entry in new}
+    with naming(folder / FILE_NAME), take_lock(folder / _LOCK, patience=60):
+        if not replace:  # again, as another command may have stored scores meanwhile
+            require_same_protocol(folder, record, name, protocol)
+        kept, (current, replaced) = list[Entry](), _read_stored(folder, record)
+        for entry in current:
+            is_displaced = entry["update"] in updates or entry["protocol"] != protocol
+            (replaced if entry["name"] == name and is_displaced else kept).append(entry)
+        lists = {"results": sorted(kept + new, key=lambda e: e["update"]), "replaced": replaced}
+        content: Entry = {"format_version": FORMAT_VERSION, "run_id": record.run_id}
+        for key, entries in lists.items():
+            content[key] = [
+                entry | {"protocol": Protocol.of(entry).as_stored()} for entry in entries
+            ]
+        write_json(folder / FILE_NAME, content)
 
 
 def read_report(path: Path) -> dict[Path, list[Entry]]:
@@ -94,7 +95,7 @@ def read_report(path: Path) -> dict[Path, list[Entry]]:
             entry = _checked(report["method"] | result)
             entry |= {"launches": int(entry["launches"])} if "launches" in entry else {}
             folder = Path(entry["checkpoint"]).parent.parent
-            by_run.setdefault(folder, []).append(entry | {"protocol": protocol_of(entry)})
+            by_run.setdefault(folder, []).append(entry | {"protocol": Protocol.of(entry)})
     except (LookupError, TypeError, ValueError) as error:
         raise UsageError(f"cannot use {path} as scores of run folders: {error}") from None
     return by_run
@@ -107,7 +108,7 @@ def provenance(record: RunRecord | None) -> Entry:
 
 def require_own_score(entry: Entry, record: RunRecord) -> None:
     """Refuse a report's entry unless it is of the run now in the folder, and states its changes."""
-    stated = entry["protocol"].get("game_options", {})
+    stated = entry["protocol"].game_options
     is_chosen = entry["levels"] == "chosen"
     names = set(EnvConfig.names()) - {
         *stated,
@@ -134,7 +135,7 @@ def _read_stored(folder: Path, record: RunRecord) -> tuple[list[Entry], list[Ent
         for entry in stored["results"]:
             entry = {"run_id": stored["run_id"], **_checked(entry), "name": str(entry["name"])}
             is_current = _is_current(entry, record)
-            (current if is_current else others).append(entry | {"protocol": protocol_of(entry)})
+            (current if is_current else others).append(entry | {"protocol": Protocol.of(entry)})
     except (LookupError, TypeError, ValueError) as error:
         raise UsageError(f"cannot read {path}: evaluate did not write it ({error!r})") from None
     return current, others

@@ -7,6 +7,8 @@ No other module knows of the older formats.
 3  described a launch in English notes, and called a Keras trunk with training=False by default.
    Its evaluations had no names, and its validation played the test episodes
 4  had no shrunk runs: a checkpoint that had any "progress" could be resumed. It needs no migration
+5  did not name its optimizers, and described the weights of load_path in English. Its evaluations
+   of several games weighed each game by its episodes. Its fingerprints have 12 digits, and stay
 """
 
 from typing import Any
@@ -17,8 +19,9 @@ from train_procgen.arrays import State
 from train_procgen.errors import UsageError
 from train_procgen.settings.level_history import extended
 
-FORMAT_VERSION = 5  # of checkpoints and run folders alike
+FORMAT_VERSION = 6  # of checkpoints and run folders alike
 
+_OTHER_LEARNERS = {"ppg": ["aux"], "daac": ["value"], "idaac": ["value", "order"]}
 # What PPG and DAAC had in format 3, where that differed from the flags' defaults.
 _DEFAULTS_IN_3 = {
     "ppg": {
@@ -43,26 +46,39 @@ def migrate_checkpoint(tree: State) -> None:
         # Validation played the very episodes that evaluate plays with the run's seed.
         if best := (tree["progress"] or {}).get("best"):
             best["shares_episodes_with_seed"] = tree["settings"].get("seed") or 0
+    if version < 6:
+        tree["optimizer_names"] = _optimizer_names(tree)
+        _settings_to_6(tree["settings"])
 
 
 def migrate_record(content: State) -> None:
     """Migrate the content of config.json in place, and take its format version out."""
-    if _take_version(content) < 4:
-        settings = content["settings"]
+    version, settings = _take_version(content), content["settings"]
+    if version < 4:
         _settings_to_4(settings, is_custom=":" in settings.get("network", ""))
         content["defaults"] = _DEFAULTS_IN_3.get(settings.get("algorithm"), {})
         content |= {"finished": None, "code_changes": []}
         for launch in content["launches"]:
             _launch_to_4(launch, settings)
+    if version < 6:
+        _settings_to_6(settings)
+        for launch in content["launches"]:
+            _launch_to_6(launch, settings, version)
 
 
 def migrate_evaluations(content: State) -> None:
     """Migrate the content of evaluations.json in place. Before format 4, it had no version."""
     content.setdefault("format_version", 3)
-    if _take_version(content) < 4:
+    if (version := _take_version(content)) < 4:
         content["replaced"] = []
         for entry in content["results"]:
             entry["name"] = "default"
+    for entry in content["results"] if version < 6 else ():
+        if games := entry.get("by_game"):
+            entry["mean_return"] = float(np.mean([each["mean_return"] for each in games.values()]))
+        # The overlap was also wrong in another mode than the run's.
+        if games or "distribution_mode" in (entry.get("game_options") or {}):
+            entry |= {"overlap": None, "new_layouts": None}
 
 
 def _take_version(content: State) -> int:
@@ -73,6 +89,41 @@ def _take_version(content: State) -> int:
             "upgrade train-procgen"
         )
     return version
+
+
+def _optimizer_names(tree: State) -> dict[str, str]:
+    """Only the optimizers of the built-in algorithms are known. A user's may have chosen others."""
+    settings = tree["settings"]
+    name, algorithm = settings.get("optimizer", "adam"), settings.get("algorithm", "ppo2")
+    if algorithm in _OTHER_LEARNERS and tree.get("other_optimizers"):
+        return dict.fromkeys(("policy", *_OTHER_LEARNERS[algorithm]), "torch_adam")
+    return {"policy": name} if algorithm == "ppo2" and tree["optimizer"] else {}
+
+
+def _settings_to_6(settings: State) -> None:
+    if parent := (settings.get("origin") or {}).get("started_from"):
+        settings["origin"]["started_from"] = _weights_to_6(parent)
+
+
+def _weights_to_6(flat: State) -> State:
+    def take(prefix: str) -> State:
+        return {n.removeprefix(prefix): flat.pop(n) for n in list(flat) if n.startswith(prefix)}
+
+    game, _, update = flat.pop("weights").rpartition(" at update ")
+    earlier, start = take("first run's "), flat.pop("started_from", None)
+    start = _weights_to_6(earlier | {"weights": start}) if earlier else start
+    return {
+        "game": None if game == "the same game" else game,
+        "update": None if update == "None" else int(update),
+        "setup": {"code": take("code of "), "settings": flat, "start": start},
+    }
+
+
+def _launch_to_6(launch: State, settings: State, version: int) -> None:
+    """Only runs on limited levels, with test workers or validation, checked their first weights."""
+    has_tests = settings.get("eval_interval") or "test" in launch["roles"]
+    if settings.get("load_path") and not (version > 2 and has_tests and settings.get("num_levels")):
+        launch["test_levels_not_unseen"] = "its first weights' levels are not recorded"
 
 
 def _settings_to_4(settings: State, *, is_custom: bool) -> None:
@@ -114,7 +165,7 @@ def _checkpoint_to_3(tree: State) -> None:
         tables = (first_learner.get("levels") or {}).get("tables")
         progress["ranks"] = [_rank_state(rank, tables) for rank in progress["ranks"]]
         # Regularizers drew from the stream of the actions, and now have a stream of their own.
-        progress["lacks_streams"] = bool(settings.get("regularizer"))
+        progress["inexact"] = ["random streams"] if settings.get("regularizer") else []
 
 
 def _rank_state(old: State, level_tables: list[State] | None) -> State:

@@ -14,8 +14,8 @@ from train_procgen.storage.files import write_whole
 
 _OWN_PATHS = re.compile(
     r"config\.json|progress(-test)?\.csv|\.lock|wandb\.log|videos/best-\d+\.mp4"
-    r"|evaluations\.json|sweep\.(log|failure)|\.sweep-lock"
-    r"|checkpoints(/(\d+|.*\.safetensors))?|(tensorboard|wandb|code/[0-9a-f]{12}|set-aside-[^/]*)/.*",
+    r"|evaluations\.json|sweep\.(log|failure)|\.(sweep|evaluations)-lock"
+    r"|checkpoints(/(\d+|.*\.safetensors))?|(tensorboard|wandb|code/[0-9a-f]+|set-aside-[^/]*)/.*",
     re.IGNORECASE,  # some file systems ignore case
 )
 

@@ -12,15 +12,15 @@ from typing import Any
 
 from train_procgen.errors import UsageError
 from train_procgen.runtime.ranks import library_version
-from train_procgen.settings.identity import diff
-from train_procgen.settings.kinds import nearest
+from train_procgen.settings.identity import diff, identity
 from train_procgen.settings.options import Scope
 from train_procgen.settings.resolve import PER_LAUNCH, StoredRun
 from train_procgen.settings.spec import RunSpec, Stage
+from train_procgen.settings.spelling import nearest
 from train_procgen.settings.training import TrainConfig
-from train_procgen.settings.user_code import UserCode, code_in
+from train_procgen.settings.user_code import code_in
 from train_procgen.storage.checkpoint import Checkpoint
-from train_procgen.storage.files import naming, read_at_most, write_whole
+from train_procgen.storage.files import read_at_most
 from train_procgen.storage.migrations import FORMAT_VERSION, migrate_record
 from train_procgen.storage.outputs import write_json
 
@@ -163,17 +163,6 @@ def write_record(folder: Path, record: RunRecord) -> None:
     write_json(folder / RECORD_NAME, content)
 
 
-def copy_code(folder: Path, code: UserCode) -> None:
-    """Keep the source of the user's code in the run folder, to be read. Nothing imports it."""
-    for fingerprints in code.fingerprints().values():
-        for digest, files in fingerprints.values():
-            for module, path in files.items():
-                copy = folder / "code" / digest / f"{module}.py"
-                with naming(copy):
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    write_whole(copy, path.read_bytes())
-
-
 def read_record(path: Path) -> RunRecord:
     """Read a run folder's config.json. `path` is the folder, or the file."""
     path = path / RECORD_NAME if path.is_dir() else path
@@ -189,6 +178,7 @@ def read_record(path: Path) -> RunRecord:
         facts = content.get("run_id"), content["finished"], changes, ending
         record = RunRecord(content["made_by"], spec, launches, *facts)
         latest, first, _ = record.to_resume(launches[-1].from_update)
+        identity(latest)  # this reads the description of its first weights
         if not (latest.learners and first.learners):
             raise UsageError("it names no learner")
     except (OSError, ValueError) as error:
@@ -204,13 +194,6 @@ def record_beside(checkpoint: Path) -> RunRecord | None:
         with suppress(UsageError):  # it may be baselines' folder, or the user's own
             return read_record(checkpoint.parent.parent)
     return None
-
-
-def vouched_settings(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
-    """A checkpoint's settings, with any change of the code that its run has accepted since."""
-    record = record_beside(path)
-    is_own = record and not record.disagreements(checkpoint)
-    return checkpoint.settings | ({"code": record.spec.config.code} if record and is_own else {})
 
 
 def now() -> str:

@@ -1,21 +1,25 @@
 """Copies finished runs without what only further training needs, which is most of their size."""
 
 import os
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from train_procgen.errors import UsageError
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
-from train_procgen.storage.evaluations import finished_update
-from train_procgen.storage.files import naming, new_folder, replacing
-from train_procgen.storage.lookup import (
-    checkpoint_path,
-    numbered_checkpoints,
-    open_checkpoint,
-    walk,
-)
+from train_procgen.storage.evaluations import last_update
+from train_procgen.storage.files import RUN_FILES, naming, new_folder, replacing
+from train_procgen.storage.lookup import checkpoint_path, numbered_checkpoints, open_checkpoint
 from train_procgen.storage.outputs import belongs_to_a_run
 from train_procgen.storage.record import RECORD_NAME, is_complete, read_record
+
+# What a run wrote in its folder and a shrunk run does without. All else is copied.
+_LEFT_OUT = re.compile(
+    r"checkpoints/(\d{6}|[1-9]\d{6,}|mid-phase)\.safetensors|wandb|set-aside-\w+"
+    r"|tensorboard/(train|test)/events\.out\.tfevents\..*"
+    r"|\.(sweep-|evaluations-)?lock|(\w+/)?\..*\.\d+\.partial"
+)
 
 
 def shrink(source: Path, output: Path) -> int:
@@ -28,11 +32,11 @@ def shrink(source: Path, output: Path) -> int:
     if os.path.lexists(output) or belongs_to_a_run(output):
         why = "it exists already" if os.path.lexists(output) else "it belongs to a run"
         raise UsageError(f"--output {output} is not allowed: {why}")
-    files = [folder / name for folder, names in walk(source) for name in names]
-    for file in files:
-        if not (os.path.isfile(file) and os.access(file, os.R_OK)):
-            raise UsageError(f"cannot copy {file}: it is not a readable file")
-    runs = {file.parent: _last_update(file.parent) for file in files if file.name == RECORD_NAME}
+    paths, top = [source, *_contents(source, source.resolve())], source.resolve()
+    if any(output.resolve().is_relative_to(path.resolve()) for path in paths if path.is_dir()):
+        raise UsageError(f"--output {output} is not allowed: it is inside {source}")
+    links = {path for path in paths[1:] if _leads_within(path, top)}
+    runs = {path: _end_of(path) for path in paths if _is_a_run(path) and path not in links}
     if not runs:
         raise UsageError(f"{source} holds no run: there is no {RECORD_NAME} in it or below it")
     with new_folder(output) as copy:
@@ -42,21 +46,50 @@ def shrink(source: Path, output: Path) -> int:
                 (place := copy / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             return place
 
-        for file in files:
-            with replacing(place_of(file)) as scratch:
-                shutil.copyfile(file, scratch)
-        for folder, update in runs.items():
-            for path, checkpoint in _last_and_best(folder / "checkpoints", update).items():
+        for path in paths:
+            if path in links:
+                target = copy / path.resolve().relative_to(top)
+                place_of(path).symlink_to(os.path.relpath(target, place_of(path).parent))
+            elif path.is_file():
+                with replacing(place_of(path)) as scratch:
+                    shutil.copyfile(path, scratch)
+                    shutil.copymode(path, scratch)
+        for folder in runs:
+            for path, checkpoint in _last_and_best(folder, runs[folder]).items():
                 write_checkpoint(place_of(path), checkpoint.weights_only())
     return len(runs)
 
 
-def _last_update(folder: Path) -> int:
+def _contents(folder: Path, top: Path, run: Path | None = None) -> Iterator[Path]:
+    """All that is to be copied below a folder. A link that leads out of `top` is followed."""
+    run = folder if _is_a_run(folder) else run
+    for path in sorted(folder.iterdir()):
+        if run and _LEFT_OUT.fullmatch(path.relative_to(run).as_posix()):
+            continue
+        if not ((os.path.isfile(path) or os.path.isdir(path)) and os.access(path, os.R_OK)):
+            raise UsageError(f"cannot copy {path}: it is not a readable file")
+        yield path
+        if path.is_dir() and not _leads_within(path, top):
+            if folder.resolve().is_relative_to(path.resolve()):
+                raise UsageError(f"cannot copy {path}: it links to a folder that contains it")
+            yield from _contents(path, top, run)
+
+
+def _leads_within(path: Path, top: Path) -> bool:
+    """Whether a path is a link to a folder in `top`, which stays a link in the copy."""
+    is_link = path.is_symlink() and path.is_dir() and path.name != "checkpoints"
+    return is_link and path.resolve().is_relative_to(top)
+
+
+def _is_a_run(folder: Path) -> bool:
+    found = [name for name in RUN_FILES if os.path.exists(folder / name)]
+    return RECORD_NAME in found and len(found) > 1
+
+
+def _end_of(folder: Path) -> int:
     """The update at which a run ended. A run that has more to do is refused."""
     record = read_record(folder)
-    saved = max(numbered_checkpoints(folder / "checkpoints"), default=0)
-    last = max(saved, finished_update(folder, record))
-    if not is_complete(record.spec, record, last):
+    if not is_complete(record.spec, record, last := last_update(folder, record)):
         raise UsageError(
             f"{folder} has saved only {last} of its {record.spec.updates} updates, and a shrunk "
             "run cannot be resumed: finish it first, or move it away"
@@ -64,9 +97,9 @@ def _last_update(folder: Path) -> int:
     return last
 
 
-def _last_and_best(folder: Path, update: int) -> dict[Path, Checkpoint]:
+def _last_and_best(run: Path, update: int) -> dict[Path, Checkpoint]:
     """There are none if the user has deleted all of the run's checkpoints."""
-    if not numbered_checkpoints(folder):
+    if not numbered_checkpoints(folder := run / "checkpoints"):
         return {}
     last = open_checkpoint(path := checkpoint_path(folder, update))
     best = checkpoint_path(folder, last.best["update"] if last.best else update)

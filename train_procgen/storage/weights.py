@@ -47,10 +47,10 @@ def restore(
     *,
     whole: bool = False,
 ) -> None:
-    """Give the network a checkpoint's weights, and the learners those optimizer states that fit.
+    """Give the network a checkpoint's weights, and each learner the state of its own optimizer.
 
-    The network must match. The layers that algorithms and add-ons have added need not, unless the
-    checkpoint is to be restored `whole`.
+    The network must match. The learners, and the layers that algorithms and add-ons have added,
+    need not, unless the checkpoint is the run's own and is to be restored `whole`.
     """
     weights = checkpoint.weights
     optimizers = {MAIN_LEARNER: checkpoint.optimizer, **checkpoint.other_optimizers}
@@ -70,7 +70,8 @@ def restore(
         for name, learner in learners.items():
             if whole and not learner.optimizer.fits(optimizers.get(name)):
                 raise UsageError(f"it has no optimizer state that fits the learner {name}")
-            learner.optimizer.restore_state(optimizers.get(name))
+            is_same = whole or checkpoint.optimizer_names.get(name) == learner.optimizer.name
+            learner.optimizer.restore_state(optimizers.get(name) if is_same else None)
     except UsageError as error:
         raise UsageError(f"{path} does not fit this model: {error}") from None
 
@@ -86,4 +87,5 @@ def checkpoint_of(
         settings,
         trained_on=trained_on,
         other_optimizers=optimizers,
+        optimizer_names={name: learner.optimizer.name for name, learner in learners.items()},
     )

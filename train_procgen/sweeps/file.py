@@ -14,9 +14,11 @@ from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import DEFAULT_NAME, AgentConfig, EvaluateConfig
 from train_procgen.settings.games import GAMES
-from train_procgen.settings.kinds import Several, Whole, nearest, require_utf8
+from train_procgen.settings.kinds import Several, Whole, require_utf8
 from train_procgen.settings.options import option
+from train_procgen.settings.protocol import PLAYING_FLAGS
 from train_procgen.settings.resolve import combine
+from train_procgen.settings.spelling import nearest
 from train_procgen.settings.training import FLAGS
 from train_procgen.storage.settings_file import as_typed, read_toml
 
@@ -28,13 +30,14 @@ _SET_BY_THE_SWEEP = {
     "log_dir": "it goes above the first table",
     "games": "it goes above the first table. A game's own settings go in [methods.NAME.games.GAME]",
     "seeds": "it goes above the first table",
+    "was": "it goes directly under a method's name",
     "resume": "a sweep always resumes",
     "accept_code_change": "it is a flag of the sweep command",
 }
 _RANKS = option(1, Whole(1, 100_000), "the ranks of each run")
 _RANKS.name = "ranks"
 EVALUATE_FLAGS = EvaluateConfig.fields() | AgentConfig.fields() | EnvConfig.fields()
-_PROTOCOL = ("episodes", "checkpoint", "seed", "deterministic", "max_steps")
+_PROTOCOL = (*PLAYING_FLAGS, "checkpoint")
 _TASK = ("addon", "levels", *EnvConfig.names())  # only an evaluation with a name may change these
 _MOST_RUNS = 10_000
 
@@ -46,6 +49,7 @@ class SweepRun:
     settings: dict[str, Any]  # the train command's flags
     ranks: int
     evaluations: dict[str, dict[str, Any]]  # the evaluate command's flags, by name
+    formers: tuple[Path, ...] = ()  # the folders that it may have had under the names of `was`
 
     @property
     def method_folder(self) -> Path:
@@ -68,6 +72,7 @@ class _Method(NamedTuple):
     label: str
     settings: dict[str, Any]
     by_game: dict[str, dict[str, Any]]  # what some games override
+    formers: list[str]  # the labels that it may have had
 
 
 @contextmanager
@@ -76,8 +81,7 @@ def within(place: object) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        message = re.sub(r"(?<![\w/-])--(?=\w)", "", str(error))
-        raise UsageError(f"{place}: {message}") from None
+        raise UsageError(f"{place}: {error.without_dashes()}") from None
 
 
 def read_sweep(path: Path) -> Sweep:
@@ -96,16 +100,19 @@ def read_sweep(path: Path) -> Sweep:
             raise UsageError("seeds must be a list, such as [0, 1, 2]")
         seeds, evaluations = _distinct("seeds", "seed", content["seeds"]), _evaluations(content)
         methods = _methods(content, _MOST_RUNS // (len(games) * len(seeds)))
-        runs = []
-        for seed, game, (label, settings, by_game) in product(seeds, games, methods):
-            name = f"{_folder_name(label)}/{_folder_name(game)}/seed-{seed}"
+        runs, in_use = [], {_folder_name(method.label).casefold() for method in methods}
+        for seed, game, (label, settings, by_game, formers) in product(seeds, games, methods):
+            place = f"{_folder_name(game)}/seed-{seed}"
+            name = f"{_folder_name(label)}/{place}"
             require_utf8(name)
             own = combine([settings, by_game.get(game, {})])
             own |= {"env_name": game, "seed": seed, "label": label}
             if start := own.get("load_path"):
                 own["load_path"] = start.replace("{game}", game).replace("{seed}", str(seed))
             own["log_dir"], ranks = str(log_dir / name), own.pop("ranks", 1)
-            runs.append(SweepRun(name, log_dir / name, own, ranks, evaluations))
+            free = (each for each in map(_folder_name, formers) if each.casefold() not in in_use)
+            was = tuple(log_dir / each / place for each in free)
+            runs.append(SweepRun(name, log_dir / name, own, ranks, evaluations, was))
         for name, count in Counter(run.name.casefold() for run in runs).items():
             if count > 1:
                 raise UsageError(f"{count} runs would share the folder {name}: rename a method")
@@ -133,7 +140,7 @@ def _evaluations(content: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     shared = {k: v for k, v in _table(content, "evaluate").items() if k not in tables}
     with within("[evaluate]"):
         for key in shared.keys() - set(_PROTOCOL):
-            hint = ". Another task needs a name: [evaluate.NAME]" * (key in _TASK)
+            hint = ". Another task needs a name: [evaluate.NAME]" if key in _TASK else ""
             raise UsageError(f"{key} is not one of {', '.join(_PROTOCOL)}{hint}")
         evaluations = {DEFAULT_NAME: _evaluation(DEFAULT_NAME, shared)}
     for name, table in tables.items():
@@ -161,7 +168,11 @@ def _methods(content: Mapping[str, Any], most: int) -> list[_Method]:
     methods: list[_Method] = []
     for name in tables:
         with within(f"the method {name}"):
-            own = {key: value for key, value in _table(tables, name).items() if key != "games"}
+            own = {k: v for k, v in _table(tables, name).items() if k not in ("games", "was")}
+            was = tables[name].get("was", [])
+            was = [
+                as_typed({"label": n})["label"] for n in (was if isinstance(was, list) else [was])
+            ]
             grids, by_game = (_choices(shared), _choices(own)), _by_game(tables[name])
             if len(methods) + prod(len(v) for grid in grids for v in grid.values()) > most:
                 raise UsageError(f"the sweep has more than the limit of {_MOST_RUNS:,} runs")
@@ -170,10 +181,10 @@ def _methods(content: Mapping[str, Any], most: int) -> list[_Method]:
             points = list({repr(point): point for point in merged}.values())
             varied = [k for k in grids[0] | grids[1] if len({str(p.get(k)) for p in points}) > 1]
             for point in points:
-                label = ", ".join(
-                    [name, *(f"{k} {_spell(point[k])}" for k in varied if k in point)]
-                )
-                methods.append(_Method(as_typed({"label": label})["label"], point, by_game))
+                suffix = "".join(f", {k} {_spell(point[k])}" for k in varied if k in point)
+                label = as_typed({"label": name + suffix})["label"]
+                formers = [*(former + suffix for former in was), *was]
+                methods.append(_Method(label, point, by_game, list(dict.fromkeys(formers))))
     return methods
 
 

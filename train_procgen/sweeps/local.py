@@ -217,7 +217,7 @@ def _scores_of(checked: CheckedRun) -> str:
 
 def _reason_to_skip(checked: CheckedRun) -> str | UsageError | None:
     try:
-        require_same_code([check_run(checked.run)])
+        require_same_code([check_run(checked.run).run])
         return DONE if checked.is_done else None
     except UsageError as error:
         return error

@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from train_procgen.errors import UsageError
-from train_procgen.evaluation.request import how_played, played_env, require_fitting_addons
+from train_procgen.evaluation.request import played_env, protocol_for, require_fitting_addons
 from train_procgen.runtime.host import Share
 from train_procgen.runtime.ranks import Ranks
-from train_procgen.settings.evaluation import DEFAULT_NAME, EvaluateConfig
+from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.evaluation import DEFAULT_NAME
 from train_procgen.settings.identity import Difference, diff
-from train_procgen.settings.kinds import nearest
 from train_procgen.settings.network import NetworkConfig
 from train_procgen.settings.options import Scope
 from train_procgen.settings.resolve import StoredRun, part_fields, resolve
 from train_procgen.settings.spec import RunSpec
+from train_procgen.settings.spelling import nearest
 from train_procgen.settings.training import ComputeConfig
 from train_procgen.settings.user_code import UserCode, code_in
-from train_procgen.storage.evaluations import finished_update, protocol_of, read_evaluations
+from train_procgen.storage.evaluations import last_update, read_evaluations
 from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.lock import is_locked
 from train_procgen.storage.logs import ELAPSED, UPDATE, last_row
@@ -26,7 +27,7 @@ from train_procgen.storage.record import RECORD_NAME, RunRecord, is_complete, re
 from train_procgen.sweeps.file import EVALUATE_FLAGS, SweepRun, within
 from train_procgen.training.memory_check import check_host
 from train_procgen.training.notes import idle_flag_warnings, idle_phase_warnings
-from train_procgen.training.start import find_start
+from train_procgen.training.start import find_start, require_extendable
 
 STATES = ("done", "running", "stopped", "failed", "waiting")
 DONE, RUNNING, STOPPED, FAILED, WAITING = STATES
@@ -70,9 +71,7 @@ class CheckedRun:
         folder, given = self.run.folder, self.evaluation(name)
         saved = numbered_checkpoints(folder / "checkpoints")
         wanted = {_trained_update(folder), *(saved if given.get("checkpoint") == "all" else ())}
-        protocol = protocol_of(
-            how_played(given) | {"episodes": EvaluateConfig.pick(given).episodes}
-        )
+        protocol = protocol_for(given)
         for entry in read_evaluations(folder, read_record(folder)):
             if (entry["name"], entry["protocol"]) == (name, protocol):
                 wanted.discard(entry["update"])
@@ -114,7 +113,8 @@ def check_run(run: SweepRun, jobs: int | None = None) -> CheckedRun:
     """
     record, warnings = begun_record(run.folder), list[str]()
     if record and run.settings.get("load_path"):  # those weights may be gone by now
-        inherited = {n: record.spec.settings[n] for n in (*NetworkConfig.names(), "origin")}
+        names = (*NetworkConfig.names(), *EnvConfig.names(), "origin")
+        inherited = {name: record.spec.settings[name] for name in names}
         new = resolve([run.settings], run.ranks, weights=inherited)
     else:
         start = find_start([run.settings], Ranks.alone(), run.ranks)
@@ -122,7 +122,10 @@ def check_run(run: SweepRun, jobs: int | None = None) -> CheckedRun:
         if jobs:
             check_host(start, Share(1, 0, jobs * run.ranks, jobs * new.learners))
     if record:
-        require_same_run(run, new, record.to_resume(_trained_update(run.folder)))
+        done = last_update(run.folder, record)
+        require_same_run(run, new, record.to_resume(done))
+        if is_complete(record.spec, record, done) and not is_complete(new, record, done):
+            require_extendable(RunFolder(run.folder).newest_checkpoint(), done)
     checked = CheckedRun(run, new, (*idle_flag_warnings(new), *warnings))
     for name in run.evaluations:
         with within(f"[evaluate.{name}]"):
@@ -140,11 +143,10 @@ def require_same_run(run: SweepRun, new: RunSpec, stored: StoredRun) -> None:
     """Refuse to resume a run unless it would end as the `new` run that the file describes.
 
     It is not enough that the resume is allowed, as it keeps a setting that the file no longer has.
-    The user's code is compared elsewhere, for all runs of a method together.
+    The user's code is compared in edits.py, for all runs of a method together.
     """
     if not (changes := diff(stored.spec, new, *stored.fixed_scopes)):
-        kept = {"label": stored.spec.config.label, "accept_code_change": True}
-        resumed = resolve([run.settings | kept], run.ranks, stored)
+        resumed = resolve([run.settings | {"accept_code_change": True}], run.ranks, stored)
         changes = diff(resumed, new, Scope.COURSE)
         if resumed.updates != new.updates:
             changes = [Difference("updates", resumed.updates, new.updates)]
@@ -163,11 +165,8 @@ def _check_evaluation(spec: RunSpec, given: dict[str, Any]) -> None:
     for name in given.keys() - set(known):
         raise UsageError(f"there is no option {name}{nearest(name, known)}")
     played_env(spec.settings, given, {})
-    how_played(given)
+    protocol_for(given)
 
 
 def _trained_update(folder: Path) -> int:
-    """The run's last update that is saved, or at which it ended. Its checkpoints may be gone."""
-    saved = max(numbered_checkpoints(folder / "checkpoints"), default=0)
-    has_record = (folder / RECORD_NAME).exists()
-    return max(saved, finished_update(folder, read_record(folder)) if has_record else 0)
+    return last_update(folder, read_record(folder)) if (folder / RECORD_NAME).exists() else 0

@@ -17,7 +17,7 @@ from train_procgen.core.worker import make_worker
 from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
 from train_procgen.methods.agent import Agent
-from train_procgen.networks.compute import CPU
+from train_procgen.networks.compute import CPU, is_bound_to_cpu
 from train_procgen.runtime import host
 from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.stopping import Poll, StopRequest, never
@@ -26,8 +26,9 @@ from train_procgen.settings.level_history import History, extended
 from train_procgen.settings.resolve import Layer, combine
 from train_procgen.settings.spec import LEARNER, RunSpec
 from train_procgen.settings.training import FolderConfig
+from train_procgen.storage.code_copies import copy_code
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.record import RunRecord, copy_code, write_record
+from train_procgen.storage.record import RunRecord, read_record, write_record
 from train_procgen.storage.weights import restore
 from train_procgen.training.loop import Display, Hooks, TrainingLoop
 from train_procgen.training.memory_check import check_hosts
@@ -143,7 +144,10 @@ def _train(
 ) -> None:
     start, before = run.start, run.start.record
     progress = (start.checkpoint and start.checkpoint.progress) or {}
-    trainer = Trainer(run.agent, start.spec, script.env if script else None, start.done, progress)
+    env = script.env if script else None
+    trainer = Trainer(
+        run.agent, start.spec, env, start.done, progress, is_extended=start.is_extended
+    )
     progress.pop("ranks", None)  # frees the stored environments of all ranks
     this_launch, remarks, warnings = describe_launch(start, trainer, run.trained_on, folder)
     record = RunRecord(
@@ -160,8 +164,8 @@ def _train(
     if folder:
         if not before and folder.holds_a_run():  # that run never finished an update
             folder.set_aside(copied=[folder.record_path])
-        write_record(folder.path, record)
         copy_code(folder.path, start.spec.code)
+        write_record(folder.path, record)
         is_exact = bool(progress) and not this_launch.inexact
         folder.rewind(start.done, is_resumed=bool(before), is_exact=is_exact)
     hooks = script.hooks if script else Hooks()
@@ -180,7 +184,7 @@ def _on_these_ranks(start: Start, group: WorkerGroup, script: Script | None) -> 
     if not start.record or "precision" in spec.chosen:
         return spec
     # A resumed run keeps its precision, unless that was for hardware that it has left.
-    is_on_a_cpu = config.device == "cpu" or config.kernel == "native" or not host.has_gpu_driver()
+    is_on_a_cpu = is_bound_to_cpu(config)
     can_keep = not (config.precision == "tf32" and is_on_a_cpu)
     if config.precision == "bfloat16" and start.record.launches[-1].device == CPU:
         can_keep = is_on_a_cpu and host.has_bfloat16() and config.kernel != "native"
@@ -205,13 +209,14 @@ def _require_agreement(spec: RunSpec, group: WorkerGroup, log_interval: int) -> 
 
 def _leave_complete(folder: RunFolder, record: RunRecord, start: Start) -> None:
     """Only a new label and an accepted change of the code still matter to a complete run."""
-    updated = record.with_settings(label=start.spec.config.label)
-    if updated != record:
-        log.info(f"the run's label is now {start.spec.config.label}")
-    if start.spec.config.accept_code_change:
-        updated = updated.with_code(start.spec.config.code)
+    stored, config = read_record(folder.path), start.spec.config
+    updated = stored.with_settings(label=config.label)
+    if updated != stored:
+        log.info(f"the run's label is now {config.label}")
+    if config.accept_code_change:
+        updated = updated.with_settings(code=record.spec.config.code).with_code(config.code)
         copy_code(folder.path, start.spec.code)
-    if updated != record:
+    if updated != stored:
         write_record(folder.path, updated)
     log.info(f"{folder.path} is complete: {start.done} updates are done")
     if record.ending:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from train_procgen.errors import UsageError
-from train_procgen.networks.compute import relative_activations, why_not_native
+from train_procgen.networks.compute import is_bound_to_cpu, relative_activations, why_not_native
 from train_procgen.networks.spec import NetworkSpec
 from train_procgen.runtime import host
 from train_procgen.runtime.workers import WorkerGroup
@@ -56,8 +56,7 @@ def _check_memory(
         flags += f" x --frame_stack {network.frame_stack}"
     if weights * _WEIGHT > rollout:
         flags += f" with {weights:,} weights"
-    on_cpu = config.device == "cpu" or not host.has_gpu_driver()
-    if on_cpu and network.trunk in CONVOLUTIONAL:
+    if is_bound_to_cpu(config) and network.trunk in CONVOLUTIONAL:
         size = config.microbatch_size or _LEAST_MICROBATCH
         scale = relative_activations(network)
         need += min(size, config.batch // config.nminibatches) * _ACTIVATIONS_PER_FRAME * scale

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from train_procgen.core.learner import MAIN_LEARNER
 from train_procgen.core.packing import is_our_class
 from train_procgen.methods.base import Algorithm
 from train_procgen.methods.hooks import hooks_in_use
@@ -15,6 +14,7 @@ from train_procgen.settings.presets import PRESETS, names_in, settings_of
 from train_procgen.settings.resolve import PER_LAUNCH
 from train_procgen.settings.spec import LEARNER, TEST_WORKER, RunSpec
 from train_procgen.settings.training import FLAGS, SCHEDULED
+from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.record import Ending, Inexact, Launch, now, package_versions
 from train_procgen.storage.weights import ASSUMED_NETWORK, is_network_assumed
@@ -49,9 +49,6 @@ def describe_launch(
     """Return the launch's record, and the remarks and warnings to show. All ranks call this."""
     spec, worker = start.spec, trainer.agent.worker
     compute, config = worker.policy.compute, spec.config
-    measures_a_gap = config.eval_interval or TEST_WORKER in spec.roles
-    has_held_out_levels = measures_a_gap and config.num_levels and spec.knows_game
-    why_seen = why_none_is_unseen(trained_on, config) if has_held_out_levels else None
     launch = Launch(
         time=now(),
         from_update=start.done,
@@ -60,7 +57,7 @@ def describe_launch(
         **vars(compute),
         threaded_operations=has_threaded_operations(compute),
         versions=package_versions(),
-        test_levels_not_unseen=why_seen,
+        test_levels_not_unseen=why_none_is_unseen(trained_on, config),
     )
     on_any_rank = [each for own in worker.group.world.exchange(trainer.inexact) for each in own]
     launch = replace(launch, inexact=(*_changes(start, launch), *dict.fromkeys(on_any_rank)))
@@ -213,8 +210,7 @@ def _remarks_on_start(start: Start, trainer: Trainer, launch: Launch) -> Iterato
     elif start.record:
         yield "the run has no whole checkpoint, so it starts afresh"
     if start.checkpoint and not start.done:
-        has_state = trainer.agent.learners[MAIN_LEARNER].optimizer.export_state()["step"]
-        yield f"starting from {start.path}, with {'its' if has_state else 'a new'} optimizer state"
+        yield f"starting from {start.path}, with {_optimizer_states(start.checkpoint, trainer)}"
     if start.network.spaces != start.spaces:
         yield f"observations of {start.spaces.obs_shape} are read as [channel, height, width]"
     is_chosen = launch.xla or config.kernel != "auto" or config.precision == "bfloat16"
@@ -227,15 +223,21 @@ def _remarks_on_start(start: Start, trainer: Trainer, launch: Launch) -> Iterato
         yield "TensorFlow was started with several threads per operation, which round differently"
 
 
+def _optimizer_states(checkpoint: Checkpoint, trainer: Trainer) -> str:
+    """Say which learners took over their optimizer's state, and why the others did not."""
+    learners = {name: learner.optimizer for name, learner in trainer.agent.learners.items()}
+    new = [name for name, optimizer in learners.items() if not optimizer.export_state()["step"]]
+    if not new:
+        return "its optimizer state"
+    whose = "" if len(new) == len(learners) else f" for the learner {' and '.join(new)}"
+    ours, theirs = learners[new[0]].name, checkpoint.optimizer_names.get(new[0])
+    why = f": the checkpoint's is that of {theirs}, and this run uses {ours}"
+    return f"a new optimizer state{whose}{why if theirs and theirs != ours else ''}"
+
+
 def _warnings(start: Start, launch: Launch, folder: RunFolder | None) -> Iterator[str]:
-    game = start.spec.config.env_name
-    if start.checkpoint and not start.done:
-        if is_network_assumed(start.checkpoint):
-            yield ASSUMED_NETWORK
-        former = start.checkpoint.settings.get("env_name")
-        if start.spec.knows_game and "env_name" not in start.spec.chosen and former != game:
-            known = f"was trained on {former}" if former else "does not record its game"
-            yield f"{start.path} {known}, and without --env_name this run plays {game}"
+    if start.checkpoint and not start.done and is_network_assumed(start.checkpoint):
+        yield ASSUMED_NETWORK
     if folder and start.done and len(folder.read_logs(start.done)[LEARNER]) < start.done:
         yield "rows are missing from the log, and stay missing"
     if launch.inexact:
@@ -248,5 +250,7 @@ def _warnings(start: Start, launch: Launch, folder: RunFolder | None) -> Iterato
             for reason in launch.inexact
         )
         yield f"this resume is not exact: {'; '.join(reasons)}"
-    if launch.test_levels_not_unseen:
+    spec, config = start.spec, start.spec.config
+    has_tests = config.eval_interval or TEST_WORKER in spec.roles
+    if has_tests and config.num_levels and spec.knows_game and launch.test_levels_not_unseen:
         yield f"this run's test levels may not be unseen: {launch.test_levels_not_unseen}"

@@ -14,14 +14,16 @@ from train_procgen.errors import UsageError
 from train_procgen.methods.parts import Method, make_evaluation_addons, make_method, wrapped_spaces
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runtime.ranks import Ranks
+from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.identity import describe_weights
 from train_procgen.settings.network import Spaces
 from train_procgen.settings.options import Scope, convert
 from train_procgen.settings.resolve import Layer, combine, draw_seed, resolve
 from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.training import FLAGS, FolderConfig
-from train_procgen.settings.user_code import code_in
+from train_procgen.settings.user_code import UserCode, code_in
 from train_procgen.storage.checkpoint import Checkpoint
+from train_procgen.storage.code_copies import with_todays_fingerprints
 from train_procgen.storage.evaluations import finished_update
 from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.lookup import Found, find_checkpoints
@@ -47,6 +49,12 @@ class Start:
     def is_complete(self) -> bool:
         return is_complete(self.spec, self.record, self.done)
 
+    @property
+    def is_extended(self) -> bool:
+        """Whether the run is resumed with another budget than its checkpoint had."""
+        saved = self.checkpoint.spec() if self.checkpoint and self.done else self.spec
+        return saved.global_timesteps != self.spec.global_timesteps
+
 
 def find_start(
     layers: Sequence[Layer],
@@ -69,6 +77,10 @@ def find_start(
     load_path = record.spec.config.load_path if record else given.get("load_path")
     parent = None if done else world.from_root(lambda: _read_weights(load_path))
 
+    inherited = settings_of_weights(parent[1]) if parent else {}
+    if parent and not (env or record):
+        inherited |= _task_of(*parent, given)
+
     def spaces_of(spec: RunSpec) -> Spaces:
         spec.code.require_findable()
         addons = make_evaluation_addons(spec.settings, spec.code, {})
@@ -79,7 +91,7 @@ def find_start(
         ranks,
         stored,
         defaults={**(defaults or {}), "seed": world.broadcast(draw_seed())},
-        weights=settings_of_weights(parent[1]) if parent else None,
+        weights=inherited,
         has_images=lambda spec: spaces_of(spec).has_images,
     )
     goes_on = not is_complete(spec, record, done)
@@ -87,17 +99,12 @@ def find_start(
         world.from_root(require_wandb)
     spaces = spaces_of(spec)
     method = make_method(spec, spaces)
+    if (done or found) and goes_on:
+        require_extendable(found, done)
     if found:
         path, checkpoint = found
-        if goes_on and not checkpoint.can_resume:
-            raise UsageError(f"{path} holds weights only: start a new run from it with --load_path")
         checkpoint.network.require_spaces(spaces, path)
         return Start(spec, method, spaces, checkpoint.network, record, path, checkpoint, done)
-    if done and goes_on:
-        raise UsageError(
-            f"the run finished its {done} updates, and cannot be extended without a checkpoint. "
-            "Start a new run in another folder"
-        )
     if parent:
         checkpoint = _fitted(*parent, spec, spaces, method)
         return Start(spec, method, spaces, checkpoint.network, record, parent[0], checkpoint)
@@ -105,6 +112,19 @@ def find_start(
         spec.config, spaces, method.algorithm.value_network, method.value_support
     )
     return Start(spec, method, spaces, network, record, done=done)
+
+
+def require_extendable(newest: Found | None, done: int) -> None:
+    """Refuse to train on after `done` updates, unless the newest checkpoint allows it."""
+    if not newest:
+        raise UsageError(
+            f"the run finished its {done} updates, and cannot be extended without a checkpoint. "
+            "Start a new run in another folder"
+        )
+    if not newest[1].can_resume:
+        raise UsageError(
+            f"{newest[0]} holds weights only: start a new run from it with --load_path"
+        )
 
 
 def settings_of_weights(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -118,6 +138,15 @@ def settings_of_weights(checkpoint: Checkpoint) -> dict[str, Any]:
         parent = describe_weights(checkpoint.spec(), checkpoint.update)
         settings["origin"] = {"started_from": parent}
     return settings
+
+
+def _task_of(path: Path, checkpoint: Checkpoint, given: Layer) -> dict[str, Any]:
+    """The game, mode, levels and game options that a new run takes from its first weights."""
+    settings = checkpoint.settings
+    if "env_name" not in settings and "env_name" not in given:
+        raise UsageError(f"{path} does not record one game: give --env_name")
+    UserCode(given).require_named_again(path, settings, "env_name")
+    return {name: settings[name] for name in EnvConfig.names() if name in settings}
 
 
 def _read_run(
@@ -137,6 +166,7 @@ def _read_run(
             "environment is not stored. Start from its weights with load_path"
         )
     folder.lock()
+    record = with_todays_fingerprints(folder.path, record, UserCode(given))
     if found := folder.newest_checkpoint():
         path, checkpoint = found
         problems = record.disagreements(checkpoint)

@@ -39,6 +39,7 @@ PhaseProgress = tuple[int, int] | None  # how much of an extra phase is done; No
 class Trainer:
     """Starts after `done` updates, from the `progress` that a checkpoint stored, if any.
 
+    It `is_extended` if its budget has changed since that checkpoint.
     Without `env`, it makes the environment that the settings describe. `inexact` lists what this
     rank could not restore. `ending` is set on all ranks once a part on any has called `end_run`.
     """
@@ -50,11 +51,13 @@ class Trainer:
         env: VecEnv | None = None,
         done: int = 0,
         progress: State | None = None,
+        *,
+        is_extended: bool = False,
     ) -> None:
         self.agent, self.spec, self.update = agent, spec, done
         self.inexact: list[Inexact] = []
         self.ending: Ending | None = None
-        self._can_resume = env is None
+        self._can_resume, self._is_extended = env is None, is_extended
         self._worker, self._algorithm = agent.worker, agent.algorithm
         group = self._group = agent.worker.group
         self._phase_done_before = done if progress and progress.get("phase_is_over") else None
@@ -229,22 +232,34 @@ class Trainer:
         starts new episodes with new random streams.
         """
         group, roles, states = self._group, progress["roles"], progress["ranks"]
-        if progress.get("lacks_streams"):
-            self.inexact.append(Inexact("random streams"))
-        if tuple(roles) == group.roles:
-            state: State = states[group.world.rank]
-            self.agent.restore_state(state, mid_episode=state["env"] is not None)
-            if state["env"] is None:
-                self.inexact.append(Inexact("generated assets"))
-            return state
+        self.inexact += map(Inexact, progress.get("inexact", ()))
+        has_same_ranks = tuple(roles) == group.roles
         role = group.role if group.role in roles else LEARNER
         former = [state for its, state in zip(roles, states, strict=True) if its == role]
-        inherited: State = former[group.peers.rank % len(former)]
-        self.agent.restore_state(inherited, mid_episode=False)
+        state: State = former[group.peers.rank % len(former)]
+        mid_episode = has_same_ranks and state["env"] is not None
+        if not has_same_ranks or self._is_extended:
+            self._require_same_setup(state, mid_episode, not has_same_ranks)
+        self.agent.restore_state(state, mid_episode=mid_episode)
+        if has_same_ranks:
+            self.inexact += [] if mid_episode else [Inexact("generated assets")]
+            return state
         self._worker.streams.restart(self.update)
         self.inexact.append(Inexact("ranks", len(roles), len(group.roles)))
-        episodes = inherited["episodes"] if role == group.role else {"recent": []}
-        return inherited | {"env": None, "episodes": episodes}
+        episodes = state["episodes"] if role == group.role else {"recent": []}
+        return state | {"env": None, "episodes": episodes}
+
+    def _require_same_setup(self, state: State, mid_episode: bool, has_other_ranks: bool) -> None:
+        """Refuse a value that may follow from the budget or the ranks, now that they changed."""
+        group = self._group
+        own = self.agent.made_otherwise(state, mid_episode=mid_episode) if group.is_learner else []
+        if names := dict.fromkeys(name for each in group.world.exchange(own) for name in each):
+            change = "other ranks" if has_other_ranks else "a larger budget"
+            raise UsageError(
+                f"--resume cannot go on with {change}, as setup now makes another value of "
+                f"{', '.join(names)} than it first did. Resume the run as it was, or start a new "
+                "run from it with --load_path"
+            )
 
     def _restore_episodes(self, state: State) -> None:
         stored = state.get("buffer", [])
