@@ -64,7 +64,13 @@ test: install
 	.venv-gpu/bin/pip install --quiet --disable-pip-version-check -c requirements.txt -e '.[gpu]'
 	@touch $@
 
-test-full: install .venv-gpu/.installed
+# PyTorch and Minari, for the tests of examples/export.
+.venv-export/.installed: examples/export/requirements.txt
+	$(PYTHON) -m venv .venv-export
+	.venv-export/bin/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+test-full: install .venv-gpu/.installed .venv-export/.installed
 	$(PYTEST) -m 'slow or not slow' -rP
 
 lint: install

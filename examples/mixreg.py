@@ -25,4 +25,5 @@ class MixReg(Addon):
         names = ("obs", "neglogps", "values", "returns", "advantages")
         heavier = np.where(weights > 0.5, np.arange(count), partners)
         blended = {name: blend(minibatch[name]) for name in names}
-        return minibatch | blended | {"actions": minibatch["actions"][heavier]}
+        chosen = {n: minibatch[n][heavier] for n in ("actions", "logit_shift") if n in minibatch}
+        return minibatch | blended | chosen

@@ -6,10 +6,13 @@ import json
 import batch_norm
 import numpy as np
 import pytest
+from dcpg import DCPG
 from epsilon_greedy import EpsilonGreedy
 from growing_levels import GrowingLevels
 from inverse_dynamics import InverseDynamics
 from mixreg import MixReg
+from no_repeat import Remember
+from pqn import PQN
 from rad import ColourCutout
 from reference import ONE_RANK, as_batch, relative_error
 from rnd import RND
@@ -36,8 +39,11 @@ FLAGS = {
     "sticky_actions": "--addon sticky_actions:StickyActions",
     "growing_levels": "--addon growing_levels:GrowingLevels",
     "epsilon_greedy": "--addon epsilon_greedy:EpsilonGreedy",
+    "no_repeat": "--addon no_repeat:NoRepeat",
     "lion": "--optimizer lion:Lion",
     "hl_gauss": "--algorithm hl_gauss:HLGauss",
+    "pqn": "--algorithm pqn:PQN",
+    "dcpg": "--algorithm dcpg:DCPG --ppg_policy_iterations 2 --ppg_aux_epochs 1",
     "batch_norm": "--network batch_norm:trunk --depths 16 32 32",
     "layer_norm": "--network layer_norm:trunk --depths 16 16",
 }
@@ -53,7 +59,9 @@ def test_each_uses_public_names_only():
                 assert not node.attr.startswith("_")
 
 
-TOGETHER = " ".join(flags for flags in FLAGS.values() if not flags.startswith("--network"))
+TOGETHER = " ".join(
+    f for name, f in FLAGS.items() if name not in ("pqn", "dcpg") and "--network" not in f
+)
 
 
 @pytest.mark.shared_ranks
@@ -224,3 +232,50 @@ def test_batch_norm_moves_its_statistics_toward_the_minibatchs():
     )
     variances = convolved.reshape(2, -1, 16).var(1).mean(0)  # of two micro-batches
     np.testing.assert_allclose(weights["trunk_4/moving_variance"], 0.9 + 0.1 * variances, atol=1e-5)
+
+
+def test_no_repeat_remembers_each_episodes_tries_by_frame():
+    game = make_procgen(EnvConfig(env_name="maze", num_levels=1), 2, 0)
+    env, zeros = Remember(game, np.random.default_rng(0), 3.0), np.zeros((2, 15))
+    for actions in ([4, 9], [4, -1]):  # the first two do nothing in Maze, and -1 ends the episode
+        env.logits(zeros.copy())
+        env.step(np.array(actions))
+    np.testing.assert_array_equal(env.logits(zeros.copy()), [-6 * np.eye(15)[4], zeros[0]])
+
+
+def test_pqn_has_the_returns_of_q_lambda_and_acts_epsilon_greedily():
+    config = {"algorithm": PQN, "gamma": 0.5, "lam": 0.25}
+    pqn = make_agent(spec=SMALL, config=config).algorithm
+    rollout = {"rewards": np.array([[1.0, 2, 3]]), "dones": np.array([[False, True, False]])}
+    rollout["logits"] = rollout["next_logits"] = np.array([[[8.0, 0], [0, 5], [4, 6]]])
+    assert pqn.advantages(rollout)["returns"].tolist() == [[1 + 0.5 * (0.25 * 2 + 0.75 * 8), 2, 6]]
+    pqn.state["steps"] = 25_000
+    logits = pqn.wrap_env(None, None).logits(np.array([[0.0, 2, 1, 1]]))
+    np.testing.assert_allclose(softmax(logits), [[0.125, 0.625, 0.125, 0.125]])
+
+
+@pytest.mark.learning
+def test_pqn_learns_and_its_stored_agent_plays_greedily(tmp_path):
+    small = {"network": "mlp", "nsteps": 4, "lr": 0.01, "pqn_decay_steps": 1000, "seed": 0}
+    train_procgen.learn(
+        env=ColourGame(side=1), algorithm=PQN, total_timesteps=2000, log_dir=tmp_path, **small
+    )
+    lit = 255 * np.eye(3, dtype=np.uint8).repeat(20, axis=0)[:, None, None]
+    assert (
+        train_procgen.load_model(tmp_path).step(lit)[0].tolist() == np.arange(3).repeat(20).tolist()
+    )
+
+
+def test_dcpg_fits_the_returns_only_in_its_auxiliary_phase():
+    agent = make_agent(spec=SMALL, config={"algorithm": DCPG})
+    batch = as_batch() | {"old_logits": np.zeros((32, 15), np.float32)}
+    values = agent.policy.forward({"obs": batch["obs"]})[1]
+    terms, gradients = agent.learners["policy"].probe(batch)
+    assert terms["value_drift"] == pytest.approx(
+        np.square(values - batch["values"]).mean() / 2, 1e-4
+    )
+    assert gradients["vf/b"] == pytest.approx((values - batch["values"]).mean(), abs=1e-5)
+    terms, gradients = agent.learners["aux"].probe(batch)
+    assert terms["loss"] == pytest.approx(terms["aux_kl"] + terms["aux_value_loss"])
+    assert gradients["vf/b"] == pytest.approx((values - batch["returns"]).mean(), abs=1e-5)
+    assert gradients.keys() == SMALL.shapes().keys()

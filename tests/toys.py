@@ -43,9 +43,7 @@ def make_agent(path="direct", *, weights=None, spec=None, config=None, ranks=Non
     hardware = Compute(**base | {"xla": False} | PATHS[path] | compute)
     run, spec = resolve([{"seed": 0}, config or {}], 1), spec or NetworkSpec()
     method, group = make_method(run, spec.spaces), WorkerGroup(ranks or Ranks.alone())
-    spec = replace(
-        spec, value_network=method.algorithm.value_network, value_support=method.value_support
-    )
+    spec = replace(spec, **method.heads)
     agent = Agent(make_worker(run.config, spec, group, run.code.trunk, compute=hardware), method)
     if weights:
         agent.worker.network.set_weights(weights)

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 from train_procgen.settings.sources import watch_imports
 
 if TYPE_CHECKING:
-    from train_procgen.api import evaluate_policy, probe_loss, read_logs, run_experiment
+    from train_procgen.api import (
+        collect_dataset,
+        evaluate_policy,
+        probe_loss,
+        read_logs,
+        run_experiment,
+    )
     from train_procgen.compat.learn import learn
     from train_procgen.compat.model import Model, load_model
     from train_procgen.compat.runner import Runner
@@ -36,6 +42,7 @@ __all__ = [
     "Model",
     "Optimizer",
     "Runner",
+    "collect_dataset",
     "evaluate_policy",
     "gae",
     "learn",
@@ -59,6 +66,7 @@ _HOMES = {
     "Model": "compat.model.Model",
     "Optimizer": "core.optimizers.Optimizer",
     "Runner": "compat.runner.Runner",
+    "collect_dataset": "api.collect_dataset",
     "evaluate_policy": "api.evaluate_policy",
     "gae": "methods.ppo2.gae",
     "learn": "compat.learn.learn",

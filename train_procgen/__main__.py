@@ -11,6 +11,7 @@ _COMMANDS = {
     "evaluate": "score stored agents on training levels and test levels",
     "dropout": "compare an agent's scores with dropout off, on and averaged",
     "render": "record a video of an agent",
+    "collect": "write a dataset of an agent's episodes",
     "graph": "draw learning curves and tabulate final scores",
     "sweep": "train and evaluate methods x games x seeds from one file",
     "shrink": "copy finished runs with their logs and final weights alone",

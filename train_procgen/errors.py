@@ -20,10 +20,6 @@ class DamagedCheckpointError(UsageError):
     """A checkpoint is cut off or fails its checksum, so an older one should be tried."""
 
 
-class TooLargeError(UsageError):
-    """A file is past the size that we read."""
-
-
 class ArgumentError(UsageError, TypeError):
     """An unknown or missing argument. Python's own error for that is a TypeError."""
 

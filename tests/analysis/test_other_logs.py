@@ -32,7 +32,7 @@ COLUMNS = (
             "",
         ),
         ("long-seeds --group PPO=maze", [("maze", 2, 3000, 7, None, None)], ""),
-        ("log-interval --env_name maze", [("maze", 1, 190_000, 4, None, None)], "holds 1 row"),
+        ("log-interval --env_name maze", [("maze", 1, 190_000, 4, None, None)], ""),
         ("long-seeds/maze/4711 --env_name heist", [("heist", 1, 3000, 6, None, None)], "says maze"),
         ("leftover-log --train_log train.csv", [("maze", 1, 20_000, 9, 4, 5)], "progress.csv"),
         ("test-in-name", [("maze", 1, 20_000, 9, 4, 5)], "Give --test_log test-plainbg.csv"),
@@ -40,7 +40,7 @@ COLUMNS = (
         (
             "sparse-rows --test_column held_out --steps_column frames",
             [("maze", 1, 24_000_000, None, 6, None)],
-            "holds 1 row",
+            "",
         ),
         ("unknown-column --test_column final_eprewmean", [("maze", 1, 20_000, 9, 3, 6)], ""),
         ("unknown-column --test_column eprewmean", [("maze", 1, 20_000, 9, None, None)], ""),

@@ -1,10 +1,13 @@
 """A paper's table holds evaluations of finished runs, and test scores only of unseen levels."""
 
+import json
+import shlex
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from studies import BATCH, report_of, store, write_run
-from support import call, needs_procgen, train
+from support import CARTPOLE, call, needs_procgen, train
 
 from train_procgen.storage.record import Ending, read_record, write_record
 
@@ -113,3 +116,46 @@ def test_the_ranges_of_the_papers_appendix_come_from_a_file(tmp_path):
 def test_bad_ranges_are_refused(tmp_path, text, words):
     (tmp_path / "ranges.txt").write_text(text)
     assert words in refusal(tmp_path, "--ranges", "ranges.txt")
+
+
+@pytest.mark.parametrize("has_log", [True, False])
+def test_a_seed_that_has_no_return_yet_is_not_left_out(tmp_path, has_log):
+    write_run(tmp_path / "a", scores={1: (3, 2)})
+    write_run(tmp_path / "b", ["nan"], seed=1, global_timesteps=2 * BATCH)
+    if not has_log:
+        (tmp_path / "b" / "progress.csv").unlink()
+    assert "b cannot be scored" in refusal(tmp_path, *FOR_PAPER[0])
+
+
+def test_the_command_in_a_refusal_cures_it(tmp_path):
+    train(tmp_path / "a", 1, "--num_levels", 9, base=CARTPOLE)
+    flags = "--episodes", 2, "--seed", 3, "--deterministic", "--name", "n", "--levels", 20, 21
+    call("evaluate", "a", "--store", *flags, cwd=tmp_path)
+    train(tmp_path / "a", 2, "--num_levels", 9, "--resume", base=CARTPOLE)
+    table = *FOR_PAPER[0], "--evaluation", "n"
+    call(*shlex.split(refusal(tmp_path, *table).partition("Run train-procgen")[2]), cwd=tmp_path)
+    assert report_of(tmp_path, "a", *table).rows[0]["steps"] == 64
+
+
+@needs_procgen
+@pytest.mark.long
+def test_a_run_on_several_games_has_a_row_for_each_and_is_no_seed_of_other_runs(tmp_path, figures):
+    for name, games in (("both", "coinrun,maze"), ("one", "maze")):
+        train(tmp_path / name, 1, "--env_name", games, "--label", "A")
+    flags = "--episodes", 20, "--max_steps", 100, "--store", "--json", "scores.json"
+    call("evaluate", "both", "one", *flags, cwd=tmp_path)
+    games = json.loads((tmp_path / "scores.json").read_text())["results"][1]["by_game"]
+    report = report_of(tmp_path, "both", *FOR_PAPER[0], "--published", "--reported", "PPG")
+    ours = {row["game"]: row for row in report.rows if row["group"] == "A"}
+    assert {game: row["test"] for game, row in ours.items()} == {
+        g: e["mean_return"] for g, e in games.items()
+    }
+    assert ours["maze"]["overlap"] == games["maze"]["overlap"] and len(report.rows) == 6
+    [mean] = [
+        a
+        for a in report.json["aggregates"]
+        if (a["group"], a["split"], a["measure"]) == ("A", "test", "mean")
+    ]
+    assert mean["value"] == pytest.approx(np.mean([e["normalized_return"] for e in games.values()]))
+    assert "trained on all its games at once" in report.caption
+    assert report_of(tmp_path, "both", "one").runs == {"A, trained on coinrun,maze": 1, "A": 1}

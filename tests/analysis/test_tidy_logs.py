@@ -137,3 +137,28 @@ def test_seeds_that_log_each_episode_need_not_start_at_exactly_one_step(tmp_path
     assert [*report_of(tmp_path, "maze").runs.values()] == [2]
     progress(tmp_path / "maze/seed2/log.csv", [280, 330, 410])
     assert "do not start at the same step" in call("graph", "maze", cwd=tmp_path, code=2).stderr
+
+
+def test_the_last_row_of_a_tidy_table_counts_without_a_line_end(tmp_path):
+    rows = (f"A,maze,{seed},{value},1000" for seed, value in enumerate([2, 4, 9]))
+    (tmp_path / "all.csv").write_text("\n".join(["method,game,seed,return,steps", *rows]))
+    assert scores(tmp_path, "all.csv") == [("maze", 1000, 5, None)]
+
+
+def test_a_column_that_a_flag_names_is_never_mixed_with_another(tmp_path):
+    write(tmp_path / "maze/seed0/a.csv", "steps,return,mine", "100,9,3")
+    write(tmp_path / "maze/seed1/a.csv", "steps,return", "100,9")
+    assert scores(tmp_path, "maze") == [("maze", 100, 9, None)]
+    assert scores(tmp_path, "maze", "--train_column", "mine") == [("maze", 100, 3, None)]
+
+
+def test_the_splits_of_a_run_may_be_in_two_tidy_files(tmp_path):
+    for split, value in (("train", 9), ("test", 4)):
+        write(tmp_path / split / "results.csv", LAYOUT, f"A,maze,0,{split},100,{value}")
+    assert scores(tmp_path, ".") == [("maze", 100, 9, 4)]
+
+
+def test_a_pause_in_one_log_does_not_hide_that_another_starts_late(tmp_path):
+    progress(tmp_path / "maze/seed0/log.csv", [*range(10, 100, 10), *range(800, 900, 10)])
+    progress(tmp_path / "maze/seed1/log.csv", range(600, 900, 10))
+    assert "do not start at the same step" in call("graph", "maze", cwd=tmp_path, code=2).stderr

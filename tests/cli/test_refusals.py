@@ -62,7 +62,7 @@ TRAIN = [
     ("--algorithm ppg --lstm 8", "--lstm 8 is not allowed with --algorithm ppg"),
     ("--algorithm ppg --num_envs 4", "--nminibatches must divide --num_envs"),
     ("--algorithm ppg --ppg_policy_iterations 32000", "32000 rollouts | 6,468.7 GB"),
-    ("--algorithm daac --preset a2c", "--optimizer rmsprop is not allowed with --algorithm daac"),
+    ("--algorithm daac --target_kl 1", "--target_kl 1.0 is not allowed with --algorithm daac"),
     ("--algorithm daac --load_path run", "needs a separate value network"),
     ("--addon nowhere:Mine", "no module nowhere"),
     ("--addon json:JSONEncoder", "not a subclass of train_procgen.Addon"),

@@ -1,5 +1,7 @@
 """Which edits of a user's files change the fingerprint of a method."""
 
+import importlib
+
 import pytest
 
 from train_procgen.settings.user_code import UserCode
@@ -57,6 +59,8 @@ shared_tools.LIMITS["top"] = 5
 if __name__ == "__main__":
     RATE = 0.7
     SEED = 0
+    TABLE.update(b=60)
+    np.save("file", 70)
     for x in range(3):
         print(Other, x)
 '''
@@ -104,6 +108,7 @@ def digest(tmp_path, monkeypatch):
         ("return 50", "return 51"),
         ("= 7,", "= 8,"),
         ('LIMITS["top"] = 5', 'LIMITS["top"] = 6'),
+        ("b=60", "b=61"),
         ("RATE = 0.7", "RATE = 0.8"),
     ],
 )
@@ -121,6 +126,7 @@ def test_the_method_and_all_that_it_uses_count(digest, old, new):
         ("\n", "\r\n"),
         ("size = 4", "size = 5"),
         ("x + 1", "x + 2"),
+        ("70", "71"),
         ("SEED = 0", "SEED = 1"),
         ("range(3)", "range(5)"),
         ("return 30", "return 31"),
@@ -134,7 +140,17 @@ def test_the_source_is_read_and_never_run(digest):
     assert digest("UNUSED = 3", "raise SystemExit") != digest()
 
 
-@pytest.mark.parametrize("finder", ["globals()", "getattr(np, 'a')", "Base.__subclasses__()"])
+@pytest.mark.parametrize(
+    "finder",
+    [
+        "globals()",
+        "vars(np)",
+        "np.__dict__",
+        "class M(metaclass=type): 0\nM",
+        "getattr(np, 'a')",
+        "Base.__subclasses__()",
+    ],
+)
 def test_every_definition_counts_if_the_code_looks_names_up(digest, finder):
     old = "size = 4"
     assert digest(old, f"{old}\n{finder}") != digest(old, f"size = 5\n{finder}")
@@ -158,3 +174,16 @@ def test_an_object_that_is_passed_in_python_has_a_fingerprint_too():
     found = [UserCode({"network": f}).digests()["network"] for f in (first, second, first)]
     digests = [digest for each in found for digest in each.values()]
     assert digests[0] == digests[2] != digests[1]
+
+
+@pytest.mark.parametrize(
+    "line", ["register(entry_point='far.away:Grid')", "import_module('far.away')"]
+)
+def test_a_module_that_is_named_in_a_string_counts(digest, tmp_path, line):
+    def with_grid(size):
+        (tmp_path / "far").mkdir(exist_ok=True)
+        (tmp_path / "far" / "away.py").write_text(f"SIZE = {size}")
+        importlib.invalidate_caches()
+        return digest("UNUSED = 3", line)
+
+    assert with_grid(1) != with_grid(2)

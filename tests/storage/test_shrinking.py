@@ -115,6 +115,8 @@ def test_all_that_is_not_the_runs_own_is_copied(twins, tmp_path):
     run = shutil.copytree(twins[0], tmp_path / "study" / "run")
     own = ["checkpoints/figure3.safetensors", "checkpoints/7.safetensors", ".git/HEAD", ".notes"]
     own += ["tensorboard/notes.txt", "../other/config.json", "../tensorboard/a", "../../far/a"]
+    own[:0] = ["set-aside-notes/a", "wandb/mine", "tensorboard/train/events.out.tfevents.1.pc.v2"]
+    own[:0] = ["../other/progress.csv"]
     for name in own:
         (run / name).parent.mkdir(exist_ok=True)
         (run / name).write_text("mine")

@@ -118,8 +118,11 @@ def test_was_moves_only_the_same_experiment(sweep, tmp_path):
 
 def test_a_new_name_with_the_same_folder_only_relabels(sweep, tmp_path):
     folder = finished(tmp_path / "logs/A/maze/seed-0")
+    changed = HEAD.replace("[0]", "[0, 1]") + '[methods."(A)"]\nlr = 0.1'
+    assert "lr 0.0005 (now 0.1)" in sweep(changed, "--only", "*1", code=2).stderr
     assert "1 done, 0 to do" in sweep(f'{HEAD}[methods."(A)"]').stdout
     assert read_record(folder).spec.config.label == "(A)"
+    assert "1 done, 0 to do" in sweep(f"{HEAD}[methods.a]\nwas = '(A)'").stdout
 
 
 @pytest.mark.parametrize("flags", [(), ("--dry_run",)])

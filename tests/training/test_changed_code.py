@@ -110,10 +110,28 @@ def test_a_file_that_was_edited_after_its_import_is_refused_until_it_is_reloaded
         with pytest.raises(ValueError, match="has changed since Python imported it"):
             run_experiment(addon=addon, log_dir=tmp_path / "run", **small)
 
-    for name in ("versions", "idea"):
-        importlib.reload(sys.modules[name])
+    importlib.reload(sys.modules["versions"])
+    with pytest.raises(ValueError, match="and then idea"):
+        run_experiment(addon="idea:Idea", log_dir=tmp_path / "run", **small)
+    importlib.reload(sys.modules["idea"])
     with pytest.raises(ValueError, match="has changed since Python imported it"):
         run_experiment(addon=first, log_dir=tmp_path / "run", **small)
     run_experiment(addon="idea:Idea", log_dir=tmp_path / "run", **small)
     assert float(rows(tmp_path / "run" / "progress.csv")[0]["version"]) == 2
     assert "+ 1" in next(tmp_path.glob(f"run/code/*/{edited}.py")).read_text()
+
+
+def test_a_file_that_the_code_now_finds_is_a_change(tmp_path):
+    text = IDEA.replace(
+        "from versions import VERSION",
+        "try: from versions import VERSION\nexcept ImportError: VERSION = 0",
+    )
+    (tmp_path / "idea.py").write_text(text)
+    flags = "--addon", "idea:Idea", "--resume"
+    train(tmp_path / "run", 1, *flags, base=CARTPOLE, cwd=tmp_path)
+    (tmp_path / "versions.py").write_text("VERSION = 5")
+    importlib.invalidate_caches()
+    assert (
+        "has changed"
+        in train(tmp_path / "run", 2, *flags, base=CARTPOLE, cwd=tmp_path, code=2).stderr
+    )

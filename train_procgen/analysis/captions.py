@@ -16,7 +16,7 @@ from train_procgen.analysis.frame import (
     listed,
     spell,
 )
-from train_procgen.analysis.protocols import describe_protocol
+from train_procgen.analysis.protocols import describe_protocols
 from train_procgen.settings.games import score_range
 
 _TITLES = {
@@ -36,7 +36,7 @@ def caption_of(scores: DataFrame, *, has_aggregates: bool) -> str:
     measured = shown[shown.source != REPORTED]
     sources = name_sources(measured if len(measured) else shown)
     sentences = [f"{title}, from {sources}: the mean ± the standard deviation over runs."]
-    sentences += describe_protocol(measured)
+    sentences += describe_protocols(measured)
     if (measured.source[measured.trained_steps.notna()] == ROLLOUTS).any():
         sentences.append("Returns from the logs lag behind the weights, and favour short episodes.")
     for group, its in by(measured, "group").items():

@@ -5,23 +5,20 @@ import logging
 from pandas import DataFrame
 
 from train_procgen.analysis.captions import name_sources
-from train_procgen.analysis.frame import REPORTED, ROLLOUTS, RUN, TEST, TRAIN, by, name_runs, select
-from train_procgen.analysis.options import SCORE_UPDATES
-from train_procgen.analysis.scores import in_window, last_points
+from train_procgen.analysis.frame import REPORTED, TEST, by
+from train_procgen.analysis.scores import last_points
 
 log = logging.getLogger(__name__)
 
 
-def warn_of_caveats(rows: DataFrame, scored: DataFrame, scores: DataFrame) -> None:
-    """`rows` are all measurements, `scored` those that were chosen, and `scores` their scores."""
+def warn_of_caveats(scored: DataFrame, scores: DataFrame) -> None:
+    """`scored` are the measurements that were chosen, and `scores` their scores."""
     ends = last_points(scored)
     for group in by(ends[~ends.finished | (ends.steps < ends.trained_steps)], "group"):
         _warn_of_short_runs(ends[ends.group == group])
-    _warn_of_early_evaluations(select(rows, ROLLOUTS, TRAIN), ends[ends.split == TRAIN])
     for name, tests in by(scores[scores.split == TEST], "group").items():
         if 0 < (count := tests.value.count()) < len(tests):
             log.warning(f"only {count} of the {len(tests)} runs of {name} have a test score")
-    _warn_of_sparse_logs(scored[(scored.measured_by == ROLLOUTS) & ~scored.averaged])
     _warn_of_other_games(scores)
     _warn_of_other_steps(scores.dropna(subset="steps"))
     _warn_of_other_levels(scores)
@@ -36,29 +33,6 @@ def _warn_of_short_runs(ends: DataFrame) -> None:
         log.warning(
             f"{shortest.run} ends at {shortest.steps:,.0f} steps, before the other runs of its "
             f"group, so the group's mean curve and its scores end there too{more}"
-        )
-
-
-def _warn_of_early_evaluations(logged: DataFrame, ends: DataFrame) -> None:
-    ends = ends.join(logged.groupby(RUN).updates.last().rename("logged"), on=RUN)
-    if early := ends[ends.logged - ends.updates >= SCORE_UPDATES].run.tolist():
-        log.warning(
-            f"the scores of {name_runs(early)} are from the last evaluation, {SCORE_UPDATES} or "
-            "more updates before the log ends. To score the end, run evaluate --store"
-        )
-
-
-def _warn_of_sparse_logs(logged: DataFrame) -> None:
-    """Warn of runs that logged fewer than half of the updates that a score is the mean of."""
-    curve = [*RUN, "split"]
-    counts = last_points(logged).join(logged.groupby(curve).size().rename("in_log"), on=curve)
-    counts = counts.join(in_window(logged).groupby(curve).size().rename("in_window"), on=curve)
-    sparse = counts[counts.in_window < counts.in_log.clip(upper=SCORE_UPDATES / 2)]
-    if len(sparse):
-        fewest = sparse.in_window.min()
-        log.warning(
-            f"a score is the mean of the last {SCORE_UPDATES} updates, but for "
-            f"{name_runs(sparse.run.tolist())} that window holds {fewest:.0f} row(s)"
         )
 
 

@@ -92,18 +92,19 @@ class CsvFile:
 
         `clock` is the column that grows from each row to the next.
         """
-        is_cut_off = self.is_open_ended and self._ends_halfway(numeric, counts, clock)
+        is_cut_off = self.is_open_ended and self._ends_halfway(numeric, counts, clock, text)
         whole = replace(self, body=self.body.iloc[:-1]) if is_cut_off else self
         return whole.parse(numeric, counts, self.header if everything else (), text)
 
     def _ends_halfway(
-        self, numeric: Sequence[str], counts: Sequence[str], clock: str | None
+        self, numeric: Sequence[str], counts: Sequence[str], clock: str | None, text: Sequence[str]
     ) -> bool:
         try:
-            last_two = replace(self, body=self.body.tail(2)).parse(numeric, counts)
+            last_two = replace(self, body=self.body.tail(2)).parse(numeric, counts, text=text)
         except UsageError:
             return True
-        if clock == self.header[-1] and len(last_two) == 2:  # steps that lack a digit are fewer
+        are_of_one_run = len(last_two) == 2 and all(last_two[n].nunique() == 1 for n in text)
+        if clock == self.header[-1] and are_of_one_run:  # steps that lack a digit are fewer
             return not last_two[clock].iloc[1] > last_two[clock].fillna(-1).iloc[0]
         return len(_cells(self.body.iloc[-1], self.delimiter)) < len(self.header)
 

@@ -39,10 +39,11 @@ def read_table(files: Sequence[Path], wanted: Columns) -> list[Log]:
     returns = [*wanted.train, *wanted.test]
     file = open_csv(files[0], [*returns, "return"], _NAME_THE_RETURN)
     labels = {name: own for name in Labels._fields if (own := find(file.header, [name]))}
-    if labels:
+    if is_tidy := bool(labels) or all(find(file.header, [name]) for name in ("steps", "return")):
         clocks = wanted.steps if wanted.steps_per_row else (*wanted.steps, "steps")
-        wanted = replace(wanted, train=(*wanted.train, "return"), steps=clocks)
-    elif not find(file.header, returns):
+        train = (*wanted.train, "return") if wanted.train == Columns.train else wanted.train
+        wanted = replace(wanted, train=train, steps=clocks)
+    if not find(file.header, [*wanted.train, *wanted.test]):
         raise no_such_column(returns, file.header, _NAME_THE_RETURN)
     clock, numeric = find(file.header, wanted.steps), wanted.numeric(file.header)
     if not clock and not wanted.steps_per_row:
@@ -50,7 +51,7 @@ def read_table(files: Sequence[Path], wanted: Columns) -> list[Log]:
         raise no_such_column(["of steps"], file.header, advice)
     counts = [name for name in (clock, find(file.header, [UPDATES])) if name]
     table = file.parse_log(numeric, counts, clock, [*labels.values()], everything=wanted.everything)
-    is_global = key(clock or "") in (GLOBAL_STEPS, *(["steps"] if labels else []))
+    is_global = key(clock or "") in (GLOBAL_STEPS, *(["steps"] if is_tidy else []))
 
     logs = []
     for its_labels, rows in _by_labels(table, labels, numeric).items():

@@ -9,6 +9,7 @@ A reader gives these columns for each of its runs:
     source     how it was measured: ROLLOUTS, VALIDATION, EVALUATIONS or COLUMN
     evaluation the name of a stored evaluation; empty for any other row
     protocol   how a stored evaluation was `Played`; None for any other row
+    part       the one game that it is of, if a stored evaluation played several; otherwise empty
     capped     how many of its episodes were cut off
     averaged   whether it is a score already, which is neither smoothed nor averaged again
     on_curve   whether it is one of several points that together make a learning curve
@@ -95,6 +96,7 @@ def make_rows(
     source: str,
     evaluation: str = "",
     protocol: Any = None,
+    part: ArrayLike = "",
     capped: ArrayLike = 0,
     averaged: bool = False,
     on_curve: bool = True,
@@ -102,7 +104,7 @@ def make_rows(
     """Make the rows of returns that were all measured in one way, leaving out any that is nan."""
     numbers = np.array([steps, updates, values], float)
     how = {"split": split, "source": source, "evaluation": evaluation, "protocol": protocol}
-    flags = {"capped": capped, "averaged": averaged, "on_curve": on_curve}
+    flags = {"part": part, "capped": capped, "averaged": averaged, "on_curve": on_curve}
     rows = DataFrame(dict(zip(("steps", "updates", "value"), numbers, strict=True)) | how | flags)
     return rows[~np.isnan(numbers[2])]
 

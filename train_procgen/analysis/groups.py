@@ -190,7 +190,7 @@ def _require_same_start(runs: list[Description]) -> None:
         return
     gaps = np.concatenate([np.diff(np.unique(steps)) for steps in logged.values()])
     end = max(steps[-1] for steps in logged.values())
-    slack = max(gaps.max(), end / 100) if len(set(gaps)) > 1 else 0
+    slack = max(min(gaps.max(), 10 * np.median(gaps)), end / 100) if len(set(gaps)) > 1 else 0
     first, *_, last = sorted(logged, key=lambda name: logged[name][0])
     if logged[last][0] - logged[first][0] > slack:
         raise UsageError(

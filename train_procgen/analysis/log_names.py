@@ -15,7 +15,7 @@ from train_procgen.analysis.other_runs import GAME
 
 Reader = Callable[[Sequence[Path], Columns], list[Log]]
 _BY_PREFERENCE = (read_table, read_monitors, read_events)  # a program may write all three
-_SPLIT = re.compile(r"(?:^|[-_. ])(train|test|rank\d+)$", re.IGNORECASE)
+_SPLIT = re.compile(r"(?:^|[-_. ])(train|test|rank0*[1-9]\d*)$", re.IGNORECASE)
 _WORD_START, _WORD_END = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))", r"(?![a-z])"
 _TEST_FILE = re.compile(rf"{_WORD_START}(?i:test|eval|valid|val(?![a-z])|unseen|held)")
 _TEST_FOLDER = re.compile(
@@ -77,7 +77,7 @@ def place_of(log: LogFiles, config: ReadingConfig, top: Path) -> Place:
     said = _SPLIT.search(name)
     split = TEST if said and said[1].lower() != "train" else TRAIN
     stem = log.name.parent / (_SPLIT.sub("", name) or "progress")
-    doubt = _doubt(log.name, top) if split == TRAIN else None
+    doubt = (_doubt(log.name, top) or _doubt(log.files[0], top)) if split == TRAIN else None
     return Place(stem, split, _BY_PREFERENCE.index(log.read), doubt)
 
 

@@ -33,8 +33,10 @@ class GraphConfig(Options):
         Several(_REPORTED),
         "add the scores that papers report: PPO, PPG, IDAAC, PLR, UCB-DrAC, MixReg or a CSV file",
     )
-    evaluation: str | None = option(
-        None, EVALUATION_NAME, f"use the stored evaluations of this name (default: {DEFAULT_NAME})"
+    evaluation: tuple[str, ...] | None = option(
+        None,
+        Several(EVALUATION_NAME),
+        f"use the stored evaluations of these names, with a column each (default: {DEFAULT_NAME})",
     )
     source: str = option(
         "auto",

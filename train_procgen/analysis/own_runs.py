@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas
 from pandas import DataFrame
 
+from train_procgen.analysis.formats import TIDY_LAYOUT
 from train_procgen.analysis.frame import (
     COLUMN,
     EVALUATIONS,
@@ -62,7 +63,11 @@ def open_reports(paths: Sequence[Path]) -> tuple[list[Path], Reports]:
     folders: list[Path] = []
     reports: Reports = defaultdict(list)
     for file in files:
-        for folder, entries in read_report(file).items():
+        try:
+            report = read_report(file)
+        except UsageError as error:
+            raise UsageError(f"{error}. {TIDY_LAYOUT}") from None
+        for folder, entries in report.items():
             folders.append(folder)
             reports[folder.resolve()] += entries
     return [path for path in paths if path not in files] + folders, reports
@@ -131,15 +136,16 @@ def _rows_of_evaluation(name: str, entries: list[Entry], spec: RunSpec) -> DataF
     # An extended run has a score at each of its earlier ends, and those make no learning curve.
     newest = {e["update"] for e in entries if e.get("launches") == entries[-1].get("launches")}
     latest = {
-        (split, entry["update"], Played.of(entry, spec.config)): (
+        (split, game, entry["update"], Played.of(entry, spec.config)): (
             value,
-            entry.get("capped_episodes", 0),
+            own.get("capped_episodes", 0),
         )
         for entry in entries
-        for split, value in _scores(entry).items()
+        for game, own in (entry.get("by_game") or {"": entry}).items()
+        for split, value in _scores(entry | own).items()
     }
-    splits, updates, protocols, values, capped = zip(
-        *(key + latest[key] for key in sorted(latest, key=lambda key: key[:2])), strict=True
+    splits, games, updates, protocols, values, capped = zip(
+        *(key + latest[key] for key in sorted(latest, key=lambda key: key[:3])), strict=True
     )
     return make_rows(
         [update * spec.global_batch for update in updates],
@@ -149,6 +155,7 @@ def _rows_of_evaluation(name: str, entries: list[Entry], spec: RunSpec) -> DataF
         source=EVALUATIONS,
         evaluation=name,
         protocol=list(protocols),
+        part=games,
         capped=list(map(int, capped)),
         averaged=True,
         on_curve=len(newest) > 1,

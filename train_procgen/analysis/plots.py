@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from pandas import DataFrame, Series
 
-from train_procgen.analysis.frame import GAP, OTHER, REPLAYED, TEST, TRAIN, UNSEEN, by
+from train_procgen.analysis.frame import GAP, OTHER, REPLAYED, TEST, TRAIN, UNSEEN, by, spell
 from train_procgen.analysis.options import GraphConfig
 from train_procgen.analysis.ranges import normalize, require_ranges
 from train_procgen.analysis.scores import Results, by_game
@@ -133,9 +133,9 @@ def plot_curves(rows: DataFrame, config: GraphConfig) -> Figure:
     splits = [split for split in _LINES if split in present]
     measure = _measure(splits[0]) if len(splits) == 1 else "return"
     measure = f"normalized {measure}" if config.normalize_and_reduce else measure
-    measure = config.column or (
-        f"{measure} ({config.evaluation})" if config.evaluation else measure
-    )
+    if len(config.evaluation or ()) == 1:
+        measure += f" ({spell(config.evaluation)})"
+    measure = config.column or measure
     joined, crowd = rows.published.all(), len(styles) * len(splits)
 
     across = len(panels) if len(panels) < 4 else math.ceil(math.sqrt(len(panels)))

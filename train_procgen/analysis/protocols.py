@@ -1,7 +1,7 @@
 """How stored evaluations were played. A table holds one protocol, and its caption states it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from pandas import DataFrame
@@ -38,6 +38,8 @@ class Played:
     env: EnvConfig  # the game that was played
     trained: Facts  # the wrappers that the run was trained inside, and their options
     keeps_levels: bool  # whether the run's seeds give the levels that it was trained on
+    greedy: bool  # whether the agent takes its best action in any evaluation
+    flags: list[str] = field(compare=False)  # those of the evaluate command that repeat it
 
     @classmethod
     def of(cls, entry: dict[str, Any], run: TrainConfig) -> "Played":
@@ -46,7 +48,8 @@ class Played:
         env = EnvConfig.pick(vars(run) | entry)
         trained = _facts(wrappers, (wrappers and run.part_options) or {})
         protocol = replace(entry["protocol"], seed=None, game_options=changed)
-        return cls(protocol, env, trained, not env.changes_levels_of(run))
+        keeps_levels, flags = not env.changes_levels_of(run), entry["protocol"].as_flags()
+        return cls(protocol, env, trained, keeps_levels, "greedy" in entry, flags)
 
     def __hash__(self) -> int:
         return hash(self.env)
@@ -75,8 +78,15 @@ def as_played(rows: DataFrame) -> DataFrame:
         if played.protocol.game_options:
             rows.loc[its.index, "scoring_mode"] = scoring_mode(vars(played.env))
         if game := played.protocol.game_options.get("env_name"):
-            rows.loc[its.index, "scoring_game"], rows.loc[its.index, "has_test"] = game, True
-            rows.loc[its.index, "game"] = f"{game} (trained on " + its.game + ")"
+            games = its.part.where(its.part != "", game)
+            rows.loc[its.index, "scoring_game"], rows.loc[its.index, "has_test"] = games, True
+            rows.loc[its.index, "game"] = games + " (trained on " + its.game + ")"
+            rows.loc[its.index, "part"] = ""
+    # A run on several games gets a row for each, and never counts as a seed of a run on others.
+    is_part, is_mixed = rows.part != "", rows.groupby("group").game.transform("nunique") > 1
+    rows["group"] = rows.group.mask(is_part & is_mixed, rows.group + ", trained on " + rows.game)
+    for column in ("game", "scoring_game"):
+        rows[column] = rows[column].mask(is_part, rows.part)
     return rows
 
 
@@ -104,10 +114,16 @@ def require_one_protocol(rows: DataFrame) -> None:
                 )
 
 
-def describe_protocol(scores: DataFrame) -> list[str]:
+def describe_protocols(scores: DataFrame) -> list[str]:
     """The sentences of a caption about the evaluations among `scores`."""
-    if (played := _played(scores)).empty:
-        return []
+    by_name = by(scores[scores.source == EVALUATIONS], "evaluation")
+    if len(names := by_name.keys() - {""}) < 2:
+        return _describe(scores, "Each evaluation") if by_name else []
+    return [s for n in by_name if n in names for s in _describe(by_name[n], f"The evaluation {n}")]
+
+
+def _describe(scores: DataFrame, subject: str) -> list[str]:
+    played = _played(scores)
     played["facts"] = [{a: v for a, v in f.items() if a.kind != "code"} for f in played.facts]
     shared = {
         aspect: value
@@ -116,9 +132,13 @@ def describe_protocol(scores: DataFrame) -> list[str]:
     }
     episodes, cap = shared.pop(Aspect("episodes"), None), shared.pop(Aspect("max_steps"), STEP_CAP)
     count = f"{episodes:,} episode{'' if episodes == 1 else 's'}" if episodes else "its episodes"
-    sentences = [f"Each evaluation played {count}{_with(shared)}."]
+    sentences = [f"{subject} played {count}{_with(shared)}."]
     if capped := int(scores.capped.sum()):
         sentences.append(f"In all, {capped:,} episode(s) were cut off at the cap of {cap:,} steps.")
+    if len(together := scores.group[(scores.source == EVALUATIONS) & (scores.part != "")]):
+        sentences.append(f"Each agent of {listed(together)} was trained on all its games at once.")
+    if len(greedy := played.group[played.greedy]):
+        sentences.append(f"The agents of {listed(greedy)} act greedily.")
     for group, its in by(played, "group").items():
         wrappers = [str(aspect) for own in its.trained for aspect in own if aspect.kind == "addon"]
         others = {
@@ -142,6 +162,7 @@ def _played(rows: DataFrame) -> DataFrame:
     return rows[["group", "game", "run"]].assign(
         facts=[each.facts(changed) for each in rows.protocol],
         trained=[each.trained for each in rows.protocol],
+        greedy=[each.greedy for each in rows.protocol],
     )
 
 

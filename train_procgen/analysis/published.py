@@ -66,7 +66,8 @@ def openai_beside(runs: Runs, steps: int | None) -> Runs:
     warnings: dict[str, list[str]] = defaultdict(list)  # the runs that each is about
     for run, rows in runs.items():
         if experiment := paper_experiment(run.setup):
-            ends[experiment][run.game] = max(rows.steps.max(), ends[experiment].get(run.game, 0))
+            for game in run.game.split(","):
+                ends[experiment][game] = max(rows.steps.max(), ends[experiment].get(game, 0))
             if not run.levels_are_guessed:
                 continue
             warning = f"the levels are a guess, those of {experiment}. Give --num_levels"

@@ -25,6 +25,7 @@ from train_procgen.errors import UsageError
 from train_procgen.settings.kinds import require_utf8
 from train_procgen.settings.spelling import nearest
 from train_procgen.storage.lookup import walk
+from train_procgen.storage.record import has_own_record
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +36,22 @@ _BYTES_PER_PROCESS = 60_000_000  # take about as long to read as a process takes
 
 
 def read_study(
-    paths: Paths, reading: ReadingConfig, config: GraphConfig
+    paths: Paths, reading: ReadingConfig, config: GraphConfig, *, for_paper: bool = False
 ) -> tuple[DataFrame, list[Path], list[str]]:
     """Return the frame of all measurements, the logs that were read, and each sweep's baseline.
 
-    With no paths, the frame holds OpenAI's results.
+    With no paths, the frame holds OpenAI's results. A table `for_paper` leaves no run folder out.
     """
     reader = _Reader(reading, Columns(extra=config.column))
     if config.published_steps and not paths:
         raise UsageError("--published_steps needs a path. For OpenAI's runs alone, use --max_steps")
     runs = reader.read(paths) if paths else openai_alone(reading, config.max_steps)
+    used = {Path(run.name).resolve() for run in runs}
+    if for_paper and (unused := [f for f in reader.run_folders if f.resolve() not in used]):
+        raise UsageError(
+            f"a paper's table leaves no run out, and {name_runs(list(map(str, unused)))} cannot be "
+            "scored. Finish it with train --resume and run evaluate --store, or move it away"
+        )
     cut = until(runs, config.max_steps) if config.max_steps else runs
     if (late := [run.name for run in runs if run not in cut]) or not cut:
         names = name_runs(late) or "OpenAI's runs"
@@ -75,6 +82,7 @@ class _Reader:
     config: ReadingConfig
     columns: Columns  # those to read in our own logs. For other programs', flags change them
     files: list[Path] = field(default_factory=list)  # the files that turned out to be logs
+    run_folders: set[Path] = field(default_factory=set)  # all of ours, even if they have no log
     skipped: list[str] = field(default_factory=list)  # the files that cannot be used, with reasons
 
     def read(self, paths: Paths) -> Runs:
@@ -146,9 +154,13 @@ class _Reader:
         for place, _, its in placed:
             said[place.stem] |= {its.labels._replace(split="")} - {Labels()}
         places: dict[tuple[_RunKey, str], list[tuple[int, Path, Log]]] = defaultdict(list)
+        homes: dict[Labels, _RunKey] = {}
         for place, name, its in placed:
             labels = min(said[place.stem]) if len(said[place.stem]) == 1 else its.labels
             run = place.stem, labels._replace(split="")
+            if all(its.labels):  # the run's other split may be in any file
+                first = homes.setdefault(run[1], run)
+                run = run if (first, its.labels.split) in places else first
             places[run, its.labels.split or place.split].append((place.rank, name, its))
         by_run: dict[_RunKey, dict[str, Log]] = defaultdict(dict)
         for (run, split), candidates in places.items():
@@ -169,6 +181,7 @@ class _Reader:
         files = []
         for folder, names in walk(path):
             tables = [name for name in names if is_log_name(name)]
+            self.run_folders |= {folder} if has_own_record(folder) else set()
             if own_runs.is_run_folder(folder):  # its other tables are copies, or results
                 for name in tables:
                     if name.startswith("progress") and name not in own_runs.LOGS:

@@ -70,7 +70,10 @@ def final_scores(rows: DataFrame) -> DataFrame:
     by_curve = in_window(rows[rows.steps <= limits]).groupby([*RUN, "split"], as_index=False)
     measured = by_curve.agg(
         value=("value", lambda values: values.to_numpy().mean()),
-        **{name: (name, "last") for name in (*_SCORING, "source", "protocol", "capped")},
+        **{
+            name: (name, "last")
+            for name in (*_SCORING, "source", "evaluation", "protocol", "part", "capped")
+        },
     )
     measured["normalized"] = normalize(measured).where(measured.split != OVERLAP)
     measured = (
@@ -118,7 +121,9 @@ def by_game(scores: DataFrame, column: str = "value") -> dict[str, Array]:
 
 def first_method(scores: DataFrame, firsts: Sequence[str]) -> str | None:
     """The group of the sweeps' first method, which is the baseline unless the user names one."""
-    groups: list[str] = scores[scores.method.isin(firsts)].group.unique().tolist()
+    its = scores[scores.method.isin(firsts)].dropna(subset="evaluation")
+    first = its.evaluation.iloc[0] if len(its) else None  # of the evaluations that are columns
+    groups: list[str] = its.group[its.evaluation == first].unique().tolist()
     if len(groups) > 1:
         log.warning(
             f"nothing is compared, because each of {listed(groups)} is a sweep's first method. "

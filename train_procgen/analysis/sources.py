@@ -62,7 +62,10 @@ def choose_sources(
                 "the evaluation changed the game, its levels or its wrappers, so the logs of "
                 f"{listed(others.group.unique())} have no scores to compare it with"
             )
-        scored = pandas.concat([_without_false_tests(evaluated), others]).sort_index()
+        scored = pandas.concat([_without_false_tests(evaluated), others])
+        places = {group: place for place, group in enumerate(rows.group.unique())}
+        order = np.argsort(rows.group.map(places)[scored.index].to_numpy(), kind="stable")
+        scored = scored.iloc[order].reset_index(drop=True)
         are_curves = evaluated.on_curve.all() and evaluated.groupby(RUN).steps.nunique().min() > 1
         lack_curves = runs_without(own, _curves(drawn, config.split))
         if _demands_evaluations(config) or are_curves or lack_curves:
@@ -152,8 +155,20 @@ def _from_evaluations(own: DataFrame, config: GraphConfig, for_paper: bool) -> D
         return None
     if own.empty:
         raise UsageError("there is no run folder among the paths, and so no stored evaluation")
-    stored, name = _take(own, EVALUATIONS), config.evaluation or DEFAULT_NAME
-    named = stored[stored.evaluation.isin([name, ""])]
+    if len(names := [*dict.fromkeys(config.evaluation or [DEFAULT_NAME])]) == 1:
+        return _evaluation(own, names[0], config, for_paper)
+    by_name = pandas.concat(_evaluation(own, name, config, for_paper) for name in names)
+    return by_name.assign(group=by_name.group + " (" + by_name.evaluation + ")")
+
+
+def _evaluation(
+    own: DataFrame, name: str, config: GraphConfig, for_paper: bool
+) -> DataFrame | None:
+    stored = _take(own, EVALUATIONS)
+    # The scores of a report have no name, and stand for the one evaluation that is asked for.
+    named = stored[
+        stored.evaluation.isin([name] if len(config.evaluation or ()) > 1 else [name, ""])
+    ]
     games = [_lined_up(game) for game in by(named, ["group", "game"]).values()]
     may_be_earlier = (named.trained_steps > (config.max_steps or math.inf)) | (
         config.source == "evaluations"
@@ -172,10 +187,11 @@ def _from_evaluations(own: DataFrame, config: GraphConfig, for_paper: bool) -> D
 
     flags = ["--checkpoint", "all"] if config.max_steps else []
     flags += [] if name == DEFAULT_NAME else ["--name", name]
+    if len(named):  # the protocol of a faulty run, if one has this evaluation
+        flags += named.protocol[named.run.isin(faulty).idxmax()].flags
     parent = os.path.relpath(os.path.commonpath(map(os.path.abspath, faulty)))
     paths = faulty if len(faulty) < 5 else [parent]
     cure = f"Run train-procgen evaluate {shlex.join([*paths, '--store', *flags])}"
-    cure += "" if name == DEFAULT_NAME else ", with the flags of that evaluation"
     if others := sorted(set(stored.evaluation) - {name, ""}):
         cure += f", or give --evaluation {' or '.join(others)}"
     if _demands_evaluations(config):

@@ -1,4 +1,4 @@
-"""The commands that play stored agents, evaluate, dropout and render: their flags and tables."""
+"""The commands that play stored agents: their flags and tables."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from train_procgen.cli.flags import Flags
 from train_procgen.cli.screen import progress_bar, say, show_table
+from train_procgen.evaluation.collecting import collect
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.mc_dropout import compare_dropout
 from train_procgen.evaluation.report import evaluate
@@ -37,6 +38,15 @@ def run_evaluate(given: dict[str, Any], world: Ranks) -> None:
 
 def run_dropout(given: dict[str, Any], world: Ranks) -> None:
     compare_dropout(Evaluator(given, world, progress_bar), given["paths"], _show_dropout)
+
+
+def run_collect(given: dict[str, Any], world: Ranks) -> None:
+    made = collect(Evaluator(given, world, progress_bar), given["paths"])
+    if world.is_root:
+        say(
+            f"{given['output']} holds {made['episodes']:,} episode(s) of {made['steps']:,} steps "
+            f"in all, with a mean return of {made['mean_return']:.2f}"
+        )
 
 
 def run_render(given: dict[str, Any], world: Ranks) -> None:
@@ -108,7 +118,8 @@ def _warn_of_capped(entries: Sequence[Entry]) -> None:
 
 
 def _heading(entry: Entry) -> str:
-    return f"{entry['run']}{_at(entry['update'])}: {EnvConfig.pick(entry).title}"
+    how = ", acting greedily" if entry.get("greedy") else ""
+    return f"{entry['run']}{_at(entry['update'])}: {EnvConfig.pick(entry).title}{how}"
 
 
 def _at(update: int | None) -> str:

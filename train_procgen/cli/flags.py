@@ -50,6 +50,7 @@ class Flags(argparse.ArgumentParser):
         checked = {n: convert(self._fields[n], value) for n, value in typed.items() if n != "paths"}
         for kind in UserCode(combine(layers_of(checked))).parts:
             new = [f for name, f in options_of(kind).items() if self._fields.get(name) is not f]
+            new = [f for f in new if not (self._needs_path and f.name in self._fields)]  # ours wins
             self.add_options(kind.__name__, new, inherited=self._needs_path)
 
     def add_options(

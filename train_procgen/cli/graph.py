@@ -36,13 +36,15 @@ def graph(given: Mapping[str, Any]) -> None:
     config, files, paths = GraphConfig.pick(given), OutputConfig.pick(given), given["paths"]
     check_outputs(files.as_dict(), {})  # at once, and again when the logs are known
     ranges = read_ranges(Path(config.ranges)) if config.ranges else {}
-    rows, logs, baselines = read_study(paths, ReadingConfig.pick(given), config)
+    for_paper = bool(files.latex or files.markdown or files.comparison)
+    rows, logs, baselines = read_study(
+        paths, ReadingConfig.pick(given), config, for_paper=for_paper
+    )
     inputs = dict.fromkeys([*logs, *map(Path, paths)], "a log")
     inputs |= dict.fromkeys(files_among(config.reported or ()), "a file of --reported")
     inputs |= {Path(config.ranges): "the file of --ranges"} if config.ranges else {}
     check_outputs(files.as_dict(), inputs)
 
-    for_paper = bool(files.latex or files.markdown or files.comparison)
     chosen = choose_sources(rows, config, for_paper=for_paper)
     scored, drawn = (with_ranges(each, ranges) for each in chosen)
     scores = final_scores(scored)
@@ -63,7 +65,7 @@ def graph(given: Mapping[str, Any]) -> None:
     written = _write_files(results, splits[0], tables[0], plotted, config, files)
     for table in tables:
         show_paper_table(table)
-    warn_of_caveats(rows, scored, scores)
+    warn_of_caveats(scored, scores)
     say(f"The curves are from {name_sources(drawn)}.")
     if len(points):
         groups = listed(points.group.unique())

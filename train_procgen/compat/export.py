@@ -41,6 +41,9 @@ def export_saved_model(trained: Network, code: UserCode, path: Path) -> None:
         )
         outputs = network(batch)
         results = {"logits": outputs.logits, "values": outputs.values, "features": outputs.latent}
+        if spec.greedy:  # its logits are not to be sampled from
+            means = outputs.logits[:, : spec.actions]
+            results["actions"] = means if spec.continuous else tf.argmax(means, axis=1)
         return results | ({"states": outputs.states} if states else {})
 
     signature = [tf.TensorSpec([None, *spec.input_shape], spec.dtype, name="obs")]

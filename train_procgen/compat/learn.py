@@ -102,8 +102,9 @@ def learn(
     if not trains:  # no batch is ever made, so any will do
         settings |= {"timesteps_per_proc": main.num_envs, "nsteps": 1, "nminibatches": 1}
     hooks = Hooks(convert(_LOG_INTERVAL, log_interval), second, init_fn, update_fn)
-    script = Script(main, games, _DEFAULTS, schedules, hooks, trains)
-    return model_of(launch([settings], group, showing_updates, script=script), has_trained=trains)
+    script = Script(main, games, _DEFAULTS, schedules, trains)
+    run = launch([settings], group, showing_updates, script=script, hooks=hooks)
+    return model_of(run, has_trained=trains)
 
 
 @public()

@@ -140,9 +140,10 @@ class Model:
         """Sample actions, and return `actions, values, states, neglogpacs`.
 
         With `training`, dropout is on, and `train` gives each sample the same mask again.
-        With `deterministic`, the actions are the most likely ones.
+        With `deterministic`, or if the agent is greedy, the actions are the most likely ones.
         """
-        sampler = replace(self._sampler(training), deterministic=deterministic)
+        is_greedy = deterministic or self._worker.network.spec.greedy
+        sampler = replace(self._sampler(training), deterministic=is_greedy)
         step, states = sampler.step(*self._inputs(obs, S, M))
         if "dropout_keys" in step:
             self._masks.remember(step)
@@ -156,7 +157,8 @@ class Model:
         *,
         training: bool = False,
     ) -> Array:
-        return self._sampler(training).value(*self._inputs(obs, S, M))
+        values: Array = self._sampler(training).estimates(*self._inputs(obs, S, M))["values"]
+        return values
 
     def forward(self, obs: Any, S: Any = None, M: Any = None) -> ForwardOutputs:  # noqa: N803
         """Return the `logits`, `values` and trunk's `features` as tensors, with dropout off.
@@ -261,7 +263,8 @@ class Model:
 
     def _restore(self, checkpoint: Checkpoint, path: object) -> None:
         """The model keeps its own loss, and takes the game and the method of the weights."""
-        restore(self._worker.network, self._learners, checkpoint, path)
+        restore(network := self._worker.network, self._learners, checkpoint, path)
+        network.spec = replace(network.spec, greedy=checkpoint.network.greedy)
         inherited = {n: value for n, value in checkpoint.settings.items() if n in _OF_THE_WEIGHTS}
         self._settings = LossConfig.pick(vars(self._worker.config)).as_dict() | inherited
         self._trained_on = checkpoint.trained_on

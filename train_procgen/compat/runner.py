@@ -97,8 +97,8 @@ class _ModelPlayer:
             "neglogps": np.full(len(obs), neglogps, np.float32),
         }, states
 
-    def value(self, obs: Array, states: Any, masks: Array) -> Array:
-        return np.full(len(obs), self._call("value", obs, states, masks), np.float32)
+    def estimates(self, obs: Array, states: Any, masks: Array) -> Batch:
+        return {"values": np.full(len(obs), self._call("value", obs, states, masks), np.float32)}
 
     def _call(self, method: str, obs: Array, states: Any, masks: Array) -> Any:
         model = self._owner.model

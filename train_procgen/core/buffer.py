@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from train_procgen.arrays import Batch, State
+from train_procgen.core.acting_rule import SHIFT
 from train_procgen.core.runner import Runner
 from train_procgen.errors import UsageError
 
@@ -19,12 +20,12 @@ from train_procgen.errors import UsageError
 class RolloutBuffer(Sequence[Batch]):
     """A list of rollouts, oldest first. It holds the rollouts' own arrays, and never copies them.
 
-    Each has "obs", "actions", and those of `entries` that the rollout had.
+    Each has "obs" and "actions", and the logits, their shift and the `entries` that it came with.
     """
 
     def __init__(self, capacity: int, entries: Sequence[str], is_normalized: bool) -> None:
         self._is_normalized = is_normalized
-        self.capacity, self._entries = capacity, ("obs", "actions", *entries)
+        self.capacity, self._entries = capacity, ("obs", "actions", "logits", SHIFT, *entries)
         self.clear()
 
     def __len__(self) -> int:
@@ -68,7 +69,7 @@ class RolloutBuffer(Sequence[Batch]):
             if rollout["actions"].dtype == np.uint16:
                 rollout["actions"] = rollout["actions"].astype(np.int64)
             if isinstance(expected := rollout["obs"], int):
-                rollout["obs"] = runner.replay(each["start"], rollout["actions"])
+                rollout["obs"] = runner.replay(each["start"], rollout)
                 is_exact &= _checksum(rollout) == expected
             self.append(rollout, each["start"])
         return is_exact

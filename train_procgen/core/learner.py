@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics
+from train_procgen.core.acting_rule import SHIFT
 from train_procgen.core.batch import flatten, leading_shape, not_finite, require_aligned, take
 from train_procgen.core.device_frames import LazyBatch, unread
 from train_procgen.core.engines import CompiledFunction
@@ -202,6 +203,8 @@ class Learner:
     def _sum(self, compiled: CompiledFunction, minibatch: Batch) -> Any:
         minibatch, dropped = self._transformed(minibatch)
         try:
+            if SHIFT in dropped:  # the outputs read it, but only if it is there
+                raise KeyError(SHIFT)
             return compiled.sum(minibatch, self._worker.poll)
         except KeyError as error:
             for name in (name for name in dropped if (name,) == error.args):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
+from train_procgen.core.acting_rule import SHIFT
 from train_procgen.core.attributes import Attributes
 from train_procgen.core.device_frames import FrameStore
 from train_procgen.core.engines import BatchFunction, CompiledFunction, StreamEngine
@@ -56,7 +57,7 @@ class Policy:
 
     def outputs(self, batch: Batch) -> Outputs:
         """The outputs that acting and every loss share."""
-        return Outputs(self.network, batch, change_logits=self._changed)
+        return Outputs(self.network, batch, change_logits=partial(self._changed, batch))
 
     def compile(self, function: BatchFunction) -> CompiledFunction:
         """Compile a function that runs the method's code."""
@@ -105,7 +106,7 @@ class Policy:
         noise = np.concatenate([distribution.draw_noise(rows, rng) for rows, rng in shares])
         return distribution.sample(logits, noise)
 
-    def _changed(self, logits: tf.Tensor) -> tf.Tensor:
+    def _changed(self, batch: Batch, logits: tf.Tensor) -> tf.Tensor:
         for name, call in self._hooks:
             result = call(logits)
             if not (tf.is_tensor(result) and result.shape.is_compatible_with(logits.shape)):
@@ -114,7 +115,7 @@ class Policy:
                     f"{name} must return a tensor of [sample, {logits.shape[1]}], not {found}"
                 )
             logits = tf.ensure_shape(tf.cast(result, tf.float32), logits.shape)
-        return logits
+        return logits + batch[SHIFT] if SHIFT in batch else logits
 
     def _trace(self, store: FrameStore | None, inputs: Batch) -> tf.Tensor:
         """All outputs as one tensor, so that they leave a GPU in one transfer."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, State
+from train_procgen.core.acting_rule import SHIFT, ActingRule
 from train_procgen.core.actor_memory import ActorMemory, forget
 from train_procgen.core.attributes import Attributes
 from train_procgen.core.device_frames import FrameStore
@@ -38,7 +39,8 @@ class Player(Protocol):
     def step(self, obs: Array, states: Any, masks: Array) -> tuple[Batch, Any]:
         """Return "obs", "actions", "values" and "neglogps" to store, and the next states."""
 
-    def value(self, obs: Array, states: Any, masks: Array) -> Array: ...
+    def estimates(self, obs: Array, states: Any, masks: Array) -> Batch:
+        """Return the "values", and the "logits" if it has any, without acting."""
 
 
 @dataclass
@@ -54,6 +56,8 @@ class Sampler:
     updates_normalizer: bool = False
     deterministic: bool = False  # take the most likely actions
     pad: bool = False  # as in `CompiledFunction.concatenate`
+    keeps_logits: bool = False
+    rule: ActingRule | None = None  # it changes the logits before an action is drawn
 
     def __post_init__(self) -> None:
         self._network = self.policy.network
@@ -70,15 +74,22 @@ class Sampler:
             self._network.normalizer.update(obs)
         inputs = self._inputs(obs, states, masks)
         logits, values, states = self.policy.forward(inputs, pad=self.pad, store=self.store)
-        actions, neglogps = self.policy.choose(logits, None if self.deterministic else [self.rng])
+        drawn_from, shift = self.rule(logits) if self.rule else (logits, None)
+        rngs = None if self.deterministic else [self.rng]
+        actions, neglogps = self.policy.choose(drawn_from, rngs)
         step = {"obs": inputs["obs"]} if self.keeps_obs and not self.store else {}
         step |= {"actions": actions, "values": values, "neglogps": neglogps}
+        if self.keeps_logits or self.rule:  # a replay gives them to the rule again
+            step["logits"] = logits
+        if shift is not None:
+            step[SHIFT] = shift
         if self.dropout and self.keeps_masks:
             step["dropout_keys"] = inputs["dropout_keys"]
         return step, states
 
-    def value(self, obs: Array, states: Any, masks: Array) -> Array:
-        return self.policy.forward(self._inputs(obs, states, masks), pad=self.pad)[1]
+    def estimates(self, obs: Array, states: Any, masks: Array) -> Batch:
+        logits, values, _ = self.policy.forward(self._inputs(obs, states, masks), pad=self.pad)
+        return {"logits": logits, "values": values}
 
     def _inputs(self, obs: Array, states: Any, masks: Array) -> Batch:
         return {
@@ -93,7 +104,7 @@ class Runner:
 
     Episodes are counted inside the `wrappers`, so the logged returns are the game's own. `needs`
     names the optional entries that the rollouts should have. Only with `trains` may the wrappers
-    choose levels.
+    choose levels. `outermost` is the algorithm's wrapper. The player should follow `rule`.
     """
 
     def __init__(
@@ -103,12 +114,14 @@ class Runner:
         nsteps: int,
         *,
         wrappers: Sequence[Callable[[VecEnv], VecEnv]] = (),
+        outermost: Callable[[VecEnv], VecEnv] = lambda env: env,
         needs: Collection[str] = (),
         stopwatch: Stopwatch | None = None,
         trains: bool = False,
     ) -> None:
         self.monitor = EpisodeMonitor(env, player.needs_transposed(env), trains=trains)
-        self.env = wrapped(self.monitor, wrappers)
+        self.env = outermost(inner := wrapped(self.monitor, wrappers))
+        self.rule = ActingRule(self.env, inner)
         self._player, self._nsteps, self._needs = player, nsteps, needs
         self._stopwatch = stopwatch or Stopwatch()
         states = player.initial_states(env.num_envs)
@@ -128,6 +141,8 @@ class Runner:
         next_values    the value of the next step's `obs`
         final_values   where a time limit ended the episode, the value of its last observation
         level_seeds    the seed of the level that `obs` is from, if `needs` has it
+        logits, next_logits   the policy's, for this `obs` and the next, if `needs` has "logits"
+        logit_shift    what the add-ons' wrappers added to those logits, if they have that hook
         dropout_keys   the masks that the policy acted with, if it trains with the same ones
         states         with an LSTM, its state before the first step, as [env, ...]
         """
@@ -145,10 +160,13 @@ class Runner:
                 if is_late():
                     rollout = {name: rows[:, : t + 1] for name, rows in rollout.items()}
                     break
-            last_values = self._player.value(memory.obs, memory.states, memory.masks)
+            last = self._player.estimates(memory.obs, memory.states, memory.masks)
         if not np.isfinite(rollout["rewards"]).all():
             raise RunError(f"{blame_for_step(self.env)} returned a reward that is not finite")
-        rollout["next_values"] = np.c_[rollout["values"][:, 1:], np.float32(last_values)]
+        rollout["next_values"] = np.c_[rollout["values"][:, 1:], np.float32(last["values"])]
+        if "logits" in self._needs:
+            later = [rollout["logits"][:, 1:], last["logits"][:, None]]
+            rollout["next_logits"] = np.concatenate(later, axis=1)
         return rollout | first_states
 
     def _step(self) -> Batch:
@@ -165,7 +183,7 @@ class Runner:
             step["rewards"], step["dones"] = checked_step(env, step["actions"])
         if env.truncated.any():
             final_obs, no_masks = memory.stacked_with(env.final_obs), np.zeros(env.num_envs, bool)
-            values = self._player.value(final_obs, memory.states, no_masks)
+            values = self._player.estimates(final_obs, memory.states, no_masks)["values"]
             step["final_values"][env.truncated] = np.asarray(values)[env.truncated]
         memory.observe(env.obs, step["dones"])
         return step
@@ -177,7 +195,7 @@ class Runner:
                 name = type(wrapper).__name__
                 raise RunError(f"{name}.observation returned values that are not finite") from None
 
-    def replay(self, start: State, actions: Array) -> Array:
+    def replay(self, start: State, rollout: Batch) -> Array:
         """Take a rollout's actions again, and return its "obs".
 
         `start` is the state before it, or only the "wrappers" if it follows the last replay.
@@ -185,10 +203,12 @@ class Runner:
         if "env" in start:
             self.restore_state(start)
         self._restore_wrappers(start)
-        memory = self.memory
+        memory, actions = self.memory, rollout["actions"]
         obs = np.empty((*actions.shape[:2], *memory.obs.shape[1:]), memory.obs.dtype)
         for t in range(actions.shape[1]):
             obs[:, t] = memory.obs
+            if self.rule:  # a wrapper may remember something in it, or draw random numbers
+                self.rule(rollout["logits"][:, t])
             _, dones = checked_step(self.env, actions[:, t])
             if self.env.truncated.any():  # a wrapper may have drawn random numbers for it
                 _ = self.env.final_obs

@@ -104,6 +104,13 @@ class EnvWrapper(VecEnv):
         """Return a changed copy of `obs`, [env, ...]. It may be called twice for one step."""
         return obs
 
+    def logits(self, logits: Array) -> Array:
+        """Return the logits to draw the next actions from, given the policy's, as [env, ...].
+
+        This is called once before each `step`, and may change its argument.
+        """
+        return logits
+
     @property
     def obs(self) -> Array:
         obs = self.observation(inner := self.env.obs)

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from train_procgen.errors import UsageError
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import Episode
 from train_procgen.evaluation.evaluator import Evaluator
-from train_procgen.evaluation.levels import plan_episodes
+from train_procgen.evaluation.levels import LevelSet, Task, plan_episodes
 from train_procgen.evaluation.scores import (
     difference,
     estimate,
@@ -66,7 +67,8 @@ def evaluate(
         for levels in target.level_sets:
             actor = Actor(*how)
             if folder or keep_trajectories:
-                actor = RecordingActor(*how, folder, f"{number}-{levels.name}")
+                path_of = partial(_file_of, folder, number, levels) if folder else None
+                actor = RecordingActor(*how, path_of)
             tasks = plan_episodes(levels, config.episodes, evaluator.config.seed)
             sets.append(evaluator.play(f"{target.run}, {levels.name} levels", tasks, actor))
         if world.is_root:
@@ -102,6 +104,10 @@ def evaluate(
     return report | {"episodes": rows}
 
 
+def _file_of(folder: Path, number: int, levels: LevelSet, task: Task) -> Path:
+    return folder / f"{number}-{levels.name}-{task.index:06d}.npz"
+
+
 def _require_room(targets: Sequence[Target], evaluator: Evaluator, config: EvaluateConfig) -> None:
     """Refuse now, before any episode is played, scores that could not be stored."""
     protocol = evaluator.protocol
@@ -129,10 +135,14 @@ def _require_room(targets: Sequence[Target], evaluator: Evaluator, config: Evalu
 def _results(target: Target, sets: list[list[Episode]]) -> list[Entry]:
     entries = []
     for levels, episodes in zip(target.level_sets, sets, strict=True):
-        entry = target.identify(levels) | vars(score(episodes, levels.env))
+        entry = target.identify(levels)
+        is_test = levels.name == "test" or bool(entry.get("held_out"))
+        if is_test:
+            mark_repeated_layouts(episodes, levels.env, target.trained_on)
+        entry |= _figures(episodes, levels.env, is_test)
         if len(games := dict.fromkeys(episode.game for episode in episodes)) > 1:
             entry["by_game"] = {
-                game: vars(score([e for e in episodes if e.game == game], levels.env))
+                game: _figures([e for e in episodes if e.game == game], levels.env, is_test)
                 for game in games
             }
         if levels.only:
@@ -140,11 +150,12 @@ def _results(target: Target, sets: list[list[Episode]]) -> list[Entry]:
                 str(level): vars(score([e for e in episodes if e.level == level], levels.env))
                 for level in dict.fromkeys(episode.level for episode in episodes)
             }
-        if levels.name == "test" or entry.get("held_out"):
-            mark_repeated_layouts(episodes, levels.env, target.trained_on)
-            entry |= _of_layouts(episodes, levels.env)
         entries.append(entry)
     return entries
+
+
+def _figures(episodes: Sequence[Episode], env: EnvConfig, is_test: bool) -> Entry:
+    return vars(score(episodes, env)) | (_of_layouts(episodes, env) if is_test else {})
 
 
 def _of_layouts(episodes: Sequence[Episode], env: EnvConfig) -> Entry:
@@ -152,7 +163,7 @@ def _of_layouts(episodes: Sequence[Episode], env: EnvConfig) -> Entry:
     if any(episode.repeats_layout is None for episode in episodes):
         return {"overlap": None, "new_layouts": None}
     new = [episode for episode in episodes if not episode.repeats_layout]
-    has_all_games = {episode.game for episode in new} == {*env.games}
+    has_all_games = {episode.game for episode in new} == {episode.game for episode in episodes}
     return {
         "overlap": mean_over_games(episodes, lambda episode: episode.repeats_layout),
         "new_layouts": vars(score(new, env)) if has_all_games else None,

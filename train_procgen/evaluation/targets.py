@@ -67,6 +67,7 @@ class Target:
         """The fields that say whose result this is, and on which levels."""
         whose = {"run": self.run, "checkpoint": str(self.path), "update": self.update}
         entry = whose | {"levels": levels.name, **levels.env.as_dict()}
+        entry |= {"greedy": True} if self.network.greedy else {}
         if levels.name == "chosen":
             entry["held_out"] = is_held_out(self.trained_on, levels.env, levels.only)
         return entry

@@ -1,55 +1,130 @@
-"""Records the steps of evaluation episodes, in memory or as a data set of one file per episode."""
+"""Records the steps of episodes, in memory or as one file per episode.
 
-import io
-from collections.abc import Sequence
+The rows are the game's own steps, from inside any wrappers, so that they replay in the plain game.
+"""
+
+import zipfile
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from train_procgen.arrays import Array
+from train_procgen.arrays import Array, Batch
 from train_procgen.core.policy import Policy
+from train_procgen.envs.vec_env import EnvWrapper, wrappers_around
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import RunningEpisode
+from train_procgen.evaluation.levels import Task
 from train_procgen.methods.base import Addon
 from train_procgen.settings.evaluation import AgentConfig
-from train_procgen.storage.files import naming, write_whole
+from train_procgen.settings.games import time_limit
+from train_procgen.storage.files import naming, replacing
+
+_BATCH = 64  # episodes at once. Each holds all of its frames until it ends
+_COMPRESSION = 4  # zlib's default of 6 takes a third longer, and 3 triples the size of Maze's files
 
 
 class RecordingActor(Actor):
-    """Keeps each episode's steps in the episode, or writes them to a file in `folder` as it ends.
+    """Keeps each episode's steps in the episode, or writes them to the file `path_of` its task.
 
-    The files' names begin with `prefix`.
+    With the probability `epsilon`, a uniformly random action takes the place of the policy's.
+    Other threads compress the files, and `close` waits for them.
     """
+
+    _records = True
 
     def __init__(
         self,
         policy: Policy,
         config: AgentConfig,
         addons: Sequence[Addon],
-        folder: Path | None,
-        prefix: str,
+        path_of: Callable[[Task], Path] | None = None,
+        epsilon: float = 0.0,
     ) -> None:
         super().__init__(policy, config, addons)
-        self._folder, self._prefix = folder, prefix
-        self._steps: dict[RunningEpisode, list[tuple[Array, ...]]] = {}
+        self.batch_size = _BATCH
+        self._path_of, self._epsilon = path_of, epsilon
+        self._decisions: dict[RunningEpisode, Batch] = {}
+        self._writers, self._writes = ThreadPoolExecutor(self.threads), deque[Future[None]]()
+        self.steps = 0  # of the episodes that have ended
+
+    def close(self) -> None:
+        self._writers.shutdown()
+        while self._writes:
+            self._writes.popleft().result()
+
+    def act(self, running: Sequence[RunningEpisode]) -> Array:
+        logits, values = self.forward(running)
+        chosen = self.choose(running, logits)
+        actions = chosen.copy()
+        for row, each in enumerate(running):
+            own = slice(row, row + 1)
+            self._decisions[each] = {"values": values[own], "policy_actions": chosen[own]}
+            if self._epsilon and each.epsilon_rng.random() < self._epsilon:
+                actions[row] = each.epsilon_rng.integers(logits.shape[1])
+        return actions
 
     def step(self, running: RunningEpisode, action: Array) -> None:
-        obs, level = running.memory.newest.copy(), running.game.level_seeds()
-        before = running.episode.total
+        decision = self._decisions.pop(running)
+        if _has_hook(running, "observation"):
+            decision["policy_obs"] = running.memory.newest.copy()
         running.step(action)
-        reward = np.array([running.episode.total - before], np.float32)
-        self._steps.setdefault(running, []).append((obs, action, reward, level))
+        for step in reversed(running.steps):  # a wrapper may have stepped the game several times
+            if "values" in step:
+                break
+            step |= decision
         if running.done:
-            self._finish(running, self._steps.pop(running))
+            self._finish(running)
 
-    def _finish(self, running: RunningEpisode, steps: list[tuple[Array, ...]]) -> None:
-        columns = map(np.concatenate, zip(*steps, strict=True))
-        arrays = dict(zip(("obs", "actions", "rewards", "level_seeds"), columns, strict=True))
-        running.episode.trajectory = arrays
-        if self._folder:
-            path = self._folder / f"{self._prefix}-{running.task.index:06d}.npz"
-            np.savez_compressed(content := io.BytesIO(), game=running.task.game, **arrays)
-            with naming(self._folder):
-                self._folder.mkdir(parents=True, exist_ok=True)
-            write_whole(path, content.getvalue())
-            running.episode.trajectory = path.name
+    def _forward(self, inputs: Batch) -> tuple[Array, Array, Array | None]:
+        """Fill the batch up, as a matrix product rounds by its number of rows."""
+        count, given = len(inputs["obs"]), {n: x for n, x in inputs.items() if x is not None}
+        full = (
+            given
+            if count == _BATCH
+            else {n: x[np.arange(_BATCH) % count] for n, x in given.items()}
+        )
+        logits, values, states = self._policy.forward(full)
+        return logits[:count], values[:count], None if states is None else states[:count]
+
+    def _finish(self, running: RunningEpisode) -> None:
+        steps, episode = running.steps, running.episode
+        arrays = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
+        if not (self._epsilon or _has_hook(running, "step")):
+            del arrays["policy_actions"]
+        is_last = np.arange(len(steps)) == len(steps) - 1
+        is_cut = episode.capped or episode.timed_out or _ran_out_of_time(running, arrays)
+        arrays |= {"terminated": is_last & (not is_cut), "truncated": is_last & is_cut}
+        episode.trajectory, self.steps = arrays, self.steps + len(steps)
+        steps.clear()
+        if self._path_of:
+            path, arrays["game"] = self._path_of(running.task), np.array(episode.game)
+            self._writes.append(self._writers.submit(_write, path, arrays))
+            episode.trajectory = path.name
+            if len(self._writes) > 2 * self.threads:
+                self._writes.popleft().result()
+
+
+def _has_hook(running: RunningEpisode, hook: str) -> bool:
+    kinds = map(type, wrappers_around(running.env))
+    return any(getattr(kind, hook) is not getattr(EnvWrapper, hook) for kind in kinds)
+
+
+def _ran_out_of_time(running: RunningEpisode, arrays: Batch) -> bool:
+    """Procgen does not say so. It is any end but a win in the last step that a level allows."""
+    env, levels = running.task.single_level(), arrays["level_seeds"]
+    is_late = (levels == levels[-1]).sum() >= time_limit(env.env_name, env.distribution_mode)
+    return bool(env.is_procgen and is_late and not running.episode.won)
+
+
+def _write(path: Path, arrays: Batch) -> None:
+    """Write what `np.savez_compressed` does, which has no setting for the level of compression."""
+    with naming(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    how = zipfile.ZIP_DEFLATED, True, _COMPRESSION
+    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", *how) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array, allow_pickle=False)

@@ -15,17 +15,23 @@ from train_procgen.methods.hooks import overrides
 from train_procgen.methods.parts import Method, hooks_named, logit_hooks
 from train_procgen.networks.keras_module import seeded_keras
 from train_procgen.runtime.seeds import random_stream
+from train_procgen.settings.user_code import OPTIMIZERS
 
 
 class Agent:
     """Sets the method's parts up. All ranks construct it together, and get the same weights.
 
     `functions` are schedules that take the place of the settings of the same names. `policy` is the
-    worker's, with the add-ons' action logits that apply on this rank.
+    worker's, with the add-ons' action logits that apply on this rank. The learners of a resumed run
+    keep their `optimizers`.
     """
 
     def __init__(
-        self, worker: Worker, method: Method, functions: Mapping[str, Schedule] | None = None
+        self,
+        worker: Worker,
+        method: Method,
+        functions: Mapping[str, Schedule] | None = None,
+        optimizers: Mapping[str, str] | None = None,
     ) -> None:
         self.worker, self.algorithm, self.addons = worker, method.algorithm, method.addons
         self.needs = method.needs(is_learner=worker.group.is_learner)
@@ -34,7 +40,8 @@ class Agent:
         self.learners = Learners(worker, self.policy, "seeds" in self.needs)
         self.schedules = Schedules(worker.config, functions or {})
         self.parts, self.attributes = method.parts, dict[str, Attributes]()
-        services = Services(worker, self.learners, self.schedules, method.code)
+        kept = {learner: name for learner, name in (optimizers or {}).items() if name in OPTIMIZERS}
+        services = Services(worker, self.learners, self.schedules, method.code, kept)
         for addon in self.addons:
             self._set_up(addon, services)
         self.learners.losses = hooks_named("loss", self.addons)

@@ -44,6 +44,7 @@ class Services:
     learners: Learners
     schedules: Schedules
     code: UserCode
+    optimizers: Mapping[str, str]  # the built-in ones that a resumed run's learners had, by name
 
 
 class Part:
@@ -58,7 +59,7 @@ class Part:
     learner_rank    this rank's place in the lists that `gather` returns, from `setup` on
     """
 
-    needs: ClassVar[tuple[str, ...]] = ()  # any of "next_obs", "level_seeds" and "seeds"
+    needs: ClassVar[tuple[str, ...]] = ()  # of "next_obs", "level_seeds", "seeds", "logits"
     unsupported: ClassVar[tuple[str, ...]] = ()  # settings that must keep their defaults
     _key: ClassVar[str | None] = None  # names its stream and its stored state, if not the class
 
@@ -79,6 +80,13 @@ class Part:
 
         This runs once on every rank, before a checkpoint is loaded.
         """
+
+    def wrap_env(self, env: VecEnv, rng: np.random.Generator) -> VecEnv:
+        """Return an `EnvWrapper` around `env`, and give it `rng` as its random stream.
+
+        An algorithm's wrapper is outermost, and applies in training only.
+        """
+        return env
 
     def current(self, name: str) -> float:
         """Return this update's "lr", "cliprange" or "ent_coef", with its schedule applied."""
@@ -127,7 +135,8 @@ class Part:
                 "layers from add_layer, under their own names"
             )
         code = UserCode({"optimizer": optimizer}) if optimizer else services.code
-        kind = code.part("optimizer", convert(FLAGS["optimizer"], optimizer or config.optimizer))
+        chosen = optimizer or services.optimizers.get(name) or config.optimizer
+        kind = code.part("optimizer", convert(FLAGS["optimizer"], chosen))
         rule = Stepper(
             trained,
             self.network.statistics_beside(trained),
@@ -198,6 +207,7 @@ class Algorithm(Part):
 
     defaults: ClassVar[Mapping[str, Any]] = {}  # replace the defaults of the train command's flags
     buffer_entries: ClassVar[tuple[str, ...]] = ()  # what `buffer` keeps besides obs and actions
+    greedy: ClassVar[bool] = False  # whether the agent takes its best action outside training
     _flag = "algorithm"
     _key = "agent"  # it shuffles minibatches with the stream that samples the actions
 
@@ -250,10 +260,6 @@ class Addon(Part):
 
     wraps_evaluation: ClassVar[bool] = False
     _flag = "addon"
-
-    def wrap_env(self, env: VecEnv, rng: np.random.Generator) -> VecEnv:
-        """Return an `EnvWrapper` around `env`, and give it `rng` as its random stream."""
-        return env
 
     def action_logits(self, logits: tf.Tensor) -> tf.Tensor:
         """Return the logits to draw actions from, given the network's, as [sample, ...] tensors.

@@ -16,7 +16,7 @@ from train_procgen.runtime.backend import tf
 from train_procgen.settings.options import part_option as option
 
 if TYPE_CHECKING:
-    from train_procgen.arrays import Batch, Metrics, State
+    from train_procgen.arrays import Batch, Metrics
     from train_procgen.core.learner import Terms
     from train_procgen.networks.network import Outputs
 
@@ -32,8 +32,9 @@ class DAAC(PPO2):
     daac_advantage_coef: float = option(0.25, "the weight of the advantage loss", low=0)
 
     defaults = dict(nsteps=256, nminibatches=8, noptepochs=1, lr=5e-4, gamma=0.999, ent_coef=0.01)
+    defaults |= dict(optimizer="torch_adam")
     unsupported = (
-        *("lstm", "optimizer", "policy_loss", "standardize_advantages", "target_kl"),
+        *("lstm", "policy_loss", "standardize_advantages", "target_kl"),
         *("vf_coef", "clip_vf"),
     )
 
@@ -50,12 +51,11 @@ class DAAC(PPO2):
         self.advantage_head = self.add_layer(
             "adv", head, [network.latent_size + network.num_actions]
         )
-        how: State = {"addons": True, "optimizer": "torch_adam"}
         # The value's learner takes its variables first, and the policy's gets all the others.
         self.value_learner = self.add_learner(
-            "value", self.value_network_loss, network.value_variables, **how
+            "value", self.value_network_loss, network.value_variables, addons=True
         )
-        self.learner = self.add_learner("policy", self.loss, **how)
+        self.learner = self.add_learner("policy", self.loss, addons=True)
         self.state["updates"] = 0
 
     def update(self, rollout: Batch) -> Metrics:

@@ -11,7 +11,7 @@ from train_procgen.errors import UsageError
 from train_procgen.methods.base import Addon, Algorithm, Part
 from train_procgen.settings.spelling import edits
 
-_HELPERS = vars(Part).keys() - {"check", "setup", "needs", "unsupported"}
+_HELPERS = vars(Part).keys() - {"check", "setup", "wrap_env", "needs", "unsupported"}
 
 
 def overrides(addon: Addon, hook: str) -> bool:
@@ -69,7 +69,7 @@ def _hooks(kind: type, *, are_methods: bool) -> list[str]:
     """The public methods, or else the other public attributes, that a subclass may override."""
     members = {name: value for base in _our_classes(kind) for name, value in vars(base).items()}
     if issubclass(kind, EnvWrapper):  # the rest is how the run drives an environment
-        members = {name: members[name] for name in ("step", "observation")}
+        members = {name: members[name] for name in ("step", "observation", "logits")}
     return [
         name
         for name, value in members.items()
@@ -78,7 +78,7 @@ def _hooks(kind: type, *, are_methods: bool) -> list[str]:
 
 
 def _is_method(value: Any) -> bool:
-    return inspect.isfunction(value) or isinstance(value, staticmethod | classmethod)
+    return callable(value) or inspect.ismethoddescriptor(value)
 
 
 def _our_classes(kind: type) -> list[type]:

@@ -38,7 +38,7 @@ class IDAAC(DAAC):
             "order", tf.keras.Sequential(layers), [2 * self.network.latent_size]
         )
         self.order_learner = self.add_learner(
-            "order", self.discriminator_loss, self.discriminator.trainable, optimizer="torch_adam"
+            "order", self.discriminator_loss, self.discriminator.trainable
         )
         super().setup()  # last, as the policy's learner takes all variables that are left
         self.env_state["episode_steps"] = np.zeros(self.config.num_envs, np.int64)

@@ -50,7 +50,7 @@ _TAKEN = {
         *dir(Addon),
     ),
 }
-_NEEDS = ("next_obs", "level_seeds", "seeds")
+_NEEDS = ("next_obs", "level_seeds", "seeds", "logits")
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,15 @@ class Method:
         return [*self.addons, self.algorithm]
 
     @property
-    def value_support(self) -> tuple[float, ...]:
-        return tuple(map(float, self.algorithm.value_support))
+    def heads(self) -> dict[str, Any]:
+        """The fields of the network's specification that the algorithm decides."""
+        algorithm = self.algorithm
+        support, greedy = tuple(map(float, algorithm.value_support)), bool(algorithm.greedy)
+        return {
+            "value_network": algorithm.value_network,
+            "value_support": support,
+            "greedy": greedy,
+        }
 
     def needs(self, *, is_learner: bool = True) -> set[str]:
         """The optional entries that a rank's batches must have. Test workers run no add-on."""
@@ -77,9 +84,9 @@ class Method:
 def make_method(spec: RunSpec, spaces: Spaces) -> Method:
     """Make and check a run's parts for an environment with these `spaces`. None is set up yet."""
     config = spec.config
-    algorithm = _make_part(spec.code, "algorithm", config.algorithm, config, spec.defaults)
+    algorithm = _make_part(spec, "algorithm", config.algorithm)
     addons: list[Addon] = [LevelReplay(config)] if config.curriculum == "plr" else []
-    addons += [_make_part(spec.code, "addon", n, config, spec.defaults) for n in config.addon or ()]
+    addons += [_make_part(spec, "addon", name) for name in config.addon or ()]
     if config.regularizer:
         addons.append(Regularizers(config, spec.code, spaces))
     for name in spec.code.names("optimizer"):
@@ -113,7 +120,7 @@ def wrappers_of(
 ) -> list[Callable[[VecEnv], VecEnv]]:
     """The add-ons' wrappers, innermost first. `stream` gives each a random stream by its name."""
     chosen = _in_effect(addons, evaluating=evaluating)
-    return [partial(_wrap, addon, stream(key_of(addon))) for addon in chosen]
+    return [partial(wrap, addon, stream(key_of(addon))) for addon in chosen]
 
 
 def logit_hooks(addons: Sequence[Addon], *, evaluating: bool) -> list[Hook]:
@@ -142,8 +149,9 @@ def _in_effect(addons: Sequence[Addon], *, evaluating: bool) -> list[Addon]:
     return [addon for addon in addons if addon.wraps_evaluation or not evaluating]
 
 
-def _wrap(addon: Addon, rng: np.random.Generator, env: VecEnv) -> VecEnv:
-    result, hook = addon.wrap_env(env, rng=rng), f"{type(addon).__name__}.wrap_env"
+def wrap(part: Part, rng: np.random.Generator, env: VecEnv) -> VecEnv:
+    """Call a part's `wrap_env`, and check the result."""
+    result, hook = part.wrap_env(env, rng=rng), f"{type(part).__name__}.wrap_env"
     if not isinstance(result, EnvWrapper):
         raise UsageError(f"{hook} must return an EnvWrapper, not {type(result).__name__}")
     if not {"env", "rng", "state"} <= vars(result).keys() and result is not env:
@@ -164,10 +172,8 @@ def _checked(kind: Any) -> Any:
     return kind
 
 
-def _make_part(
-    code: UserCode, flag: str, name: str, config: TrainConfig, defaults: Mapping[str, Any]
-) -> Any:
-    part, typed = _checked(code.part(flag, name))(config), f"--{flag} {name}"
+def _make_part(spec: RunSpec, flag: str, name: str) -> Any:
+    part, typed = _checked(spec.code.part(flag, name))(spec.config), f"--{flag} {name}"
     for attribute in (a for a in ("needs", "unsupported") if isinstance(getattr(part, a), str)):
         value = getattr(part, attribute)
         raise UsageError(f"{type(part).__name__}.{attribute} must be a tuple: write ({value!r},)")
@@ -179,8 +185,8 @@ def _make_part(
                 f"{type(part).__name__}.unsupported has {setting!r}, which is not a flag of "
                 f"train{nearest(setting, FLAGS)}"
             )
-        value = getattr(config, setting)
-        if value != defaults.get(setting, getattr(TrainConfig, setting)):
+        value, has_trained = getattr(spec.config, setting), bool(spec.earlier_stages)
+        if value != spec.defaults.get(setting, getattr(TrainConfig, setting)) and not has_trained:
             raise UsageError(f"--{setting} {value} is not allowed with {typed}")
     try:
         part.check()

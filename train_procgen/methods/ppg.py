@@ -27,8 +27,9 @@ class PPG(PPO2):
 
     ppg_architecture: str = option(
         "dual",
-        "dual gives the value a trunk of its own; detach lets it read the policy's features",
-        choices=("dual", "detach"),
+        "dual gives the value a trunk of its own; detach lets it read the policy's features; "
+        "shared lets it train them too, and has no auxiliary head",
+        choices=("dual", "detach", "shared"),
     )
     ppg_policy_iterations: int = option(32, "rollouts between auxiliary phases", low=1)
     ppg_aux_epochs: int = option(6, "epochs of each auxiliary phase", low=1)
@@ -37,13 +38,14 @@ class PPG(PPO2):
     ppg_beta_clone: float = option(1.0, "the weight of the auxiliary phase's KL term", low=0)
 
     defaults = dict(nsteps=256, nminibatches=8, noptepochs=1, lr=5e-4, gamma=0.999, ent_coef=0.01)
-    defaults |= dict(vf_coef=1.0, clip_vf=False, max_grad_norm=None)
-    unsupported = ("lstm", "optimizer", "policy_loss", "standardize_advantages", "target_kl")
+    defaults |= dict(vf_coef=1.0, clip_vf=False, max_grad_norm=None, optimizer="torch_adam")
+    unsupported = ("lstm", "policy_loss", "standardize_advantages", "target_kl")
     buffer_entries = ("returns", "dropout_keys")
+    optimizer_epsilon = 1e-8
 
     @property
     def value_network(self) -> str:
-        return "separate" if self.ppg_architecture == "dual" else "detached"
+        return {"dual": "separate", "detach": "detached", "shared": "shared"}[self.ppg_architecture]
 
     @property
     def buffer_size(self) -> int:
@@ -56,15 +58,18 @@ class PPG(PPO2):
             )
 
     def setup(self) -> None:
-        self.aux_value = self.add_layer("aux", tf.keras.layers.Dense(1), [self.network.latent_size])
+        if self.ppg_architecture != "shared":
+            head = tf.keras.layers.Dense(1)
+            self.aux_value = self.add_layer("aux", head, [self.network.latent_size])
         for name, variable in self.network.variables.items():
             if norm := self.initial_norm(name):
                 weights = self.rng.uniform(-1, 1, variable.shape)
                 norms = np.linalg.norm(weights.reshape(-1, weights.shape[-1]), axis=0)
                 variable.assign(np.float32(weights * norm / norms))
-        adam: State = {"optimizer": "torch_adam", "epsilon": 1e-8}
-        self.learner = self.add_learner("policy", self.loss, addons=True, **adam)
-        self.aux_learner = self.add_learner("aux", self.aux_loss, self.learner.variables, **adam)
+        epsilon = self.optimizer_epsilon
+        self.learner = self.add_learner("policy", self.loss, addons=True, epsilon=epsilon)
+        trained = self.learner.variables
+        self.aux_learner = self.add_learner("aux", self.aux_loss, trained, epsilon=epsilon)
         self.logits_of = self.compile(lambda outputs, _: outputs.logits)
         self.state.update(mean=0.0, variance=1.0, count=1e-4, aux_metrics={})
         self.env_state.update(returns=np.zeros(self.config.num_envs), phase=None)
@@ -107,14 +112,15 @@ class PPG(PPO2):
     def update(self, rollout: Batch) -> Metrics:
         """The policy phase. It also logs the auxiliary phase that came before its rollout."""
         aux_metrics, self.state["aux_metrics"] = self.state["aux_metrics"], {}
+        batch = self.standardize(rollout) | {n: self.current(n) for n in ("cliprange", "ent_coef")}
+        return self.update_policy(batch) | dict(aux_metrics)
+
+    def update_policy(self, batch: Batch) -> Metrics:
+        """Train on a standardized rollout that has the loss's scalars."""
+        epochs, minibatches = self.config.noptepochs, self.config.nminibatches
         return self.learner.fit(
-            self.standardize(rollout)
-            | {name: self.current(name) for name in ("cliprange", "ent_coef")},
-            epochs=self.config.noptepochs,
-            minibatches=self.config.nminibatches,
-            lr=self.current("lr"),
-            whole_envs=True,
-        ) | dict(aux_metrics)
+            batch, epochs=epochs, minibatches=minibatches, lr=self.current("lr"), whole_envs=True
+        )
 
     def extra_phase(self) -> Iterator[tuple[int, int]]:
         """The auxiliary phase. A sequence is one environment's part of one rollout."""
@@ -147,11 +153,10 @@ class PPG(PPO2):
 
     def aux_loss(self, outputs: Outputs, batch: Batch) -> Terms:
         kl = outputs.kl_from(batch["old_logits"])
-        aux_value_loss = tf.square(self.aux_value(outputs.latent)[:, 0] - batch["returns"]) / 2
+        terms, loss = {"aux_kl": kl}, self.ppg_beta_clone * kl
+        if self.ppg_architecture != "shared":
+            error = self.aux_value(outputs.latent)[:, 0] - batch["returns"]
+            terms["aux_head_loss"] = tf.square(error) / 2
+            loss += terms["aux_head_loss"]
         value_loss = tf.square(outputs.values - batch["returns"]) / 2
-        return {
-            "loss": self.ppg_beta_clone * kl + aux_value_loss + value_loss,
-            "aux_kl": kl,
-            "aux_head_loss": aux_value_loss,
-            "aux_value_loss": value_loss,
-        }
+        return {"loss": loss + value_loss, **terms, "aux_value_loss": value_loss}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,7 @@ class NetworkSpec:
     normalize_obs: bool = False
     value_network: str = "shared"  # one of VALUE_NETWORKS
     value_support: tuple[float, ...] = ()  # if the value is a distribution, its bins' values
+    greedy: bool = False  # whether the agent takes its best action, and does not sample one
 
     def __post_init__(self) -> None:
         sizes = (*self.obs_shape, self.actions, *self.depths, self.latent, self.frame_stack)
@@ -73,13 +75,7 @@ class NetworkSpec:
             raise UsageError("--normalize_obs is not allowed for uint8 frames, which need none")
 
     @classmethod
-    def of(
-        cls,
-        config: NetworkConfig,
-        spaces: Spaces,
-        value_network: str = "shared",
-        value_support: tuple[float, ...] = (),
-    ) -> "NetworkSpec":
+    def of(cls, config: NetworkConfig, spaces: Spaces, **of_algorithm: Any) -> "NetworkSpec":
         if config.network in CONVOLUTIONAL and spaces.has_channels_first:
             spaces = spaces.with_channels_last()
         return cls(
@@ -90,8 +86,7 @@ class NetworkSpec:
             frame_stack=config.frame_stack,
             space_to_depth=config.space_to_depth,
             normalize_obs=config.normalize_obs,
-            value_network=value_network,
-            value_support=value_support,
+            **of_algorithm,
             **spaces._asdict(),
         )
 

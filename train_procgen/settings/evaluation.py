@@ -1,11 +1,20 @@
-"""The options of `evaluate`, `dropout` and `render`."""
+"""The options of `evaluate`, `dropout`, `render` and `collect`."""
 
 import math
 from dataclasses import dataclass
 
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import LEVEL
-from train_procgen.settings.kinds import Choice, Listed, Location, Pattern, Several, Switch, Whole
+from train_procgen.settings.kinds import (
+    Choice,
+    Listed,
+    Location,
+    Pattern,
+    Real,
+    Several,
+    Switch,
+    Whole,
+)
 from train_procgen.settings.options import Options, option
 from train_procgen.settings.training import ACCEPT_CODE_CHANGE, ADDON, DROP_RATE, EPISODES, SEED
 from train_procgen.settings.user_code import ChoiceOrFunction
@@ -137,3 +146,15 @@ class RenderConfig(Options):
     def cells(self) -> tuple[int, int]:
         rows, columns = map(int, (self.grid or "1x1").split("x"))
         return rows, columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectConfig(Options):
+    """The dataset."""
+
+    steps: int | None = option(
+        None, Whole(), "collect whole episodes until they have this many steps"
+    )
+    output: str | None = option(None, Location(), "the dataset's folder")
+    epsilon: float = option(0.0, Real(0, 1), "the probability of a uniformly random action")
+    levels: tuple[int, ...] | None = option(None, Listed(LEVEL), "play only these levels")

@@ -2,12 +2,13 @@
 
 A fingerprint covers the syntax trees of the module and of all the user's modules that it imports.
 It leaves out comments, docstrings and layout, undecorated definitions that the rest does not
-mention, and the statements of a `__main__` block that assign to nothing that the rest uses.
+mention, and the statements of a `__main__` block that change nothing that the rest uses.
 """
 
 import ast
 import hashlib
 import inspect
+import re
 import symtable
 import sys
 from collections.abc import Callable, Iterator
@@ -25,8 +26,10 @@ EVERYTHING, DIGITS = "*", 16
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LAMBDA = "<lambda>"
 _MENTIONS = {ast.Attribute: "attr", ast.alias: "name", ast.Constant: "value"}  # besides plain names
+_ENTRY_POINT = re.compile(r"([\w.]+):([\w.]+)")
 # With one of these, code can reach a definition without mentioning it, so then all of them count.
-_FIND_ALL = {EVERYTHING, "eval", "getattr", "globals", "__init_subclass__"}
+_FINDERS = {EVERYTHING, "eval", "getattr", "globals", "vars", "__init_subclass__"}
+_FINDING_ATTRIBUTES = {"__dict__", "__subclasses__"}
 
 
 class Fingerprint(NamedTuple):
@@ -37,18 +40,20 @@ class Fingerprint(NamedTuple):
 class _Statement:
     """One statement at the top level of a file in `package`, or of its `__main__` block."""
 
-    def __init__(self, node: ast.stmt, package: str, *, in_main: bool) -> None:
+    def __init__(self, node: ast.stmt, package: str, binds: set[str], *, in_main: bool) -> None:
         self.tree, self.imports = repr(_structure(node)), list(_imports(node, package))
-        self.uses, self._binds, self._in_main = _uses(node), set(_binds(node)), in_main
-        self._is_optional = isinstance(node, _DEFINITIONS) and not node.decorator_list
-        self.mentions: set[object] = {
-            getattr(each, field) for each in ast.walk(node) if (field := _MENTIONS.get(type(each)))
-        }
+        self.uses, self._binds, self._in_main = _uses(node), binds, in_main
+        is_plain = isinstance(node, _DEFINITIONS) and not node.decorator_list
+        self._is_optional = is_plain and "__getattr__" not in binds
+        words = (getattr(each, _MENTIONS.get(type(each), ""), None) for each in ast.walk(node))
+        self.mentions = {word.rpartition(":")[2] for word in words if isinstance(word, str)}
+        if any(getattr(each, "arg", None) == "metaclass" for each in ast.walk(node)):
+            self.uses.add(EVERYTHING)
 
-    def counts(self, used: set[str], mentioned: set[object]) -> bool:
+    def counts(self, used: set[str], mentioned: set[str]) -> bool:
         if self._in_main or used & self._binds:
             return bool(used & self._binds)
-        is_reachable = used & _FIND_ALL or mentioned & {*self._binds, "__subclasses__"}
+        is_reachable = used & _FINDERS or mentioned & (self._binds | _FINDING_ATTRIBUTES)
         return bool(is_reachable) or not self._is_optional
 
 
@@ -67,18 +72,21 @@ def fingerprint(module: str, target: Any, copies: Path | None = None) -> Fingerp
     # An object that its module no longer holds may be from before a reload.
     is_outdated = name != target and getattr(sys.modules.get(module), name, target) is not target
     found = _fingerprint(module, name, lambda _, file: file.read_bytes())
-    running = _fingerprint(module, name, lambda *file: as_imported(*file)[0 if is_outdated else -1])
+    running = _fingerprint(
+        module, name, lambda n, file: as_imported(n, file, path)[0 if is_outdated else -1]
+    )
     if running and running.digest != (found and found.digest):
         raise UsageError(
             f"the code of {module}:{name} has changed since Python imported it, so the code that "
-            "would run is not that of its files. Start Python again, or reload those modules"
+            "would run is not that of its files. Start Python again, or reload the edited "
+            f"modules and then {module}"
         )
     return found
 
 
 def _fingerprint(module: str, name: str, read: Callable[[str, Path], bytes]) -> Fingerprint | None:
     """Add the statements that count, and the files that they import, until none is left."""
-    used, mentioned, kept = {name.partition(".")[0]}, set[object](), set[_Statement]()
+    used, mentioned, kept = {name.partition(".")[0]}, set[str](), set[_Statement]()
     sources, files, new = dict[str, bytes](), dict[str, list[_Statement]](), _with_packages(module)
     while True:
         for each in set(new) - files.keys():
@@ -95,8 +103,8 @@ def _fingerprint(module: str, name: str, read: Callable[[str, Path], bytes]) -> 
         used = used.union(*(statement.uses for statement in due))
         mentioned = mentioned.union(*(statement.mentions for statement in due))
         new = [each for statement in due for each in statement.imports]
-    trees = [[statement.tree for statement in its if statement in kept] for its in files.values()]
-    digest = hashlib.sha256(repr([name, *sorted(filter(None, trees))]).encode()).hexdigest()
+    trees = {each: [s.tree for s in files[each] if s in kept] for each in sorted(sources)}
+    digest = hashlib.sha256(repr([name, trees.pop(module, None), trees]).encode()).hexdigest()
     return Fingerprint(digest[:DIGITS], sources) if module in sources else None
 
 
@@ -122,16 +130,25 @@ def _statements(source: bytes, package: str) -> list[_Statement]:
     for node in ast.walk(tree):
         if isinstance(node, (ast.Module, *_DEFINITIONS)) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or ([] if node is tree else [ast.Pass()])
+    modules = {n for top in tree.body if isinstance(top, ast.Import) for n in _binds(top, set())}
     for top in tree.body:
         inner, others = list[ast.stmt](), [top]
         if isinstance(top, ast.If) and ast.unparse(top.test) == "__name__ == '__main__'":
             inner, others = top.body, top.orelse
-        statements += [_Statement(n, package, in_main=n in inner) for n in (*inner, *others)]
+        for node in (*inner, *others):
+            binds = set(_binds(node, modules))
+            statements.append(_Statement(node, package, binds, in_main=node in inner))
     return statements
 
 
-def _binds(node: ast.AST) -> Iterator[str]:
-    """The names that a statement defines, assigns to or assigns into."""
+def _binds(node: ast.AST, modules: set[str]) -> Iterator[str]:
+    """The names that a statement defines, assigns to or into, or calls a method of.
+
+    A call such as `np.save(...)` does not count for one of the `modules`.
+    """
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)))) if name not in modules:
+            yield name
     if isinstance(node, (*_DEFINITIONS, ast.Lambda)):
         yield getattr(node, "name", _LAMBDA)
     elif isinstance(node, ast.alias):
@@ -140,7 +157,7 @@ def _binds(node: ast.AST) -> Iterator[str]:
         yield from (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
     else:
         for child in ast.iter_child_nodes(node):
-            yield from _binds(child)
+            yield from _binds(child, modules)
 
 
 def _uses(node: ast.stmt) -> set[str]:
@@ -149,7 +166,7 @@ def _uses(node: ast.stmt) -> set[str]:
     for table in tables:
         is_function = isinstance(table, symtable.Function)
         symbols = (s for s in table.get_symbols() if s.is_global() or not is_function)
-        names |= {s.get_name() for s in symbols if s.is_referenced() or s.get_name() in _FIND_ALL}
+        names |= {s.get_name() for s in symbols if s.is_referenced() or s.get_name() in _FINDERS}
         tables += table.get_children()
     return names
 
@@ -157,6 +174,13 @@ def _uses(node: ast.stmt) -> set[str]:
 def _imports(node: ast.stmt, package: str) -> Iterator[str]:
     """The modules that a statement may import, with the packages that they are in."""
     for each in ast.walk(node):
+        match each:
+            case ast.Constant(str(text)) if found := _ENTRY_POINT.fullmatch(text):
+                yield from _with_packages(found[1])
+            case ast.Call(function, [ast.Constant(str(text)), *_]) if "import" in ast.unparse(
+                function
+            ):
+                yield from _with_packages(text)
         if isinstance(each, ast.Import | ast.ImportFrom):
             with suppress(ImportError):
                 base = "." * getattr(each, "level", 0) + (getattr(each, "module", None) or "")

@@ -49,6 +49,7 @@ GAMES_BY_MODE = {
     "exploration": tuple(EXPLORATION_LEVELS),
 }
 
+_TIME_LIMITS = {"bigfish": 6000, "bossfight": 4000, "plunder": 4000, "leaper": 500, "maze": 500}
 LEVEL_LIMIT = 2**31 - 1  # level seeds lie below it
 FRAME_SHAPE = (64, 64, 3)
 FRAMES_PER_SECOND = 15
@@ -81,3 +82,8 @@ def game_named(text: str) -> str:
     found = re.fullmatch(r"(procgen\w*[:/])*procgen-(\w+)-v0", text)
     name = re.sub(r"[\W_]", "", found[2] if found else text).lower()
     return name if name in GAMES else text
+
+
+def time_limit(game: str, mode: str) -> int:
+    """The steps after which Procgen ends a level, and reports that as an ordinary end."""
+    return 2000 if (game, mode) == ("jumper", "memory") else _TIME_LIMITS.get(game, 1000)

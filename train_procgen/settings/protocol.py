@@ -29,6 +29,18 @@ class Protocol:
         """Whatever is unused is left out."""
         return {name: value for name, value in vars(self).items() if value or name == "seed"}
 
+    def as_flags(self) -> list[str]:
+        """The flags with which the evaluate command follows this protocol."""
+        values = {name: getattr(self, name) for name in PLAYING_FLAGS} | {"addon": self.addons}
+        values = (
+            {name: v for name, v in values.items() if v} | self.addon_options | self.game_options
+        )
+        words = []
+        for name, value in values.items():
+            typed = value if isinstance(value, list) else [] if name == "deterministic" else [value]
+            words += [f"--{name}", *map(str, typed)]
+        return words
+
     def changes_to(self, other: "Protocol") -> str:
         pairs = ((name, value, getattr(other, name)) for name, value in vars(self).items())
         return ", ".join(f"{name} {then} (now {now})" for name, then, now in pairs if then != now)

@@ -7,6 +7,7 @@
 5. the user's layers in turn: a file and then the flags, or a sweep's settings and then a method's
 
 Within a layer, a preset stands for its settings, and the layer's other settings override those.
+A preset's setting that the algorithm does not support is left out.
 Only the hardware overrules the result: training/launch.py resumes in float32 if it has to.
 """
 
@@ -76,10 +77,11 @@ def resolve(
     if stored:
         code.require_named_again("the run", stored.spec.settings, *CODE_FLAGS)
         inherited, asked = _as_layer(stored.spec), _without_repeats(asked, stored.first)
-    above_algorithm = _over(inherited, asked)
-    algorithm = above_algorithm.get("algorithm", TrainConfig.algorithm)
+    algorithm = _over(inherited, asked).get("algorithm", TrainConfig.algorithm)
+    useless = {*code.part("algorithm", algorithm).unsupported} - chosen.keys()
+    asked = {name: value for name, value in asked.items() if name not in useless}
     own_defaults = _defaults_of(algorithm, code)
-    settings = _over(_over(defaults or {}, own_defaults), above_algorithm)
+    settings = _over(_over(defaults or {}, own_defaults), _over(inherited, asked))
     settings["origin"] = {**(inherited.get("origin") or {}), **(asked.get("origin") or {})} or None
 
     interval = settings.get("test_worker_interval", 0)
@@ -93,13 +95,14 @@ def resolve(
     addons = {name: code.part("addon", name) for name in settings.get("addon") or ()}
     optimizers = [code.part("optimizer", name) for name in code.names("optimizer")]
     fields = part_fields([code.part("algorithm", algorithm), *addons.values(), *optimizers])
-    settings["part_options"] = _part_options(fields, settings, asked, is_resumed=bool(stored))
+    usual = {name: field.default for name, field in fields.items()} | own_defaults
+    settings["part_options"] = _part_options(fields, usual, settings, asked, bool(stored))
     settings["evaluation_addons"] = [name for name, kind in addons.items() if kind.wraps_evaluation]
     settings["code"] = code.digests() or None
     spec = RunSpec(
         config=_complete(TrainConfig.pick(settings), settings, learners),
         roles=roles,
-        defaults=own_defaults | {name: field.default for name, field in fields.items()},
+        defaults=usual,
         earlier_stages=stored.spec.earlier_stages if stored else (),
         chosen=frozenset(chosen),
         code=code,
@@ -198,10 +201,12 @@ def _without_repeats(asked: Layer, first: RunSpec) -> Settings:
 
 
 def _defaults_of(algorithm: str, code: UserCode) -> Settings:
-    defaults = code.part("algorithm", algorithm).defaults
-    for name in defaults.keys() - FLAGS.keys():
-        raise UsageError(f"the defaults of --algorithm {algorithm} have no such flag: {name}")
-    return _expanded(_checked(defaults))
+    kind = code.part("algorithm", algorithm)
+    if unknown := kind.defaults.keys() - {*FLAGS, *options_of(kind)}:
+        raise UsageError(
+            f"the defaults of --algorithm {algorithm} have no such flag: {min(unknown)}"
+        )
+    return _expanded(_checked(kind.defaults))
 
 
 def _assign_roles(ranks: int, interval: int) -> tuple[str, ...]:
@@ -226,7 +231,9 @@ def _divide_envs(global_envs: int, learners: int) -> int:
     return global_envs // learners
 
 
-def _part_options(fields: Fields, settings: Layer, asked: Layer, *, is_resumed: bool) -> Any:
+def _part_options(
+    fields: Fields, usual: Layer, settings: Layer, asked: Layer, is_resumed: bool
+) -> Any:
     """The values of the algorithm's and the add-ons' options, or None if they have none."""
     given = {n: v for n, v in asked.items() if n not in (*FLAGS, *DERIVED, "global_envs")}
     for name in sorted(given.keys() - fields.keys()):
@@ -234,7 +241,7 @@ def _part_options(fields: Fields, settings: Layer, asked: Layer, *, is_resumed: 
             raise UsageError(f"--{name} is an option of --algorithm {owner}, which is not in use")
         raise ArgumentError(f"there is no option {name}{nearest(name, [*fields, *FLAGS])}")
     stored = settings.get("part_options") or {}
-    before = {name: stored.get(name, field.default) for name, field in fields.items()}
+    before = {name: stored.get(name, usual[name]) for name in fields}
     values = {name: convert(fields[name], value) for name, value in (before | given).items()}
     if is_resumed:  # a class may have gained or lost options since, which changes nothing
         values = {**stored, **{name: v for name, v in values.items() if v != before[name]}}

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 _LIBRARIES = tuple(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib"))
-_IMPORTED: dict[Path, list[bytes]] = {}  # what each file held at each of its imports
+_IMPORTS: list[tuple[Path, bytes, bool]] = []  # in order: the file, its content, and if a reload
 
 
 def is_installed(path: str | Path) -> bool:
@@ -32,26 +32,33 @@ def source_of(module: str) -> Path | None:
     return Path(file).absolute() if file and file.endswith(".py") else None
 
 
-def as_imported(module: str, path: Path) -> list[bytes]:
-    """What the file held at each import of the module. Until the first, that is what it holds."""
+def as_imported(module: str, path: Path, user: Path) -> list[bytes]:
+    """What a module's file held at each import. Until the first, that is what it holds now.
+
+    A reload counts only if the file `user`, which may have kept the old values, came after it.
+    """
     if module not in sys.modules:
         return [path.read_bytes()]
-    return _IMPORTED.setdefault(path, [path.read_bytes()])
+    if all(file != path for file, *_ in _IMPORTS):
+        _IMPORTS.append((path, path.read_bytes(), False))
+    last = max((n for n, (file, *_) in enumerate(_IMPORTS) if file == user), default=len(_IMPORTS))
+    counted = (each for n, each in enumerate(_IMPORTS) if n <= last or not each[2])
+    return [content for file, content, _ in counted if file == path]
 
 
-def _remember(file: Any) -> None:
+def _remember(file: Any, is_reload: bool = False) -> None:
     if isinstance(file, str) and file.endswith(".py") and not is_installed(file):
         with suppress(OSError):
-            _IMPORTED.setdefault(Path(file).absolute(), []).append(Path(file).read_bytes())
+            _IMPORTS.append((Path(file).absolute(), Path(file).read_bytes(), is_reload))
 
 
 class _Witness:
     """Python asks this finder first, at every import and reload."""
 
-    def find_spec(self, name: str, path: Sequence[str] | None, _target: object = None) -> None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
         is_library = name.startswith("train_procgen.") or (path and all(map(is_installed, path)))
         if not is_library and (spec := PathFinder.find_spec(name, path)):
-            _remember(spec.origin)
+            _remember(spec.origin, is_reload=target is not None)
 
 
 def watch_imports() -> None:

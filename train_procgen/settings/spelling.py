@@ -6,7 +6,8 @@ from collections.abc import Iterable
 # What CleanRL, Stable-Baselines3 and the authors of PLR, DrAC and IDAAC call our options.
 _OTHERS_NAMES = {
     "cliprange": ("clip_coef", "clip_param"),
-    "clip_vf": ("clip_vloss",),
+    "clip_vf": ("clip_vloss", "clip_range_vf"),
+    "curriculum": ("plr",),
     "ent_coef": ("entropy_coef",),
     "env_name": ("env", "env_id", "game"),
     "global_timesteps": ("num_env_steps",),

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from train_procgen.arrays import Array, State
-from train_procgen.core.learner import MAIN_LEARNER
 from train_procgen.errors import UsageError
 from train_procgen.networks.spec import CONVOLUTIONS_PER_STAGE, NetworkSpec
 from train_procgen.storage.checkpoint import Checkpoint
@@ -27,7 +26,7 @@ def read_baselines_checkpoint(content: bytes) -> Checkpoint:
             raise UsageError(f"it holds {key}, which the IMPALA network has no place for")
     weights = {name: _array(stored, _their_name(name)) for name in names}
     adam = _adam(stored, names)
-    used = {MAIN_LEARNER: "adam"} if adam else {}
+    used = {"policy": "adam"} if adam else {}
     return Checkpoint(network, weights, adam, optimizer_names=used, from_baselines=True)
 
 

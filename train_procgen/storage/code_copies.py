@@ -25,12 +25,12 @@ def copy_code(folder: Path, code: UserCode) -> None:
 
 
 def with_todays_fingerprints(folder: Path, record: RunRecord, code: UserCode) -> RunRecord:
-    """Replace each of a run's fingerprints by today's, if the run's copy agrees with `code`."""
+    """Replace a fingerprint that another rule gave, if the run's copy agrees with `code`."""
     own = {flag: dict(digests) for flag, digests in (record.spec.config.code or {}).items()}
     for flag, digests in code.digests().items():
         for name, digest in digests.items():
             stored = record.spec.config.network if flag == "network" else name
-            if (before := own.get(flag, {}).get(stored, digest)) != digest:
+            if len(before := own.get(flag, {}).get(stored, digest)) != DIGITS:
                 copies = folder / "code" / before
                 is_copied = (copies / f"{name.partition(':')[0]}.py").exists()
                 copied = code.fingerprint(flag, name, copies) if is_copied else None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from train_procgen.errors import RunError, TooLargeError
+from train_procgen.errors import RunError, UsageError
 
 PARTIAL = ".partial"
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EACCES, errno.EBADF)
@@ -85,5 +85,5 @@ def read_at_most(path: Path, megabytes: int) -> bytes:
             while (size := sum(map(len, chunks))) <= limit and (chunk := file.read(2**22)):
                 chunks.append(chunk)
     if size > limit:
-        raise TooLargeError(f"it is larger than the limit of {megabytes:,} MB")
+        raise UsageError(f"it is larger than the limit of {megabytes:,} MB")
     return b"".join(chunks)

@@ -15,7 +15,7 @@ from train_procgen.storage import files
 Row = Mapping[str, Any]  # numbers, or their text as read back
 UPDATE, STEPS, ELAPSED = "misc/nupdates", "misc/global_timesteps", "misc/time_elapsed"
 _MEGABYTES = 2000
-_OWN_EVENTS = re.compile(r"events\.out\.tfevents\.(\d+)")  # other programs add their host's name
+OWN_EVENTS = re.compile(r"events\.out\.tfevents\.(\d+)")  # other programs add their host's name
 
 
 def read_rows(path: Path, last_update: float = float("inf")) -> list[Row]:
@@ -107,7 +107,7 @@ class Log:
         self._table = table
         self._columns: list[str] = []
         with files.naming(table):
-            names = (_OWN_EVENTS.fullmatch(path.name) for path in events_folder.glob("events.*"))
+            names = (OWN_EVENTS.fullmatch(path.name) for path in events_folder.glob("events.*"))
             older = {int(name[1]): events_folder / name[0] for name in names if name}
             for old in older.values() if is_resumed else ():
                 old.unlink()

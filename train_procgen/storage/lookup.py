@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from train_procgen.errors import DamagedCheckpointError, TooLargeError, UsageError
+from train_procgen.errors import DamagedCheckpointError, UsageError
 from train_procgen.runtime.host import memory_limit, process_memory_limit
 from train_procgen.settings.kinds import require_utf8
 from train_procgen.storage.baselines import read_baselines_checkpoint
@@ -36,7 +36,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
             if (size := path.stat().st_size) > (
                 limit := min(memory_limit(), process_memory_limit()) / 3
             ):
-                raise TooLargeError(
+                raise UsageError(
                     f"its {size / 1e9:.1f} GB are more than the limit of {limit / 1e9:.1f} GB, a "
                     "third of the memory"
                 )

@@ -7,8 +7,9 @@ No other module knows of the older formats.
 3  described a launch in English notes, and called a Keras trunk with training=False by default.
    Its evaluations had no names, and its validation played the test episodes
 4  had no shrunk runs: a checkpoint that had any "progress" could be resumed. It needs no migration
-5  did not name its optimizers, and described the weights of load_path in English. Its evaluations
-   of several games weighed each game by its episodes. Its fingerprints have 12 digits, and stay
+5  did not name its optimizers, and PPG and DAAC trained with torch_adam whatever it recorded. It
+   described the weights of load_path in English. Its evaluations of several games weighed each
+   game by its episodes. Its fingerprints have 12 digits, and stay as they are
 """
 
 from typing import Any
@@ -21,7 +22,11 @@ from train_procgen.settings.level_history import extended
 
 FORMAT_VERSION = 6  # of checkpoints and run folders alike
 
-_OTHER_LEARNERS = {"ppg": ["aux"], "daac": ["value"], "idaac": ["value", "order"]}
+_LEARNERS_BY_OPTION = {
+    "ppg_aux_lr": "aux",
+    "daac_value_epochs": "value",
+    "idaac_order_coef": "order",
+}
 # What PPG and DAAC had in format 3, where that differed from the flags' defaults.
 _DEFAULTS_IN_3 = {
     "ppg": {
@@ -62,6 +67,8 @@ def migrate_record(content: State) -> None:
             _launch_to_4(launch, settings)
     if version < 6:
         _settings_to_6(settings)
+        if _learners_of_torch_adam(settings.get("part_options") or {}):
+            content["defaults"] = content["defaults"] | {"optimizer": "torch_adam"}
         for launch in content["launches"]:
             _launch_to_6(launch, settings, version)
 
@@ -92,15 +99,24 @@ def _take_version(content: State) -> int:
 
 
 def _optimizer_names(tree: State) -> dict[str, str]:
-    """Only the optimizers of the built-in algorithms are known. A user's may have chosen others."""
-    settings = tree["settings"]
-    name, algorithm = settings.get("optimizer", "adam"), settings.get("algorithm", "ppo2")
-    if algorithm in _OTHER_LEARNERS and tree.get("other_optimizers"):
-        return dict.fromkeys(("policy", *_OTHER_LEARNERS[algorithm]), "torch_adam")
-    return {"policy": name} if algorithm == "ppo2" and tree["optimizer"] else {}
+    """The optimizers of PPO2, PPG, DAAC and their subclasses. Other algorithms' are not known."""
+    settings, others = tree["settings"], tree.get("other_optimizers") or {}
+    recorded = settings.get("optimizer", "adam")
+    if others and (own := _learners_of_torch_adam(settings.get("part_options") or {})):
+        return {name: "torch_adam" if name in own else recorded for name in ("policy", *others)}
+    is_ppo2 = settings.get("algorithm", "ppo2") == "ppo2"
+    return {"policy": recorded} if is_ppo2 and tree["optimizer"] else {}
+
+
+def _learners_of_torch_adam(options: State) -> list[str]:
+    """An algorithm's options tell whether it is PPG, DAAC or IDAAC, or a subclass of one."""
+    others = [learner for option, learner in _LEARNERS_BY_OPTION.items() if option in options]
+    return others and ["policy", *others]
 
 
 def _settings_to_6(settings: State) -> None:
+    if _learners_of_torch_adam(settings.get("part_options") or {}):
+        settings["optimizer"] = "torch_adam"
     if parent := (settings.get("origin") or {}).get("started_from"):
         settings["origin"]["started_from"] = _weights_to_6(parent)
 
@@ -112,6 +128,7 @@ def _weights_to_6(flat: State) -> State:
     game, _, update = flat.pop("weights").rpartition(" at update ")
     earlier, start = take("first run's "), flat.pop("started_from", None)
     start = _weights_to_6(earlier | {"weights": start}) if earlier else start
+    flat |= {"optimizer": "torch_adam"} if _learners_of_torch_adam(flat) else {}
     return {
         "game": None if game == "the same game" else game,
         "update": None if update == "None" else int(update),

@@ -30,9 +30,11 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[Path, str])
             taken[os.path.realpath(output)] = f"the file of --{flag}"
 
 
-def require_empty(flag: str, folder: str) -> None:
+def require_empty(flag: str, folder: str, but_for: str = "") -> None:
     """Refuse a folder, for many files, in which one of them could replace another's."""
-    if os.path.exists(folder) and not (os.path.isdir(folder) and not any(Path(folder).iterdir())):
+    if os.path.exists(folder) and not (
+        os.path.isdir(folder) and all(p.name == but_for for p in Path(folder).iterdir())
+    ):
         raise UsageError(f"--{flag} {folder} is not allowed: use a new or empty folder")
     if belongs_to_a_run(Path(folder, "0.npz")) or belongs_to_a_run(Path(folder)):
         raise UsageError(f"--{flag} {folder} is not allowed: it belongs to a run")

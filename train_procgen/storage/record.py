@@ -188,6 +188,14 @@ def read_record(path: Path) -> RunRecord:
     return replace(record, spec=latest)
 
 
+def has_own_record(folder: Path) -> bool:
+    """Whether this program wrote a folder's config.json. Other programs write such a file too."""
+    with suppress(OSError), (folder / RECORD_NAME).open("rb") as file:
+        start = file.read(2**20)
+        return b'"format_version"' in start and b'"made_by"' in start
+    return False
+
+
 def record_beside(checkpoint: Path) -> RunRecord | None:
     """The record of the run folder that a checkpoint file is in, if it is in one."""
     if checkpoint.parent.name == "checkpoints":

@@ -9,15 +9,16 @@ from pathlib import Path
 from train_procgen.errors import UsageError
 from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.storage.evaluations import last_update
-from train_procgen.storage.files import RUN_FILES, naming, new_folder, replacing
+from train_procgen.storage.files import naming, new_folder, replacing
+from train_procgen.storage.logs import OWN_EVENTS
 from train_procgen.storage.lookup import checkpoint_path, numbered_checkpoints, open_checkpoint
 from train_procgen.storage.outputs import belongs_to_a_run
-from train_procgen.storage.record import RECORD_NAME, is_complete, read_record
+from train_procgen.storage.record import RECORD_NAME, has_own_record, is_complete, read_record
 
 # What a run wrote in its folder and a shrunk run does without. All else is copied.
 _LEFT_OUT = re.compile(
-    r"checkpoints/(\d{6}|[1-9]\d{6,}|mid-phase)\.safetensors|wandb|set-aside-\w+"
-    r"|tensorboard/(train|test)/events\.out\.tfevents\..*"
+    r"checkpoints/(\d{6}|[1-9]\d{6,}|mid-phase)\.safetensors|set-aside-([a-z0-9_]{8}|\d{16,})"
+    rf"|tensorboard/(train|test)/{OWN_EVENTS.pattern}|wandb/((offline-)?run-.*|latest-run|debug.*)"
     r"|\.(sweep-|evaluations-)?lock|(\w+/)?\..*\.\d+\.partial"
 )
 
@@ -54,6 +55,8 @@ def shrink(source: Path, output: Path) -> int:
                 with replacing(place_of(path)) as scratch:
                     shutil.copyfile(path, scratch)
                     shutil.copymode(path, scratch)
+            elif not any(path.iterdir()):
+                place_of(path).mkdir(exist_ok=True)
         for folder in runs:
             for path, checkpoint in _last_and_best(folder, runs[folder]).items():
                 write_checkpoint(place_of(path), checkpoint.weights_only())
@@ -82,8 +85,10 @@ def _leads_within(path: Path, top: Path) -> bool:
 
 
 def _is_a_run(folder: Path) -> bool:
-    found = [name for name in RUN_FILES if os.path.exists(folder / name)]
-    return RECORD_NAME in found and len(found) > 1
+    has_record = os.path.exists(folder / RECORD_NAME)
+    return has_record and (
+        has_own_record(folder) or bool(numbered_checkpoints(folder / "checkpoints"))
+    )
 
 
 def _end_of(folder: Path) -> int:

@@ -16,7 +16,7 @@ from train_procgen.storage.files import naming
 from train_procgen.storage.folder import RunFolder
 from train_procgen.storage.lock import is_locked
 from train_procgen.storage.record import RunRecord, read_record, write_record
-from train_procgen.sweeps.file import SweepRun
+from train_procgen.sweeps.file import SweepRun, within
 from train_procgen.sweeps.state import LOCK, begun_record, check_run
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,11 @@ def move_run(former: Path, run: SweepRun) -> None:
 
 
 def relabel(run: SweepRun) -> None:
+    """Give a run its method's new name. One that is not the file's experiment is refused."""
     label = run.settings["label"]
     if (record := begun_record(run.folder)) and record.spec.config.label != label:
+        with within(run.name):
+            check_run(run)
         with _locked(run.folder):
             write_record(run.folder, read_record(run.folder).with_settings(label=label))
         log.info(f"{run.name}: its label is now {label}")

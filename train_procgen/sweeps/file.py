@@ -110,7 +110,8 @@ def read_sweep(path: Path) -> Sweep:
             if start := own.get("load_path"):
                 own["load_path"] = start.replace("{game}", game).replace("{seed}", str(seed))
             own["log_dir"], ranks = str(log_dir / name), own.pop("ranks", 1)
-            free = (each for each in map(_folder_name, formers) if each.casefold() not in in_use)
+            others = in_use - {_folder_name(label).casefold()}
+            free = (each for each in map(_folder_name, formers) if each.casefold() not in others)
             was = tuple(log_dir / each / place for each in free)
             runs.append(SweepRun(name, log_dir / name, own, ranks, evaluations, was))
         for name, count in Counter(run.name.casefold() for run in runs).items():

@@ -47,7 +47,6 @@ class Script:
     games: Sequence[Mapping[str, Any]]  # each learner's game options, empty if they are unknown
     defaults: Layer
     schedules: Mapping[str, Schedule]
-    hooks: Hooks
     trains: bool = True  # or it only wants the model
 
 
@@ -70,9 +69,11 @@ class Run:
         worker = make_worker(
             spec.config, start.network, self.group, spec.code.trunk, poll=self.poll
         )
-        agent = Agent(worker, start.method, self.schedules)
-        if checkpoint := start.checkpoint:
-            is_whole = checkpoint.can_resume
+        checkpoint = start.checkpoint
+        is_whole = bool(checkpoint and checkpoint.can_resume)
+        optimizers = checkpoint.optimizer_names if checkpoint and is_whole else {}
+        agent = Agent(worker, start.method, self.schedules, optimizers)
+        if checkpoint:
             restore(worker.network, agent.learners, checkpoint, start.path, whole=is_whole)
         return agent
 
@@ -84,6 +85,7 @@ def launch(
     *,
     stop: StopRequest | None = None,
     script: Script | None = None,
+    hooks: Hooks = Hooks(),  # noqa: B008  it is frozen
 ) -> Run:
     """Train on all ranks together, as the `layers` of settings say, unless the run is complete.
 
@@ -112,7 +114,7 @@ def launch(
         start = find_start(layers, world, roles, folder, defaults=defaults, env=env)
         is_learner = start.spec.roles[world.rank] == LEARNER
         group = WorkerGroup(ranks, float(is_learner)) if isinstance(ranks, Ranks) else ranks
-        start = replace(start, spec=_on_these_ranks(start, group, script))
+        start = replace(start, spec=_on_these_ranks(start, group, script, hooks))
         history = start.checkpoint.trained_on if start.checkpoint else []
         if start.is_complete or (script and not script.trains):
             if folder and start.record:
@@ -128,7 +130,7 @@ def launch(
             stop.poll if stop else never,
             script.schedules if script else {},
         )
-        _train(run, folder, display, stop, script)
+        _train(run, folder, display, stop, script, hooks)
         return run
     finally:
         if folder:
@@ -141,6 +143,7 @@ def _train(
     display: Display,
     stop: StopRequest | None,
     script: Script | None,
+    hooks: Hooks,
 ) -> None:
     start, before = run.start, run.start.record
     progress = (start.checkpoint and start.checkpoint.progress) or {}
@@ -168,17 +171,18 @@ def _train(
         write_record(folder.path, record)
         is_exact = bool(progress) and not this_launch.inexact
         folder.rewind(start.done, is_resumed=bool(before), is_exact=is_exact)
-    hooks = script.hooks if script else Hooks()
     TrainingLoop(trainer, record, run.trained_on, folder, progress, stop, hooks).run(display)
     if folder:
         write_record(folder.path, replace(record, finished=trainer.update, ending=trainer.ending))
 
 
-def _on_these_ranks(start: Start, group: WorkerGroup, script: Script | None) -> RunSpec:
+def _on_these_ranks(
+    start: Start, group: WorkerGroup, script: Script | None, hooks: Hooks
+) -> RunSpec:
     """Settle what no rank can decide alone. All ranks call this together."""
     spec, config = start.spec, start.spec.config
     if script:
-        _require_agreement(spec, group, script.hooks.log_interval)
+        _require_agreement(spec, group, hooks.log_interval)
         knows_game = bool(script.games[0]) and all(g == script.games[0] for g in script.games)
         return replace(spec, knows_game=knows_game)
     if not start.record or "precision" in spec.chosen:

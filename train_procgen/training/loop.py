@@ -8,14 +8,16 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from train_procgen.arrays import Metrics, State
 from train_procgen.envs.vec_env import VecEnv
-from train_procgen.errors import Interrupted
+from train_procgen.errors import Interrupted, RunError
 from train_procgen.runtime.stopping import StopRequest
 from train_procgen.settings.level_history import History
-from train_procgen.settings.spec import TEST_WORKER, RunSpec
+from train_procgen.settings.spec import LEARNER, TEST_WORKER, RunSpec
 from train_procgen.storage.folder import RunFolder
-from train_procgen.storage.record import RunRecord
+from train_procgen.storage.record import Ending, RunRecord
 from train_procgen.storage.wandb_link import WandbLink
 from train_procgen.training.notes import describe_ending
 from train_procgen.training.saver import Saver
@@ -24,6 +26,7 @@ from train_procgen.training.validator import Validator
 
 log = logging.getLogger(__name__)
 Rows = Mapping[str, Metrics]  # one row of the log for each role
+Callback = Callable[[Metrics], Any]
 
 
 class ProgressView(Protocol):
@@ -38,12 +41,13 @@ Display = Callable[[RunSpec, int], AbstractContextManager[ProgressView]]
 
 @dataclass(frozen=True)
 class Hooks:
-    """The arguments of baselines' `learn` that act in the loop."""
+    """The arguments of `learn` and `run_experiment` that act in the loop."""
 
     log_interval: int = 1
     eval_env: VecEnv | None = None
     init_fn: Callable[[], Any] | None = None
     update_fn: Callable[[int], Any] | None = None
+    callback: Callback | None = None
 
 
 class TrainingLoop:
@@ -107,12 +111,31 @@ class TrainingLoop:
         with stopwatch.timing("logging"):
             is_due = update % self._hooks.log_interval == 0 or update == 1
             rows = self._log(metrics) if is_due or self._trainer.ending else {}
+            failure = self._call_back(rows)
         with stopwatch.timing("saving"):
             self._saver.after_update(elapsed, validator.best)
+            if failure:
+                self._saver.save()
+                raise failure
         if self._view and rows and self._may_print():
             self._view.show_update(rows)
         if self._hooks.update_fn:
             self._hooks.update_fn(update)
+
+    def _call_back(self, rows: Rows) -> Exception | None:
+        """End the run if the root's callback says so. Return the exception to raise, if any."""
+        trainer, world, answer, failure = self._trainer, self._worker.group.world, None, None
+        if self._hooks.callback and world.is_root:
+            tests = {f"test/{name}": value for name, value in rows.get(TEST_WORKER, {}).items()}
+            try:
+                answer = self._hooks.callback(rows[LEARNER] | tests)
+            except Exception as error:
+                failure = error
+        ends = isinstance(answer, bool | np.bool_) and bool(answer)
+        ends, raised = world.broadcast((ends, failure and repr(failure)))
+        if ends and not trainer.is_finished:
+            trainer.ending = Ending(trainer.update, "the callback", "it returned True")
+        return failure or (RunError(f"the callback raised {raised}") if raised else None)
 
     def _in_extra_phase(self, progress: PhaseProgress) -> None:
         with self._worker.stopwatch.timing("saving"):

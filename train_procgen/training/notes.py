@@ -185,6 +185,9 @@ def remarks_on_settings(spec: RunSpec) -> Iterator[str]:
         )
     for name in (name for name in SCHEDULED if name in (config.origin or {})):
         yield f"{name} follows a function, and only its first value is recorded"
+    unsupported = spec.code.part("algorithm", config.algorithm).unsupported
+    if unused := [name for name in settings_of(config.preset) if name in unsupported]:
+        yield f"{config.algorithm} has no use for the preset's {', '.join(unused)}"
     if "fast" in presets and spec.knows_game and config.distribution_mode != "easy":
         yield "preset fast was tuned on Procgen's easy mode alone, with --preset easy-200 fast"
     if "global_envs" in settings_of(config.preset):

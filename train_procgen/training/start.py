@@ -108,9 +108,7 @@ def find_start(
     if parent:
         checkpoint = _fitted(*parent, spec, spaces, method)
         return Start(spec, method, spaces, checkpoint.network, record, parent[0], checkpoint)
-    network = NetworkSpec.of(
-        spec.config, spaces, method.algorithm.value_network, method.value_support
-    )
+    network = NetworkSpec.of(spec.config, spaces, **method.heads)
     return Start(spec, method, spaces, network, record, done=done)
 
 
@@ -217,7 +215,7 @@ def _fitted(
     ):
         if asked != found:
             raise UsageError(f"--{flag} {asked} does not fit {path}, whose network has {found}")
-    if network.value_support != method.value_support:
+    if network.value_support != method.heads["value_support"]:
         raise UsageError(
             f"the value head of {path} has another value_support than --algorithm "
             f"{config.algorithm}: use the algorithm and the options that it was trained with"
@@ -231,4 +229,5 @@ def _fitted(
         )
     else:  # a shared and a detached value head have the same weights
         network = replace(network, value_network=value_network)
+    network = replace(network, greedy=method.heads["greedy"])
     return replace(checkpoint, network=network, progress=None)

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from train_procgen.envs.vec_env import VecEnv
 from train_procgen.errors import UsageError
 from train_procgen.methods.agent import Agent
 from train_procgen.methods.base import Algorithm
-from train_procgen.methods.parts import wrappers_of
+from train_procgen.methods.parts import wrap, wrappers_of
 from train_procgen.networks.compute import CPU
 from train_procgen.settings.games import LEVEL_LIMIT
 from train_procgen.settings.spec import LEARNER, RunSpec
@@ -203,16 +204,21 @@ class Trainer:
             worker.dropout,
             keeps_masks=config.dropout_masks == "rollout",
             updates_normalizer=is_learner,
+            deterministic=worker.network.spec.greedy and not is_learner,
+            keeps_logits="logits" in self.agent.needs,
         )
+        own_wrapper = partial(wrap, self._algorithm, self._stream("the algorithm's wrapper"))
         runner = Runner(
             env,
             sampler,
             config.nsteps,
             wrappers=wrappers_of(self.agent.addons, self._stream, evaluating=not is_learner),
+            outermost=own_wrapper if is_learner else lambda env: env,
             needs=self.agent.needs,
             stopwatch=worker.stopwatch,
             trains=is_learner,
         )
+        sampler.rule = runner.rule
         if (shape := runner.memory.obs.shape[1:]) != worker.network.obs_shape:
             names = " and ".join(type(wrapper).__name__ for wrapper in runner.wrappers)
             raise UsageError(

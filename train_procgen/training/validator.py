@@ -80,7 +80,9 @@ class Validator:
         wrappers = wrappers_of(self._addons, lambda name: stream(f"eval_{name}"), evaluating=True)
         policy = self._worker.policy.with_hooks(logit_hooks(self._addons, evaluating=True))
         sampler = Sampler(policy, stream("eval_env"), keeps_obs=False)
-        return Runner(env, sampler, self._config.nsteps, wrappers=wrappers)
+        runner = Runner(env, sampler, self._config.nsteps, wrappers=wrappers)
+        sampler.rule, sampler.deterministic = runner.rule, policy.network.spec.greedy
+        return runner
 
     def _play(self, levels: LevelSet) -> list[Episode]:
         worker, tasks = self._worker, plan_episodes(levels, self._config.eval_episodes, self._seed)

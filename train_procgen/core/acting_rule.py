@@ -1,0 +1,43 @@
+"""Lets the wrappers around an environment change the logits that actions are drawn from."""
+
+import numpy as np
+
+from train_procgen.arrays import Array
+from train_procgen.envs.vec_env import EnvWrapper, VecEnv, wrappers_around
+from train_procgen.errors import RunError, UsageError
+
+SHIFT = "logit_shift"  # a batch's entry: what the add-ons' wrappers added to the policy's logits
+
+
+class ActingRule:
+    """The `logits` hooks of the wrappers around `env`, innermost first. It is false without any.
+
+    The wrappers up to `inner` are the add-ons', and those outside it are the algorithm's.
+    """
+
+    def __init__(self, env: VecEnv, inner: VecEnv | None = None) -> None:
+        hooked = [w for w in wrappers_around(env)[::-1] if type(w).logits is not EnvWrapper.logits]
+        self._addons = [wrapper for wrapper in hooked if wrapper in wrappers_around(inner or env)]
+        self._algorithms = hooked[len(self._addons) :]
+
+    def __bool__(self) -> bool:
+        return bool(self._addons or self._algorithms)
+
+    def __call__(self, logits: Array) -> tuple[Array, Array | None]:
+        """Return the logits to draw from, and the add-ons' shift if any of them has the hook."""
+        shifted = _through(self._addons, logits)
+        return _through(self._algorithms, shifted), shifted - logits if self._addons else None
+
+
+def _through(wrappers: list[EnvWrapper], logits: Array) -> Array:
+    for wrapper in wrappers:
+        result, hook = wrapper.logits(logits.copy()), f"{type(wrapper).__name__}.logits"
+        if np.shape(result) != logits.shape:
+            found = getattr(result, "shape", type(result).__name__)
+            raise UsageError(f"{hook} must return an array of shape {logits.shape}, not {found}")
+        if not np.isfinite(logits := np.asarray(result, np.float32)).all():
+            raise RunError(
+                f"{hook} returned logits that are not finite. To rule an action out, give it a "
+                "logit such as -1e9"
+            )
+    return logits
