@@ -37,7 +37,10 @@ def read(folder):
 
 
 def assert_same_dataset(first, second):
-    np.testing.assert_equal(read(first), read(second))
+    ours, theirs = read(first), read(second)
+    for name in ours:  # how a batch rounds depends on the CPU
+        np.testing.assert_allclose(ours[name].pop("values"), theirs[name].pop("values"), atol=1e-4)
+    np.testing.assert_equal(ours, theirs)
     assert (first / "dataset.json").read_text() == (second / "dataset.json").read_text()
     assert {path.name for path in first.iterdir()} == {path.name for path in second.iterdir()}
 

@@ -117,10 +117,11 @@ def _prefix(known: Known, wanted: int) -> _Prefix:
 
 
 def _next_episodes(known: Known, prefix: _Prefix, wanted: int, ranks: int) -> list[int]:
-    """The numbers of the unplayed episodes that are likely to be needed."""
+    """The unplayed episodes that may be needed. A few too many cost less than one more round."""
     mean = sum(length for length, _ in known.values()) / len(known) if known else _USUAL_LENGTH
-    most = _MOST_AT_ONCE if len(known) >= 64 else 64  # until the mean length can be trusted
-    count = min(max(math.ceil((wanted - prefix.steps) / mean), ranks), most)
+    likely = (wanted - prefix.steps) / mean
+    spare = 2 * math.sqrt(likely + likely**2 / len(known)) if known else 0  # two standard errors
+    count = min(max(math.ceil(likely + spare), ranks), max(64, 16 * len(known)), _MOST_AT_ONCE)
     return [n for n in range(prefix.episodes, prefix.episodes + count) if n not in known]
 
 

@@ -22,7 +22,8 @@ from train_procgen.settings.evaluation import AgentConfig
 from train_procgen.settings.games import time_limit
 from train_procgen.storage.files import naming, replacing
 
-_BATCH = 64  # episodes at once. Each holds all of its frames until it ends
+_BATCH = 96  # episodes at once. Each holds all of its frames until it ends
+_BLOCK = 24  # a multiple of the rows that a CPU's matrix product takes at once
 _COMPRESSION = 4  # zlib's default of 6 takes a third longer, and 3 triples the size of Maze's files
 
 
@@ -68,7 +69,7 @@ class RecordingActor(Actor):
 
     def step(self, running: RunningEpisode, action: Array) -> None:
         decision = self._decisions.pop(running)
-        if _has_hook(running, "observation"):
+        if self._addons and _has_hook(running, "observation"):
             decision["policy_obs"] = running.memory.newest.copy()
         running.step(action)
         for step in reversed(running.steps):  # a wrapper may have stepped the game several times
@@ -79,14 +80,11 @@ class RecordingActor(Actor):
             self._finish(running)
 
     def _forward(self, inputs: Batch) -> tuple[Array, Array, Array | None]:
-        """Fill the batch up, as a matrix product rounds by its number of rows."""
+        """Fill the batch up to whole blocks, as a matrix product rounds leftover rows apart."""
         count, given = len(inputs["obs"]), {n: x for n, x in inputs.items() if x is not None}
-        full = (
-            given
-            if count == _BATCH
-            else {n: x[np.arange(_BATCH) % count] for n, x in given.items()}
-        )
-        logits, values, states = self._policy.forward(full)
+        rows = np.arange(count + -count % _BLOCK) % count
+        full = {name: x[rows] for name, x in given.items()} if len(rows) > count else given
+        logits, values, states = super()._forward(full)
         return logits[:count], values[:count], None if states is None else states[:count]
 
     def _finish(self, running: RunningEpisode) -> None:
