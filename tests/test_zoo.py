@@ -20,7 +20,8 @@ README = (ROOT / "README.md").read_text()
 
 
 def stored_results(game):
-    return json.loads((ZOO / game / "evaluations.json").read_text())["results"]
+    results = json.loads((ZOO / game / "evaluations.json").read_text())["results"]
+    return [result for result in results if result.get("name", "default") == "default"]
 
 
 def minutes(game):
@@ -71,6 +72,13 @@ def test_the_manual_has_the_table_that_its_command_writes(tmp_path):
     call("graph", ZOO, *flags.replace("\\\n", "").split(), cwd=tmp_path)
     table = (tmp_path / "zoo.md").read_text().partition("\n\n")[0]
     assert table.count("\n") > len(GAMES) and table in PAGE
+
+
+def test_the_manual_has_the_scores_with_an_acting_rule(tmp_path):
+    runs = (ZOO / game for game in ("heist", "leaper", "maze", "miner"))
+    call("graph", *runs, "--evaluation", "default", "no_repeat", "--markdown", "t.md", cwd=tmp_path)
+    table = (tmp_path / "t.md").read_text().partition("\n| mean")[0]
+    assert table.count("\n") == 5 and table in PAGE
 
 
 @pytest.mark.slow

@@ -59,11 +59,12 @@ def run_experiment(
         if "timesteps_per_proc" in settings:
             raise UsageError("total_timesteps is another name of timesteps_per_proc: give one")
         settings["timesteps_per_proc"] = settings.pop("total_timesteps")
-    for name in (name for name in SCHEDULED if callable(settings.get(name))):
-        raise UsageError(
-            f"{name} cannot be a function here, as a run stores its settings: use "
-            f"{name}_schedule='linear', or learn"
-        )
+    for name in SCHEDULED:
+        if callable(settings.get(name)):
+            raise UsageError(
+                f"{name} cannot be a function here, as a run stores its settings: use "
+                f"{name}_schedule='linear', or learn"
+            )
     world = join_job(comm)
     stop = StopRequest(world, since=time.time())
     stop.take_signals()

@@ -3,9 +3,11 @@
 import json
 import shutil
 import signal
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from isal import isal_zlib
 from support import (
     CARTPOLE,
     ROOT,
@@ -209,3 +211,13 @@ def test_the_time_limits_are_those_in_procgens_states():
             state.words(1), state.take(state.integer()), state.words(17)
             state.skip_generator(), state.skip_generator(), state.words(4)
             assert state.integer() == time_limit(game, mode), (game, mode)
+
+
+def test_zipfile_compresses_with_the_fast_library(tmp_path, monkeypatch):
+    compress, made = isal_zlib.compressobj, []
+    monkeypatch.setattr(
+        isal_zlib, "compressobj", lambda *how: made.append(Mock(wraps=compress(*how))) or made[-1]
+    )
+    collect_dataset(ZOO / "maze", steps=1, max_steps=5, output=tmp_path)
+    assert made and all(each.compress.called and each.flush.called for each in made)
+    assert_replays(read(tmp_path)["0000000.npz"])

@@ -278,6 +278,20 @@ def test_a_stored_run_with_a_keras_trunk_keeps_its_mode_and_its_scores(
         np.testing.assert_allclose(ours.weights[name], weight, atol=1e-5, err_msg=name)
 
 
+def test_a_stored_run_of_format_6_resumes_with_its_wrapper_and_stays_greedy(tmp_path):
+    stored, trunk = STORED_RUN.with_name("run-format-6"), ("--network", "stored_code:trunk")
+    folder = cut_back(stored, 1, tmp_path / "run")
+    assert "restart" not in resume(folder, *trunk, "--algorithm", "stored_method:Greedy").stderr
+    ours, theirs = latest(folder), latest(stored)
+    assert ours.network.greedy and ours.optimizer_names == {"policy": "muon"}
+    for name, weight in theirs.weights.items():  # another CPU may round differently
+        np.testing.assert_allclose(ours.weights[name], weight, atol=1e-5, err_msg=name)
+    [result] = read_evaluations(stored, read_record(stored))
+    assert (
+        f"{result['mean_return']:.2f}" in call("evaluate", stored, *trunk, "--episodes", 4).stdout
+    )
+
+
 @pytest.mark.parametrize(
     ("edit", "words"),
     [

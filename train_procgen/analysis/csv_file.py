@@ -71,8 +71,8 @@ class CsvFile:
         if len(cells) != len(lines):
             raise UsageError("a cell in quotation marks spans several lines")
         cells.index, cells.columns = self.body.index, [*places.values(), *surplus]
-        for line in cells[surplus].dropna(how="all").index if surplus else ():
-            count = len(_cells(self.body[line], self.delimiter))
+        if surplus and len(too_long := cells[surplus].dropna(how="all")):
+            count = len(_cells(self.body[line := too_long.index[0]], self.delimiter))
             raise UsageError(f"line {line}: it has {count} cells, but the header has {width}")
         numbers = {name: _numbers(cells[name], name in counts) for name in numeric}
         words = {name: _words(cells[name]) for name in text}

@@ -39,12 +39,12 @@ def with_reported(scores: DataFrame, sources: Sequence[str], ranges: Ranges) -> 
     games, modes = scores.game.unique().tolist(), scores.scoring_mode.unique()
     tables = [_read_source(source, scores) for source in dict.fromkeys(sources)]
     methods = [method for table in tables for method in table.method.unique()]
-    for method in (method for method in methods if methods.count(method) > 1):
-        raise UsageError(f"--reported has {method} twice. Give one of them another name")
+    if twice := [method for method in methods if methods.count(method) > 1]:
+        raise UsageError(f"--reported has {twice[0]} twice. Give one of them another name")
     table = pandas.concat(tables, ignore_index=True)
     table = table[table.game.isin(games)]
-    for method in (method for method in methods if method not in set(table.method)):
-        raise UsageError(f"--reported has no score of {method} on {', '.join(games)}")
+    if lacking := set(methods) - set(table.method):
+        raise UsageError(f"--reported has no score of {min(lacking)} on {', '.join(games)}")
 
     runs = DataFrame({"group": table.method + " (reported)", "game": table.game})
     runs = runs.assign(run=runs.group, steps=table.steps, summarized=table.runs, published=False)
@@ -114,9 +114,10 @@ def _read(path: Path, own_games: Sequence[str]) -> DataFrame:
             raise UsageError(
                 f"line {line}: {game} is not a game{nearest(game, [*GAMES, *own_games])}"
             )
-    for line in table[table.duplicated(names)].index:
+    if (is_twice := table.duplicated(names)).any():
+        line = is_twice.idxmax()
         raise UsageError(f"line {line}: an earlier line has the same {' and '.join(names)}")
     table = table.reindex(columns=["method", "game", *_NUMERIC])
-    for line in table[(table.runs == 0) | (table.train_std < 0) | (table.test_std < 0)].index:
-        raise UsageError(f"line {line}: runs must be at least 1, and std at least 0")
+    if (is_bad := (table.runs == 0) | (table.train_std < 0) | (table.test_std < 0)).any():
+        raise UsageError(f"line {is_bad.idxmax()}: runs must be at least 1, and std at least 0")
     return table

@@ -84,7 +84,8 @@ def _check_call(
         groups = [options_of(kind) for kind in UserCode(combine(layers)).parts]
         groups += built_in_options().values() if "algorithm" in known else ()
         known |= {option for fields in groups for option in fields}
-    for unknown in keywords.keys() - known:
+    if unknowns := keywords.keys() - known:
+        unknown = min(unknowns)
         advice = f": {_ADVICE[unknown]}" if unknown in _ADVICE else ""
         hint = advice or nearest(unknown, known) or f": see help({name})"
         raise ArgumentError(f"{name} has no argument {unknown}{hint}")

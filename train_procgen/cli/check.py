@@ -37,7 +37,7 @@ def run_check(given: dict[str, Any], world: Ranks) -> None:
 
 def _errors(name: str, reports: list[RankReport]) -> list[str]:
     found = [report.comparisons[name] for report in reports]
-    errors = [f"{each.error:.1g}{' WRONG' * each.has_failed}" for each in found]
+    errors = [f"{each.error:.1g}{' WRONG' if each.has_failed else ''}" for each in found]
     return [name, f"{found[0].allowed:g}", *errors]
 
 

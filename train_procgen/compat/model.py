@@ -357,9 +357,9 @@ def load_model(path: PathLike, *, comm: Comm | None = None, **options: Any) -> M
         log.warning(ASSUMED_NETWORK)
     if network.trunk != CUSTOM and code.names("network"):
         raise UsageError(f"{path} holds the {network.trunk.upper()} network: leave network= out")
-    for name in set(code.names("regularizer")) - loss.regularizers.keys():
+    if others := set(code.names("regularizer")) - loss.regularizers.keys():
         raise UsageError(
-            f"{path} was trained with {loss.regularizer or 'no regularizer'}, not {name}"
+            f"{path} was trained with {loss.regularizer or 'no regularizer'}, not {min(others)}"
         )
     # The stored names of regularizers are settings here, and never code to import.
     own, stored = {n: v for n, v in options.items() if n != "regularizer"}, checkpoint.settings

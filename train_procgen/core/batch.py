@@ -32,7 +32,8 @@ def require_aligned(batch: Batch, axes: int, origin: str) -> None:
     """Refuse a batch whose entries differ in their first `axes` axes. `origin` begins the error."""
     shapes = {name: tuple(np.shape(rows)) for name, rows in per_sample(batch).items()}
     for usual, _ in Counter(shape[:axes] for shape in shapes.values()).most_common(1):
-        for name in (name for name, shape in shapes.items() if shape[:axes] != usual):
+        if odd := [name for name, shape in shapes.items() if shape[:axes] != usual]:
+            name = odd[0]
             raise UsageError(
                 f"{origin} {name!r} with shape {shapes[name]}, while the other entries begin with "
                 f"{usual}. Give every entry one row for each sample, or make it a scalar"

@@ -78,25 +78,25 @@ class Learners(dict[str, "Learner"]):
         reached = {n for each in self.values() for n in each.variables.keys() - each.unreached}
         modules = [module for module in self.worker.network.modules if module.is_added]
         added = {name for module in modules for name in module.trainable}
-        for name in sorted((added - reached) | self.unclaimed.keys()):
+        if untrained := (added - reached) | self.unclaimed.keys():
             raise UsageError(
-                f"nothing would train the variable {name}: use it in the loss of a learner that "
-                "has it, or set its layer's trainable to False"
+                f"nothing would train the variable {min(untrained)}: use it in the loss of a "
+                "learner that has it, or set its layer's trainable to False"
             )
 
     def require_all_used(self) -> None:
         """Refuse a hook that no learner applies, and a loss that is seen to train nothing."""
-        if not any(learner.has_addons for learner in self.values()):
-            for hook in (*self.losses, *self.transforms):
-                raise UsageError(
-                    f"{hook.name} would have no effect, as the algorithm's learners leave the "
-                    "add-ons out: pass addons=True to add_learner"
-                )
+        hooks = [*self.losses, *self.transforms]
+        if hooks and not any(learner.has_addons for learner in self.values()):
+            raise UsageError(
+                f"{hooks[0].name} would have no effect, as the algorithm's learners leave the "
+                "add-ons out: pass addons=True to add_learner"
+            )
         used = {
             loss.name for each in self.values() for loss in each.losses if loss not in each.idle
         }
-        for loss in (loss for each in self.values() for loss in each.idle if loss.name not in used):
-            raise no_gradient(f'the term "loss" of {loss.name}', "give it another name")
+        if idle := {loss.name for each in self.values() for loss in each.idle} - used:
+            raise no_gradient(f'the term "loss" of {min(idle)}', "give it another name")
 
 
 class Learner:
@@ -207,15 +207,15 @@ class Learner:
                 raise KeyError(SHIFT)
             return compiled.sum(minibatch, self._worker.poll)
         except KeyError as error:
-            for name in (name for name in dropped if (name,) == error.args):
+            if error.args and (name := error.args[0]) in dropped:
                 raise UsageError(
                     f"{dropped[name]} left out {name!r}, which a loss reads: return the whole "
                     "minibatch, as in minibatch | changes"
                 ) from None
             raise
         except tf.errors.InvalidArgumentError:
-            for fault in self._diagnosis().misshapen(minibatch):
-                raise UsageError(fault) from None
+            if faults := self._diagnosis().misshapen(minibatch):
+                raise UsageError(faults[0]) from None
             raise
 
     def _transformed(self, minibatch: Batch) -> tuple[Batch, dict[str, str]]:
@@ -228,8 +228,8 @@ class Learner:
             if not isinstance(minibatch := hook.call(minibatch), dict):
                 raise UsageError(f"{hook.name} must return the minibatch, not {minibatch!r}")
             require_aligned(minibatch, 1, f"{hook.name} returned")
-            for name in not_finite(minibatch) if was_finite else ():
-                raise RunError(f"{hook.name} returned {name!r} with values that are not finite")
+            if was_finite and (bad := not_finite(minibatch)):
+                raise RunError(f"{hook.name} returned {bad[0]!r} with values that are not finite")
             dropped |= dict.fromkeys(names - minibatch.keys(), hook.name)
         return minibatch | {"minibatch_size": float(leading_shape(minibatch)[0])}, dropped
 
@@ -328,8 +328,8 @@ class Learner:
             # Only the main learner logs the add-ons' terms, so the others need not compute them.
             if self.name != MAIN_LEARNER and loss in self.losses[1:]:
                 continue
-            for name in terms.keys() & logged.keys():
-                raise UsageError(f"{loss.name} logs a second term named {name}: rename it")
+            if twice := terms.keys() & logged.keys():
+                raise UsageError(f"{loss.name} logs a second term named {min(twice)}: rename it")
             logged |= terms
         return sum(losses[1:], start=losses[0]), logged
 

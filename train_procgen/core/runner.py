@@ -190,10 +190,10 @@ class Runner:
 
     def _blame_observations(self) -> None:
         """Name the innermost wrapper whose observations are not finite, if the game's own are."""
-        if np.isfinite(self.monitor.obs).all():
-            for wrapper in (w for w in self.wrappers[::-1] if not np.isfinite(w.obs).all()):
-                name = type(wrapper).__name__
-                raise RunError(f"{name}.observation returned values that are not finite") from None
+        faulty = [wrapper for wrapper in self.wrappers if not np.isfinite(wrapper.obs).all()]
+        if faulty and np.isfinite(self.monitor.obs).all():
+            name = type(faulty[-1]).__name__
+            raise RunError(f"{name}.observation returned values that are not finite") from None
 
     def replay(self, start: State, rollout: Batch) -> Array:
         """Take a rollout's actions again, and return its "obs".

@@ -135,7 +135,8 @@ class Stepper:
             self._checked_step(name, gradients[name], {k: slots[k][name] for k in slots}, lr, count)
             for name in self.variables
         ]
-        for name, _ in attributes.fingerprints().items() - before.items():
+        if changed := attributes.fingerprints().items() - before.items():
+            name, _ = min(changed)
             raise UsageError(
                 f"{self.rule_name}.step changes self.{name}, but its Python code runs only when it "
                 "is traced: use slots and count for whatever changes from step to step"

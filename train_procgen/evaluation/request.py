@@ -35,12 +35,13 @@ def played_env(
 def require_fitting_addons(run: object, stored: Mapping[str, Any], code: UserCode) -> None:
     """Refuse to leave out a wrapper that the run needs, or to name one that would do nothing."""
     named = set(code.names("addon"))
-    for name in set(stored.get("evaluation_addons") or ()) - named:
+    if missing := set(stored.get("evaluation_addons") or ()) - named:
         raise UsageError(
             f"{run} was trained inside a wrapper that its scores need, and loading a checkpoint "
-            f"never imports code: pass --addon {name} again"
+            f"never imports code: pass --addon {min(missing)} again"
         )
-    for name in named - {*evaluation_addons({}, code), *(stored.get("addon") or ())}:
+    if idle := named - {*evaluation_addons({}, code), *(stored.get("addon") or ())}:
+        name = min(idle)
         raise UsageError(f"--addon {name} would have no effect: it does not set wraps_evaluation")
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from isal import isal_zlib
 
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.policy import Policy
@@ -24,7 +25,6 @@ from train_procgen.storage.files import naming, replacing
 
 _BATCH = 96  # episodes at once. Each holds all of its frames until it ends
 _BLOCK = 24  # a multiple of the rows that a CPU's matrix product takes at once
-_COMPRESSION = 4  # zlib's default of 6 takes a third longer, and 3 triples the size of Maze's files
 
 
 class RecordingActor(Actor):
@@ -118,11 +118,16 @@ def _ran_out_of_time(running: RunningEpisode, arrays: Batch) -> bool:
 
 
 def _write(path: Path, arrays: Batch) -> None:
-    """Write what `np.savez_compressed` does, which has no setting for the level of compression."""
+    """Write what `np.savez_compressed` does, but with ISA-L, which is up to four times as fast.
+
+    Its best level makes Maze's files a fifth of the size that its default level does.
+    """
     with naming(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-    how = zipfile.ZIP_DEFLATED, True, _COMPRESSION
-    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", *how) as archive:
+    how = isal_zlib.ISAL_BEST_COMPRESSION, isal_zlib.DEFLATED, -isal_zlib.MAX_WBITS
+    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                # zipfile has no public way to take another implementation of deflate.
+                vars(file)["_compressor"] = isal_zlib.compressobj(*how)
                 np.save(file, array, allow_pickle=False)

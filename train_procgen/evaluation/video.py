@@ -87,8 +87,9 @@ def _require_playable(
         )
     for target in targets:
         if given.keys() & {"start_level", "num_levels"}:
-            for level in (each for each in config.chosen_levels if each not in target.env.levels):
-                raise UsageError(f"--level {level} is not among --start_level and --num_levels")
+            for level in config.chosen_levels:
+                if level not in target.env.levels:
+                    raise UsageError(f"--level {level} is not among --start_level and --num_levels")
         spaces_of(target.env, render=True)  # this refuses an environment that cannot be rendered
 
 

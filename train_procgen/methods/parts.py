@@ -167,18 +167,18 @@ def wrap(part: Part, rng: np.random.Generator, env: VecEnv) -> VecEnv:
 def _checked(kind: Any) -> Any:
     """Refuse a class whose names are misspelt or taken."""
     require_spelling(kind)
-    for name in sorted(options_of(kind).keys() & _TAKEN):
-        raise UsageError(f"the option {name} of {kind.__name__} is taken: rename it")
+    if taken := options_of(kind).keys() & _TAKEN:
+        raise UsageError(f"the option {min(taken)} of {kind.__name__} is taken: rename it")
     return kind
 
 
 def _make_part(spec: RunSpec, flag: str, name: str) -> Any:
     part, typed = _checked(spec.code.part(flag, name))(spec.config), f"--{flag} {name}"
-    for attribute in (a for a in ("needs", "unsupported") if isinstance(getattr(part, a), str)):
-        value = getattr(part, attribute)
-        raise UsageError(f"{type(part).__name__}.{attribute} must be a tuple: write ({value!r},)")
-    for entry in {*part.needs} - {*_NEEDS}:
-        raise UsageError(f"{typed} needs {entry!r}, which is not one of {', '.join(_NEEDS)}")
+    for member in ("needs", "unsupported"):
+        if isinstance(value := getattr(part, member), str):
+            raise UsageError(f"{type(part).__name__}.{member} must be a tuple: write ({value!r},)")
+    if odd := [entry for entry in part.needs if entry not in _NEEDS]:
+        raise UsageError(f"{typed} needs {odd[0]!r}, which is not one of {', '.join(_NEEDS)}")
     for setting in part.unsupported:
         if setting not in FLAGS:
             raise UsageError(

@@ -72,7 +72,8 @@ class Real:
         bounds = [
             text for text, end in ((lower, self.low), (upper, self.high)) if math.isfinite(end)
         ]
-        raise ValueError(f"use a finite number{' that is ' * bool(bounds)}{' and '.join(bounds)}")
+        limits = f" that is {' and '.join(bounds)}" if bounds else ""
+        raise ValueError(f"use a finite number{limits}")
 
 
 @dataclass(frozen=True)

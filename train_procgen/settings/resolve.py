@@ -236,9 +236,11 @@ def _part_options(
 ) -> Any:
     """The values of the algorithm's and the add-ons' options, or None if they have none."""
     given = {n: v for n, v in asked.items() if n not in (*FLAGS, *DERIVED, "global_envs")}
-    for name in sorted(given.keys() - fields.keys()):
-        for owner in (key for key, options in built_in_options().items() if name in options):
-            raise UsageError(f"--{name} is an option of --algorithm {owner}, which is not in use")
+    if unknown := given.keys() - fields.keys():
+        name = min(unknown)
+        for key, options in built_in_options().items():
+            if name in options:
+                raise UsageError(f"--{name} is an option of --algorithm {key}, which is not in use")
         raise ArgumentError(f"there is no option {name}{nearest(name, [*fields, *FLAGS])}")
     stored = settings.get("part_options") or {}
     before = {name: stored.get(name, usual[name]) for name in fields}

@@ -169,7 +169,8 @@ def read_record(path: Path) -> RunRecord:
     try:
         content = json.loads(read_at_most(path, _MEGABYTES))
         migrate_record(content)
-        for name in content["settings"].keys() - set(TrainConfig.names()):
+        if unknown := content["settings"].keys() - set(TrainConfig.names()):
+            name = min(unknown)
             raise UsageError(f"{name} is not a setting{nearest(name, TrainConfig.names())}")
         spec = RunSpec.stored(content["settings"], content["roles"], defaults=content["defaults"])
         launches = tuple(_launch(**each) for each in content["launches"])

@@ -43,9 +43,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"cannot read {path}: it is not UTF-8 text") from None
     except (ValueError, RecursionError) as error:
-        hint = '. Text needs straight quotation marks, as in "easy"' * (
-            "Invalid value" in str(error)
-        )
+        is_unquoted = "Invalid value" in str(error)
+        hint = '. Text needs straight quotation marks, as in "easy"' if is_unquoted else ""
         raise UsageError(f"cannot read {path}: {error}{hint}") from None
 
 

@@ -87,11 +87,12 @@ def within(place: object) -> Iterator[None]:
 def read_sweep(path: Path) -> Sweep:
     content = read_toml(path)
     with within(path):
-        for key in content.keys() - set(_KEYS):
+        if unknown := content.keys() - set(_KEYS):
+            key = min(unknown)
             hint = ": it goes under [settings]" if key in FLAGS else nearest(key, _KEYS)
             raise UsageError(f"{key} is not one of {', '.join(_KEYS)}{hint}")
-        for key in (key for key in ("log_dir", "games", "seeds") if key not in content):
-            raise UsageError(f"{key} is missing. It goes above the first table")
+        if missing := [key for key in ("log_dir", "games", "seeds") if key not in content]:
+            raise UsageError(f"{missing[0]} is missing. It goes above the first table")
         log_dir = Path(as_typed({"log_dir": content["log_dir"]})["log_dir"])
         games = _distinct(
             "games", "env_name", GAMES if content["games"] == "all" else content["games"]
@@ -140,7 +141,8 @@ def _evaluations(content: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     tables = {k: v for k, v in _table(content, "evaluate").items() if isinstance(v, dict)}
     shared = {k: v for k, v in _table(content, "evaluate").items() if k not in tables}
     with within("[evaluate]"):
-        for key in shared.keys() - set(_PROTOCOL):
+        if unknown := shared.keys() - set(_PROTOCOL):
+            key = min(unknown)
             hint = ". Another task needs a name: [evaluate.NAME]" if key in _TASK else ""
             raise UsageError(f"{key} is not one of {', '.join(_PROTOCOL)}{hint}")
         evaluations = {DEFAULT_NAME: _evaluation(DEFAULT_NAME, shared)}
@@ -148,8 +150,8 @@ def _evaluations(content: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         with within(f"[evaluate.{name}]"):
             if name == DEFAULT_NAME:
                 raise UsageError("its keys go directly under [evaluate]")
-            for key in table.keys() & {*FLAGS, *EVALUATE_FLAGS} - {*_PROTOCOL, *_TASK}:
-                raise UsageError(f"{key} cannot be set here")
+            if fixed := table.keys() & {*FLAGS, *EVALUATE_FLAGS} - {*_PROTOCOL, *_TASK}:
+                raise UsageError(f"{min(fixed)} cannot be set here")
             evaluations[name] = _evaluation(name, shared | table)
     return evaluations
 

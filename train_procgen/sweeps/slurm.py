@@ -62,7 +62,7 @@ def submit(sweep: Sweep, runs: Sequence[SweepRun], at_once: int | None) -> None:
                 *(*options_of(sweep), "--requeue", "--open-mode=append"),
                 *(
                     f"--ntasks={ranks}",
-                    f"--array=0-{len(tasks) - 1}{f'%{at_once}' * bool(at_once)}",
+                    f"--array=0-{len(tasks) - 1}{f'%{at_once}' if at_once else ''}",
                 ),
                 "--parsable",
                 script=script,

@@ -162,8 +162,8 @@ def _check_evaluation(spec: RunSpec, given: dict[str, Any]) -> None:
     code = UserCode(given)
     require_fitting_addons("the run", spec.settings, code)
     known = [*EVALUATE_FLAGS, *ComputeConfig.names(), *part_fields(code.parts)]
-    for name in given.keys() - set(known):
-        raise UsageError(f"there is no option {name}{nearest(name, known)}")
+    if unknown := given.keys() - set(known):
+        raise UsageError(f"there is no option {min(unknown)}{nearest(min(unknown), known)}")
     played_env(spec.settings, given, {})
     protocol_for(given)
 

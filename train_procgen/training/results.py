@@ -42,8 +42,8 @@ def advantages_of(algorithm: Algorithm, rollout: Batch) -> Batch:
                 f"{hook} must return {name!r} as an array of [env, step], {shape}, not "
                 f"{np.shape(result[name])}"
             )
-    for name in not_finite(result):
-        raise RunError(f"{hook} returned {name!r} with values that are not finite")
+    if bad := not_finite(result):
+        raise RunError(f"{hook} returned {bad[0]!r} with values that are not finite")
     return result
 
 
