@@ -287,9 +287,8 @@ def test_a_stored_run_of_format_6_resumes_with_its_wrapper_and_stays_greedy(tmp_
     for name, weight in theirs.weights.items():  # another CPU may round differently
         np.testing.assert_allclose(ours.weights[name], weight, atol=1e-5, err_msg=name)
     [result] = read_evaluations(stored, read_record(stored))
-    assert (
-        f"{result['mean_return']:.2f}" in call("evaluate", stored, *trunk, "--episodes", 4).stdout
-    )
+    shown = call("evaluate", stored, *trunk, "--episodes", 4).stdout
+    assert f"{result['mean_return']:.2f}" in shown and "greedily" in shown
 
 
 @pytest.mark.parametrize(
