@@ -1,11 +1,12 @@
 """The rules by which other programs' rows become runs, and the one table that any can write."""
 
+import os
 import shlex
 import shutil
 
 import pytest
 from studies import report_of
-from support import ROOT, call
+from support import ROOT, call, command, run
 
 from train_procgen import read_logs
 
@@ -162,3 +163,11 @@ def test_a_pause_in_one_log_does_not_hide_that_another_starts_late(tmp_path):
     progress(tmp_path / "maze/seed0/log.csv", [*range(10, 100, 10), *range(800, 900, 10)])
     progress(tmp_path / "maze/seed1/log.csv", range(600, 900, 10))
     assert "do not start at the same step" in call("graph", "maze", cwd=tmp_path, code=2).stderr
+
+
+@pytest.mark.process
+def test_a_methods_name_need_not_be_one_that_the_locale_can_spell(tmp_path):
+    (tmp_path / "all.csv").write_text(f"{LAYOUT}\nZoë,maze,0,test,100,4\n", "utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    run(command("graph", "all.csv", "--markdown", "t.md"), cwd=tmp_path, env=ascii_only)
+    assert "| Zoë |" in (tmp_path / "t.md").read_text("utf-8")

@@ -46,7 +46,7 @@ def read_study(
     if config.published_steps and not paths:
         raise UsageError("--published_steps needs a path. For OpenAI's runs alone, use --max_steps")
     runs = reader.read(paths) if paths else openai_alone(reading, config.max_steps)
-    used = {Path(run.name).resolve() for run in runs}
+    used = {Path(run.name).resolve() for run in runs if os.path.isdir(run.name)}
     if for_paper and (unused := [f for f in reader.run_folders if f.resolve() not in used]):
         raise UsageError(
             f"a paper's table leaves no run out, and {name_runs(list(map(str, unused)))} cannot be "
