@@ -51,6 +51,7 @@ def test_every_flag_in_the_manual_exists():
         known.update(re.findall(FLAG, call(command, "--help").stdout))
     for source in (*MANUAL, *(ROOT / "examples").glob("*.py")):  # the options of users' methods
         known.update(f"--{name}" for name in re.findall(r"(\w+) = option\(", source.read_text()))
+    known.update(re.findall(FLAG, (ROOT / "examples" / "export" / "convert.py").read_text()))
     for page in MANUAL:
         prose = re.sub(r"\]\([^)]*\)", "]", page.read_text())
         assert set(re.findall(FLAG, prose)) - known == set(), page.name

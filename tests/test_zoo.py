@@ -56,8 +56,7 @@ def test_the_manual_has_an_agents_scores(game):
         f"{minutes(game):.0f}",
         " and ".join(dict.fromkeys(cpus)),
     ]
-    *_, row = (line for line in PAGE.splitlines() if line.startswith(f"| {game} |"))
-    assert row == f"| {' | '.join(cells)} |"
+    assert f"| {' | '.join(cells)} |" in PAGE.splitlines()
 
 
 def test_the_manual_has_the_cost_of_all_games():

@@ -86,13 +86,14 @@ def test_the_ends_of_an_extended_run_are_no_curve(tmp_path):
     assert scores_of(result) == [(9, 7, 2)] and "curves are from the episodes" in result.stdout
 
 
-def test_scores_of_an_early_evaluation_and_of_other_modes_are_warned_of(tmp_path):
+def test_an_early_evaluation_has_its_own_steps_and_other_modes_are_warned_of(tmp_path):
     once = [3] + [""] * 10
     columns = dict.fromkeys(("eval_train_eprewmean", "eval_eprewmean", "eval_eprewstd"), once)
     write_run(tmp_path / "0", [1] * 11, columns=columns, label="E")
     write_run(tmp_path / "1", label="H", distribution_mode="hard")
-    warnings = report_of(tmp_path, ".").stderr
-    assert "before the log ends" in warnings and "E has easy; H has hard" in warnings
+    report = report_of(tmp_path, ".")
+    assert [(r["steps"], r["test"]) for r in report.rows if r["group"] == "E"] == [(16384, 3)]
+    assert "E has easy; H has hard" in report.stderr
 
 
 def test_a_first_method_whose_runs_differ_is_no_silent_baseline(tmp_path):

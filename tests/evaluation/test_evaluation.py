@@ -47,8 +47,8 @@ def uniform(batch_size, make_env=make_episode_env):
     def act(running):
         return np.array([int(15 * each.action_rng.random()) for each in running])
 
-    step = RunningEpisode.step
-    return SimpleNamespace(batch_size=batch_size, threads=2, start=start, act=act, step=step)
+    hooks = {"start": start, "act": act, "step": RunningEpisode.step, "close": lambda: None}
+    return SimpleNamespace(batch_size=batch_size, threads=2, **hooks)
 
 
 def variant(path, **settings):
@@ -63,7 +63,7 @@ def variant(path, **settings):
 class Countdown:
     """An even level lasts 1 step and is lost; an odd one lasts 99 and is won."""
 
-    has_time_limit = True
+    has_time_limit, truncated = True, [False]
 
     def __init__(self, task):
         won = task.level % 2

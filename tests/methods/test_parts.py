@@ -295,7 +295,7 @@ def test_evaluation_nests_wrappers_as_training_did_and_refuses_an_idle_one(tmp_p
     )
     options = {"episodes": 1, "max_steps": 1, "trajectories": True}
     [episode] = evaluate_policy(tmp_path, addon=addons[::-1], **options)["episodes"]
-    assert (episode["trajectory"]["obs"] == 9).all()
+    assert (episode["trajectory"]["policy_obs"] == 9).all()
     with pytest.raises(ValueError, match="Idle would have no effect"):
         evaluate_policy(tmp_path, addon=[*addons, changing("Idle", abs, False)], **options)
 

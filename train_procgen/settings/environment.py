@@ -11,7 +11,7 @@ from train_procgen.settings.user_code import GameName, is_gymnasium_id
 LEVEL = Whole(0, games.LEVEL_LIMIT - 1)
 # Generated assets use up some of a level's random numbers. The other options only change its looks.
 _SHAPE_LEVELS = ("distribution_mode", "use_generated_assets", "use_sequential_levels")
-_ANY_GAME = ("env_name", "num_levels", "start_level")
+OF_ANY_GAME = ("env_name", "num_levels", "start_level")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class EnvConfig(Options):
 
     def _refuse_procgens_options(self) -> None:
         for field in fields(EnvConfig):
-            if field.name not in _ANY_GAME and getattr(self, field.name) != field.default:
+            if field.name not in OF_ANY_GAME and getattr(self, field.name) != field.default:
                 raise UsageError(
                     f"--{field.name} {getattr(self, field.name)} is an option of Procgen, and "
                     f"{self.env_name} is a Gymnasium environment"

@@ -14,14 +14,14 @@ from train_procgen.errors import UsageError
 from train_procgen.methods.parts import Method, make_evaluation_addons, make_method, wrapped_spaces
 from train_procgen.networks.spec import CUSTOM, NetworkSpec
 from train_procgen.runtime.ranks import Ranks
-from train_procgen.settings.environment import EnvConfig
+from train_procgen.settings.environment import OF_ANY_GAME, EnvConfig
 from train_procgen.settings.identity import describe_weights
 from train_procgen.settings.network import Spaces
 from train_procgen.settings.options import Scope, convert
 from train_procgen.settings.resolve import Layer, combine, draw_seed, resolve
 from train_procgen.settings.spec import RunSpec
 from train_procgen.settings.training import FLAGS, FolderConfig
-from train_procgen.settings.user_code import UserCode, code_in
+from train_procgen.settings.user_code import UserCode, code_in, is_gymnasium_id
 from train_procgen.storage.checkpoint import Checkpoint
 from train_procgen.storage.code_copies import with_todays_fingerprints
 from train_procgen.storage.evaluations import finished_update
@@ -144,7 +144,8 @@ def _task_of(path: Path, checkpoint: Checkpoint, given: Layer) -> dict[str, Any]
     if "env_name" not in settings and "env_name" not in given:
         raise UsageError(f"{path} does not record one game: give --env_name")
     UserCode(given).require_named_again(path, settings, "env_name")
-    return {name: settings[name] for name in EnvConfig.names() if name in settings}
+    names = OF_ANY_GAME if is_gymnasium_id(str(given.get("env_name"))) else EnvConfig.names()
+    return {name: settings[name] for name in names if name in settings}
 
 
 def _read_run(
