@@ -3,7 +3,7 @@
 import numpy as np
 
 from train_procgen.arrays import Array
-from train_procgen.envs.vec_env import EnvWrapper, VecEnv, wrappers_around
+from train_procgen.envs.vec_env import EnvWrapper, VecEnv, wrappers_with
 from train_procgen.errors import RunError, UsageError
 
 SHIFT = "logit_shift"  # a batch's entry: what the add-ons' wrappers added to the policy's logits
@@ -16,9 +16,8 @@ class ActingRule:
     """
 
     def __init__(self, env: VecEnv, inner: VecEnv | None = None) -> None:
-        hooked = [w for w in wrappers_around(env)[::-1] if type(w).logits is not EnvWrapper.logits]
-        self._addons = [wrapper for wrapper in hooked if wrapper in wrappers_around(inner or env)]
-        self._algorithms = hooked[len(self._addons) :]
+        self._addons = wrappers_with("logits", inner or env)[::-1]
+        self._algorithms = wrappers_with("logits", env)[::-1][len(self._addons) :]
 
     def __bool__(self) -> bool:
         return bool(self._addons or self._algorithms)

@@ -161,9 +161,15 @@ def wrappers_around(env: VecEnv) -> list[EnvWrapper]:
     return wrappers[:-1]
 
 
+def wrappers_with(hook: str, env: VecEnv) -> list[EnvWrapper]:
+    """Those of the add-ons' wrappers that override a method, outermost first."""
+    plain = getattr(EnvWrapper, hook)
+    return [each for each in wrappers_around(env) if getattr(type(each), hook) is not plain]
+
+
 def blame_for_step(env: VecEnv) -> str:
     """Name the wrappers that may have made the result of a step."""
-    kinds = [type(w) for w in wrappers_around(env) if type(w).step is not EnvWrapper.step]
+    kinds = map(type, wrappers_with("step", env))
     return " or ".join(f"{kind.__name__}.step" for kind in kinds) or "the environment"
 
 

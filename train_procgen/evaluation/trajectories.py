@@ -14,7 +14,7 @@ from isal import isal_zlib
 
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.policy import Policy
-from train_procgen.envs.vec_env import EnvWrapper, wrappers_around
+from train_procgen.envs.vec_env import wrappers_with
 from train_procgen.evaluation.actors import Actor
 from train_procgen.evaluation.episodes import RunningEpisode
 from train_procgen.evaluation.levels import Task
@@ -69,7 +69,7 @@ class RecordingActor(Actor):
 
     def step(self, running: RunningEpisode, action: Array) -> None:
         decision = self._decisions.pop(running)
-        if self._addons and _has_hook(running, "observation"):
+        if self._addons and wrappers_with("observation", running.env):
             decision["policy_obs"] = running.memory.newest.copy()
         running.step(action)
         for step in reversed(running.steps):  # a wrapper may have stepped the game several times
@@ -90,7 +90,7 @@ class RecordingActor(Actor):
     def _finish(self, running: RunningEpisode) -> None:
         steps, episode = running.steps, running.episode
         arrays = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
-        if not (self._epsilon or _has_hook(running, "step")):
+        if not (self._epsilon or wrappers_with("step", running.env)):
             del arrays["policy_actions"]
         is_last = np.arange(len(steps)) == len(steps) - 1
         is_cut = episode.capped or episode.timed_out or _ran_out_of_time(running, arrays)
@@ -103,11 +103,6 @@ class RecordingActor(Actor):
             episode.trajectory = path.name
             if len(self._writes) > 2 * self.threads:
                 self._writes.popleft().result()
-
-
-def _has_hook(running: RunningEpisode, hook: str) -> bool:
-    kinds = map(type, wrappers_around(running.env))
-    return any(getattr(kind, hook) is not getattr(EnvWrapper, hook) for kind in kinds)
 
 
 def _ran_out_of_time(running: RunningEpisode, arrays: Batch) -> bool:
