@@ -17,8 +17,7 @@ import psutil
 from benchmarks.contenders import Measure, on_ranks, ours
 from train_procgen.core.worker import make_worker
 from train_procgen.envs.procgen import make_procgen
-from train_procgen.evaluation.actors import Actor
-from train_procgen.evaluation.episodes import play_episodes
+from train_procgen.evaluation.actors import Actor, play_episodes
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
 from train_procgen.networks.kernel.library import path_of, usable_builds
 from train_procgen.networks.kernel.trunk import NativeTrunk

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 
-from train_procgen.cli.train import train_flags
 from train_procgen.settings.resolve import PER_LAUNCH, StoredRun, resolve
 from train_procgen.storage.evaluations import store_evaluations
 from train_procgen.storage.record import Launch, RunRecord, read_record, write_record
+from train_procgen.train import train_flags
 
 BATCH = 16384
 

@@ -11,7 +11,7 @@ from train_procgen.analysis.options import ReadingConfig
 from train_procgen.arrays import Batch
 from train_procgen.cli.arguments import PathLike, public, require_path
 from train_procgen.cli.screen import progress_bar
-from train_procgen.cli.train import showing_updates
+from train_procgen.cli.updates import showing_updates
 from train_procgen.compat.model import Model, model_of
 from train_procgen.errors import EXIT_RESUME_ME, Interrupted, UsageError
 from train_procgen.evaluation.collecting import collect

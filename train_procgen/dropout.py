@@ -6,8 +6,6 @@ from train_procgen.cli.command import run_command
 from train_procgen.cli.evaluate import evaluation_flags, run_dropout
 from train_procgen.settings.evaluation import DropoutConfig
 
-__all__ = ["main"]
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     about = f"{__doc__} By default, these are the 100 levels from seed 2000."

@@ -6,8 +6,6 @@ from train_procgen.cli.command import run_command
 from train_procgen.cli.evaluate import evaluation_flags, run_evaluate
 from train_procgen.settings.evaluation import EvaluateConfig
 
-__all__ = ["main"]
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     about = f"{__doc__} --num_levels and --start_level choose one range of levels instead."

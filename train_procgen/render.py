@@ -6,8 +6,6 @@ from train_procgen.cli.command import run_command
 from train_procgen.cli.evaluate import evaluation_flags, run_render
 from train_procgen.settings.evaluation import RenderConfig
 
-__all__ = ["main"]
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = evaluation_flags("render", str(__doc__), RenderConfig)

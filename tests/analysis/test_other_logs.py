@@ -85,11 +85,15 @@ def test_a_refusal_says_what_is_missing(tmp_path, case, words):
     assert words in call("graph", CASES / name, *flags, code=2, cwd=tmp_path).stderr
 
 
-def test_guessed_levels_are_said_and_a_flag_settles_them(tmp_path):
-    flags = (CASES / "levels-in-name", "--published", "--distribution_mode", "easy")
-    assert "the levels are a guess" in report_of(tmp_path, *flags).stderr
-    result = report_of(tmp_path, *flags, "--num_levels", 200)
-    assert "OpenAI easy-200" in result.runs and "a guess" not in result.stderr
+def test_others_results_are_not_set_beside_logs_of_unknown_levels(tmp_path):
+    logs = (CASES / "levels-in-name", "--distribution_mode", "easy")
+    result = report_of(tmp_path, *logs, "--published")
+    assert "give --distribution_mode and --num_levels" in result.stderr
+    assert not any("OpenAI" in group for group in result.runs)
+    refusal = call("graph", *logs, "--reported", "PPG", code=2, cwd=tmp_path).stderr
+    assert "not known to be of that experiment" in refusal
+    for levels in (["--num_levels", 200], ["--restrict_training_set"]):
+        assert "OpenAI easy-200" in report_of(tmp_path, *logs, "--published", *levels).runs
 
 
 def test_a_copy_of_a_log_is_not_a_seed(tmp_path):

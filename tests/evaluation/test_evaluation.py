@@ -17,15 +17,11 @@ from support import ROOT, STORED_RUN, call, latest, needs_procgen, rows
 
 from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.procgen_pool import PooledGame
-from train_procgen.evaluation.actors import disagreements
-from train_procgen.evaluation.episodes import (
-    Episode,
-    RunningEpisode,
-    make_episode_env,
-    play_episodes,
-)
+from train_procgen.evaluation.actors import play_episodes
+from train_procgen.evaluation.episodes import Episode, RunningEpisode, make_episode_env
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import LevelSet, level_sets, plan_episodes
+from train_procgen.evaluation.mc_dropout import disagreements
 from train_procgen.evaluation.scores import difference, estimate, score
 from train_procgen.evaluation.targets import open_targets
 from train_procgen.runtime.ranks import Ranks

@@ -21,8 +21,8 @@ from support import (
 from toys import make_agent
 
 from train_procgen.envs.factory import make_env
-from train_procgen.evaluation.actors import Actor
-from train_procgen.evaluation.episodes import make_episode_env, play_episodes
+from train_procgen.evaluation.actors import Actor, play_episodes
+from train_procgen.evaluation.episodes import make_episode_env
 from train_procgen.evaluation.levels import LevelSet, plan_episodes
 from train_procgen.evaluation.video import Take, record_video
 from train_procgen.networks.spec import NetworkSpec

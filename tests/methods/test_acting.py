@@ -100,9 +100,9 @@ def test_an_algorithms_wrapper_comes_after_the_addons():
 @pytest.mark.parametrize(
     ("hook", "error", "words"),
     [
-        (lambda self, x: x[0], UsageError, r"Bad.logits must return an array of shape \(16, 3\)"),
+        (lambda self, x: x[0], UsageError, r"Bad.logits must be an array of shape \(16, 3\)"),
         (lambda self, x: None, UsageError, "not NoneType"),
-        (lambda self, x: x - np.inf, RunError, "Bad.logits returned logits that are not finite"),
+        (lambda self, x: x - np.inf, RunError, "Bad.logits has values that are not finite"),
     ],
 )
 def test_a_bad_result_is_blamed(hook, error, words):

@@ -71,7 +71,7 @@ REFUSED = {
     r"Blind.observations would have no effect.*mean observation\?": mistakes.MisspeltWrapper,
     '"loss" of NoGradient.loss has no gradient': mistakes.NoGradient,
     "LateKerasOptimizer.optimizer made variables after setup.*build": mistakes.LateKerasOptimizer,
-    r"Transposed.advantages must return 'advantages'.*\(16, 4\), not \(4, 16\)": {
+    r"'advantages' of Transposed.advantages must be .*\(16, 4\), not \(4, 16\)": {
         "algorithm": mistakes.Transposed
     },
     r"DropsRows.transform returned 'obs' with shape \(16,": {

@@ -157,7 +157,7 @@ STRAY = []
         ({"addon": addon(unsupported=("lstm",)), "lstm": 2}, "^lstm 2 is not allowed with addon"),
         ({"addon": addon(wrap_env=lambda self, env, rng: None)}, "must return an EnvWrapper"),
         ({"addon": addon(wrap_env=lambda self, env, rng: Cropped(env, rng))}, "wraps_evaluation"),
-        ({"addon": addon(rewards=lambda self, rollout: 0)}, r"array of \[env, step\]"),
+        ({"addon": addon(rewards=lambda self, rollout: 0)}, r"rewards must be an array of shape"),
         (
             {"addon": addon(transform=lambda self, minibatch, rng: None)},
             "must return the minibatch",

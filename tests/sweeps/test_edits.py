@@ -90,7 +90,7 @@ def test_turning_a_setting_into_a_grid_keeps_the_finished_runs(sweep, tmp_path):
 
 
 def test_a_new_name_is_a_new_method_and_leaves_the_old_folder_alone(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr("train_procgen.cli.sweep.run_here", lambda runs, jobs: {})
+    monkeypatch.setattr("train_procgen.sweep.run_here", lambda runs, jobs: {})
     folder = finished(tmp_path / "logs/A/maze/seed-0", addon="edited:Mine")
     before, renamed = read_record(folder), MINE.replace("methods.A", "methods.B")
     assert "0 done, 1 to do" in sweep(renamed, code=75).stdout

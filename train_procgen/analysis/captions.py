@@ -14,10 +14,10 @@ from train_procgen.analysis.frame import (
     UNSEEN,
     by,
     listed,
-    spell,
 )
 from train_procgen.analysis.protocols import describe_protocols
 from train_procgen.settings.games import score_range
+from train_procgen.settings.kinds import spell
 
 _TITLES = {
     TRAIN: "Return on training levels",

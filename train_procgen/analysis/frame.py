@@ -71,7 +71,6 @@ class Description(Identity):
     name: str
     kind: Literal["own", "other", "published", "named"]
     defaults: dict[str, Any] = field(default_factory=dict)  # its settings if the user chose none
-    levels_are_guessed: bool = False
     logs: Mapping[str, Any] = field(default_factory=dict)  # the `Log` of each split
     trained_steps: int | None = None  # only a run folder tells these three
     finished: bool = False
@@ -139,12 +138,3 @@ def listed(words: Iterable[str]) -> str:
     """List words as a sentence does, each once."""
     *first, last = dict.fromkeys(words)
     return f"{', '.join(first)} and {last}" if first else last
-
-
-def spell(value: Any) -> str:
-    """A setting's value as a user would type it."""
-    if isinstance(value, list | tuple):
-        return " ".join(map(spell, value))
-    if isinstance(value, float):
-        return f"{value:.12g}"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

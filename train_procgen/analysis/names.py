@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from train_procgen.analysis.frame import Description, spell
+from train_procgen.analysis.frame import Description
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.identity import Facts, Setup, Weights
+from train_procgen.settings.kinds import spell
 
 _ALGORITHMS = {"ppo2": "PPO", "ppg": "PPG", "daac": "DAAC", "idaac": "IDAAC"}
 _OF_A_METHOD = ("addon", "curriculum", "regularizer", "policy_loss")  # with these it is not plain
 _OTHERS_DEFAULTS = {
     "distribution_mode": EnvConfig.distribution_mode,
-    "num_levels": EnvConfig.num_levels,
+    "num_levels": None,
     "use_sequential_levels": False,
     "curriculum": "uniform",
 }

@@ -112,8 +112,8 @@ class ReadingConfig(Options):
     restrict_training_set: bool = option(
         False,
         Switch(),
-        "the runs trained on the paper's 200 easy or 500 hard levels, as is assumed if there is a "
-        "test log; with no PATH, show OpenAI's results on those levels",
+        "the runs trained on the paper's 200 easy or 500 hard levels; with no PATH, show "
+        "OpenAI's results on those levels",
     )
     train_log: str | None = option(
         None, _LOG, "the name of the training logs, in which * is the name of the run"

@@ -37,11 +37,7 @@ def run_name(stem: Path, labels: Labels) -> str:
 
 
 def describe_other_run(
-    stem: Path,
-    labels: Labels,
-    logs: Mapping[str, Log],
-    config: ReadingConfig,
-    any_has_test_log: bool,
+    stem: Path, labels: Labels, logs: Mapping[str, Log], config: ReadingConfig
 ) -> tuple[Description, list[str]]:
     """Return the run's description, and warnings about what is assumed."""
     in_path, warnings = _settings_in_path(stem), []
@@ -58,15 +54,14 @@ def describe_other_run(
         warnings.append("one learner is assumed, unless you give --learners")
 
     game, mode = settings["env_name"], settings.get("distribution_mode")
-    usual_levels = paper_levels(mode, config.restrict_training_set or any_has_test_log)
+    levels = paper_levels(mode) if config.restrict_training_set else None
     description = Description(
-        Setup({"distribution_mode": mode, "num_levels": settings.get("num_levels", usual_levels)}),
+        Setup({"distribution_mode": mode, "num_levels": settings.get("num_levels", levels)}),
         game,
         seed=int(labels.seed) if labels.seed.isdecimal() else None,
         label=labels.method or _title(stem, without_game=game == in_path.get("env_name")),
         name=run_name(stem, labels),
         kind="named" if labels.method else "other",
-        levels_are_guessed="num_levels" not in settings and not config.restrict_training_set,
         logs={split: its.over_learners(settings.get("learners", 1)) for split, its in logs.items()},
     )
     return description, warnings

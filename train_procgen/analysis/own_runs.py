@@ -1,10 +1,8 @@
 """Reads this program's run folders. No other module of `analysis` knows what they store."""
 
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +23,7 @@ from train_procgen.analysis.frame import (
     Description,
     make_rows,
 )
-from train_procgen.analysis.log_file import GLOBAL_STEPS, Log, rows_of_logs
+from train_procgen.analysis.log_file import Log, rows_of_logs
 from train_procgen.analysis.protocols import Played
 from train_procgen.errors import UsageError
 from train_procgen.settings.identity import UNKNOWN_GAME, identity, usual_settings
@@ -38,23 +36,13 @@ from train_procgen.storage.evaluations import (
     read_report,
     require_own_score,
 )
-from train_procgen.storage.record import RECORD_NAME, is_complete, read_record
-from train_procgen.storage.study import methods_below
+from train_procgen.storage.record import is_complete, read_record
 
 log = logging.getLogger(__name__)
 
-RECORD, LOGS = RECORD_NAME, ("progress.csv", "progress-test.csv")
+LOGS = ("progress.csv", "progress-test.csv")
 Reports = dict[Path, list[Entry]]  # the results of `evaluate --json`, by resolved run folder
 _SPLITS = {"train": TRAIN, "all": TRAIN, "test": TEST}  # by evaluate's names for the levels
-
-
-def is_run_folder(folder: Path) -> bool:
-    """Whether this program wrote the folder. Other programs write a config.json too."""
-    for name in LOGS if os.path.exists(folder / RECORD) else ():
-        with suppress(OSError), (folder / name).open("rb") as file:
-            if GLOBAL_STEPS.encode() in file.read(2**16):
-                return True
-    return False
 
 
 def open_reports(paths: Sequence[Path]) -> tuple[list[Path], Reports]:
@@ -71,11 +59,6 @@ def open_reports(paths: Sequence[Path]) -> tuple[list[Path], Reports]:
             folders.append(folder)
             reports[folder.resolve()] += entries
     return [path for path in paths if path not in files] + folders, reports
-
-
-def methods_of_sweeps(paths: Sequence[Path]) -> list[list[str]]:
-    """The labels of the methods, in their order, of each sweep in or below `paths`."""
-    return [methods for path in paths for methods in methods_below(path)]
 
 
 def read_own_run(

@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from pandas import DataFrame, Series
 
-from train_procgen.analysis.frame import GAP, OTHER, REPLAYED, TEST, TRAIN, UNSEEN, by, spell
+from train_procgen.analysis.frame import GAP, OTHER, REPLAYED, TEST, TRAIN, UNSEEN, by
 from train_procgen.analysis.options import GraphConfig
 from train_procgen.analysis.ranges import normalize, require_ranges
 from train_procgen.analysis.scores import Results, by_game
@@ -26,6 +26,7 @@ from train_procgen.analysis.statistics import performance_profile
 from train_procgen.analysis.tables import wrap
 from train_procgen.arrays import Array
 from train_procgen.errors import UsageError
+from train_procgen.settings.kinds import spell
 from train_procgen.storage.files import replacing
 
 Style = dict[str, Any]

@@ -6,11 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 from pandas import DataFrame
 
-from train_procgen.analysis.frame import EVALUATIONS, by, listed, spell
+from train_procgen.analysis.frame import EVALUATIONS, by, listed
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.evaluation import STEP_CAP
 from train_procgen.settings.games import scoring_mode
+from train_procgen.settings.kinds import spell
 from train_procgen.settings.protocol import Protocol
 from train_procgen.settings.training import TrainConfig
 

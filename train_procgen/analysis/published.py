@@ -29,10 +29,10 @@ from train_procgen.settings.presets import PRESETS
 log = logging.getLogger(__name__)
 
 
-def paper_levels(mode: str | None, restricted: bool) -> int | None:
-    """The number of training levels in the paper's experiment of this kind, if there is one."""
+def paper_levels(mode: str | None) -> int | None:
+    """The number of training levels in the paper's restricted experiment, if it has one."""
     sizes = [preset.num_levels for preset in PRESETS.values() if preset.distribution_mode == mode]
-    return max(sizes, default=None) if restricted else 0
+    return max(sizes, default=None)
 
 
 def paper_experiment(setup: Setup) -> str | None:
@@ -46,7 +46,7 @@ def openai_alone(config: ReadingConfig, max_steps: int | None) -> Runs:
     """The runs that the flags choose. Without `max_steps` they end at the paper's budget."""
     mode, levels = config.distribution_mode or "easy", config.num_levels
     if levels is None:
-        levels = paper_levels(mode, config.restrict_training_set)
+        levels = paper_levels(mode) if config.restrict_training_set else 0
     experiment = paper_experiment(Setup({"distribution_mode": mode, "num_levels": levels}))
     if experiment is None:
         raise UsageError(
@@ -68,14 +68,14 @@ def openai_beside(runs: Runs, steps: int | None) -> Runs:
         if experiment := paper_experiment(run.setup):
             for game in run.game.split(","):
                 ends[experiment][game] = max(rows.steps.max(), ends[experiment].get(game, 0))
-            if not run.levels_are_guessed:
-                continue
-            warning = f"the levels are a guess, those of {experiment}. Give --num_levels"
-        elif run.setup.settings.get("distribution_mode") is None:
-            warning = "OpenAI's results cannot be found without --distribution_mode"
+        elif None in map(run.setup.settings.get, ("distribution_mode", "num_levels")):
+            warnings["give --distribution_mode and --num_levels to find OpenAI's results"].append(
+                run.name
+            )
         else:
-            warning = "OpenAI published no experiment with the same mode and number of levels"
-        warnings[warning].append(run.name)
+            warnings["OpenAI published no experiment with the same mode and levels"].append(
+                run.name
+            )
     for warning, names in warnings.items():
         log.warning(f"for {name_runs(names)}, {warning}")
     return {

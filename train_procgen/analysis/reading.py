@@ -14,7 +14,7 @@ from pandas import DataFrame
 from train_procgen.analysis import own_runs
 from train_procgen.analysis.csv_file import find
 from train_procgen.analysis.formats import TIDY_LAYOUT
-from train_procgen.analysis.frame import TEST, Runs, name_runs, until
+from train_procgen.analysis.frame import Runs, name_runs, until
 from train_procgen.analysis.groups import group_runs, join_groups
 from train_procgen.analysis.log_file import Columns, Labels, Log, rows_of_logs
 from train_procgen.analysis.log_names import LogFiles, Place, is_log_name, logs_among, place_of
@@ -24,8 +24,9 @@ from train_procgen.analysis.published import openai_alone, openai_beside
 from train_procgen.errors import UsageError
 from train_procgen.settings.kinds import require_utf8
 from train_procgen.settings.spelling import nearest
-from train_procgen.storage.lookup import walk
-from train_procgen.storage.record import has_own_record
+from train_procgen.storage.lookup import is_run_folder, walk
+from train_procgen.storage.record import RECORD_NAME
+from train_procgen.storage.study import methods_below
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def read_study(
     runs = cut
     if config.published and paths:
         runs |= openai_beside(runs, config.published_steps)
-    sweeps = own_runs.methods_of_sweeps([Path(path).expanduser() for path in paths])
+    sweeps = [labels for path in paths for labels in methods_below(Path(path).expanduser())]
     order = [] if reading.group else [method for methods in sweeps for method in methods]
     groups = group_runs(runs, reading.group or (), order)
     return join_groups(groups), reader.files, list(dict.fromkeys(each[0] for each in sweeps))
@@ -89,8 +90,7 @@ class _Reader:
         """Read all runs. Refuse a named file that cannot be used, and paths with no run at all."""
         named, reports = own_runs.open_reports([Path(path).expanduser() for path in paths])
         by_run = self._read_files(named)
-        theirs = {key: logs for key, logs in by_run.items() if not _is_own(key[0])}
-        has_test_log = any(TEST in logs for logs in theirs.values())
+        theirs = {key: logs for key, logs in by_run.items() if not _is_ours(Path(f"{key[0]}.csv"))}
         runs: Runs = {}
         warnings: dict[str, list[str]] = defaultdict(list)  # the runs that each is about
         config, column = self.config, self.columns.extra
@@ -101,7 +101,7 @@ class _Reader:
                         stem.parent, logs, column, reports, config.env_name
                     )
                 else:
-                    run, said = describe_other_run(stem, labels, logs, config, has_test_log)
+                    run, said = describe_other_run(stem, labels, logs, config)
                     rows = rows_of_logs(run.logs, column, prefer_test=bool(config.test_column))
                     for warning in said:
                         warnings[warning].append(run.name)
@@ -132,14 +132,14 @@ class _Reader:
         results = in_parallel(joblib.delayed(_logs_or_error)(f, self._columns(f)) for f in found)
         placed: list[tuple[Place, Path, Log]] = []
         for each, result in zip(found, results, strict=True):
-            config = ReadingConfig() if _is_ours(each) else self.config
+            config = ReadingConfig() if _is_ours(each.name) else self.config
             place = place_of(each, config, tops[each.files[0]])
             if isinstance(result, list):
                 self.files += each.files
                 has_returns = any(
                     its.has_values(its.train) and not its.labels.split for its in result
                 )
-                if _is_ours(each) or not (place.doubt and has_returns):
+                if _is_ours(each.name) or not (place.doubt and has_returns):
                     placed += [(place, each.name, its) for its in result]
                     continue
             problem = f"{each.name}: {place.doubt if isinstance(result, list) else result}"
@@ -181,19 +181,19 @@ class _Reader:
         files = []
         for folder, names in walk(path):
             tables = [name for name in names if is_log_name(name)]
-            self.run_folders |= {folder} if has_own_record(folder) else set()
-            if own_runs.is_run_folder(folder):  # its other tables are copies, or results
+            if is_run_folder(folder):  # its other tables are copies, or results
+                self.run_folders.add(folder)
                 for name in tables:
                     if name.startswith("progress") and name not in own_runs.LOGS:
                         self.skipped.append(f"{folder / name}: it is not one of its run's two logs")
                 tables = [name for name in tables if name in own_runs.LOGS]
-            elif own_runs.RECORD in names and not tables:
+            if RECORD_NAME in names and not tables:
                 self.skipped.append(f"{folder}: it has no log yet")
             files += [folder / name for name in tables]
         return files
 
     def _columns(self, found: LogFiles) -> Columns:
-        if _is_ours(found):
+        if _is_ours(found.name):
             return self.columns
         return replace(
             self.columns,
@@ -225,12 +225,8 @@ class _Reader:
             log.warning(f"skipping {reason}")
 
 
-def _is_own(stem: Path) -> bool:
-    return stem.name == "progress" and own_runs.is_run_folder(stem.parent)
-
-
-def _is_ours(found: LogFiles) -> bool:
-    return found.name.name in own_runs.LOGS and own_runs.is_run_folder(found.name.parent)
+def _is_ours(file: Path) -> bool:
+    return file.name in own_runs.LOGS and is_run_folder(file.parent)
 
 
 def _logs_or_error(found: LogFiles, columns: Columns) -> list[Log] | UsageError:

@@ -7,7 +7,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from train_procgen.errors import UsageError
-from train_procgen.settings.kinds import Listed, Repeated, Several, Switch, Truth, require_utf8
+from train_procgen.settings.kinds import (
+    Listed,
+    Repeated,
+    Several,
+    Switch,
+    Truth,
+    require_utf8,
+    spell,
+)
 from train_procgen.settings.options import Options, convert, options_of
 from train_procgen.settings.resolve import combine
 from train_procgen.settings.spelling import nearest
@@ -67,13 +75,12 @@ class Flags(argparse.ArgumentParser):
                 group.add_argument(*names, action="store_true", help=text)
                 continue
             if field.default is not None and not inherited:
-                words = field.default if isinstance(field.default, tuple) else [field.default]
-                text += f" (default: {' '.join(map(str, words)).lower()})"
+                text += f" (default: {spell(field.default)})"
             shape: dict[str, Any] = {"nargs": "+"} if isinstance(kind, Several) else {}
             if isinstance(kind, Listed) and kind.repeatable:
                 shape["action"] = "extend"
             if isinstance(kind, Repeated):
-                shape["action"] = "append"
+                shape = {"action": "append"}
             if isinstance(kind, Truth):
                 shape = {"nargs": "?", "const": True}
             group.add_argument(*names, metavar=kind.metavar, help=text.replace("%", "%%"), **shape)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from train_procgen.cli.arguments import PathLike, public
-from train_procgen.cli.train import showing_updates
+from train_procgen.cli.updates import showing_updates
 from train_procgen.compat.model import Model, model_of
 from train_procgen.core.schedules import Schedule
 from train_procgen.envs.factory import adapt, describe_origin

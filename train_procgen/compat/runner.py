@@ -71,6 +71,8 @@ class Runner:
 class _ModelPlayer:
     """Presents the runner's model, which the caller may replace, as the core's `Player`."""
 
+    rule: Any = None  # its environment has no wrappers
+
     def __init__(self, owner: Runner, training: bool) -> None:
         self._owner, self._training = owner, training
         self.frame_stack: int = getattr(owner.model, "frame_stack", 1)

@@ -3,10 +3,11 @@
 import numpy as np
 
 from train_procgen.arrays import Array
+from train_procgen.core.batch import checked_array
 from train_procgen.envs.vec_env import EnvWrapper, VecEnv, wrappers_with
-from train_procgen.errors import RunError, UsageError
 
 SHIFT = "logit_shift"  # a batch's entry: what the add-ons' wrappers added to the policy's logits
+RULING_OUT = ". To rule an action out, give it a logit such as -1e9"
 
 
 class ActingRule:
@@ -30,13 +31,9 @@ class ActingRule:
 
 def _through(wrappers: list[EnvWrapper], logits: Array) -> Array:
     for wrapper in wrappers:
-        result, hook = wrapper.logits(logits.copy()), f"{type(wrapper).__name__}.logits"
-        if np.shape(result) != logits.shape:
-            found = getattr(result, "shape", type(result).__name__)
-            raise UsageError(f"{hook} must return an array of shape {logits.shape}, not {found}")
-        if not np.isfinite(logits := np.asarray(result, np.float32)).all():
-            raise RunError(
-                f"{hook} returned logits that are not finite. To rule an action out, give it a "
-                "logit such as -1e9"
-            )
+        result, whose = (
+            wrapper.logits(logits.copy()),
+            f"the result of {type(wrapper).__name__}.logits",
+        )
+        logits = np.asarray(checked_array(result, logits.shape, whose, RULING_OUT), np.float32)
     return logits

@@ -11,7 +11,7 @@ import numpy as np
 
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.device_frames import unread
-from train_procgen.errors import UsageError
+from train_procgen.errors import RunError, UsageError
 
 _NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
 
@@ -47,6 +47,16 @@ def not_finite(batch: Batch) -> list[str]:
     }
     floats = {k: v for k, v in arrays.items() if np.asarray(v).dtype.kind == "f"}
     return [name for name, value in floats.items() if not np.isfinite(value).all()]
+
+
+def checked_array(result: object, shape: tuple[int, ...], whose: str, hint: str = "") -> Array:
+    """Refuse a hook's result of another shape, or one that is not finite. `hint` is for that."""
+    if (array := np.asarray(result)).shape != shape:
+        found = array.shape if array.ndim else type(result).__name__
+        raise UsageError(f"{whose} must be an array of shape {shape}, not {found}")
+    if not np.isfinite(array).all():
+        raise RunError(f"{whose} has values that are not finite{hint}")
+    return array
 
 
 def flatten(rollout: Batch) -> Batch:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from train_procgen.arrays import Array, Batch
-from train_procgen.core.acting_rule import SHIFT
+from train_procgen.core.acting_rule import RULING_OUT, SHIFT
 from train_procgen.core.attributes import Attributes
 from train_procgen.core.device_frames import FrameStore
 from train_procgen.core.engines import BatchFunction, CompiledFunction, StreamEngine
@@ -79,10 +79,8 @@ class Policy:
         if not np.isfinite(output).all():
             if self._hooks:  # this raises if the network or an earlier hook is the cause
                 self.with_hooks(self._hooks[:-1]).forward(inputs, pad=pad)
-                raise RunError(
-                    f"{self._hooks[-1].name} returned logits that are not finite. To rule an "
-                    "action out, give it a logit such as -1e9"
-                )
+                name = self._hooks[-1].name
+                raise RunError(f"{name} returned logits that are not finite{RULING_OUT}")
             raise RunError(
                 "the network's output is not finite. Either the observations are not, or the "
                 "weights have diverged: the learning rate may be too high"

@@ -30,6 +30,7 @@ class Player(Protocol):
     """What a runner needs of whatever plays. `states` and `masks` are those of `ActorMemory`."""
 
     frame_stack: int
+    rule: ActingRule | None  # the runner sets it to the `logits` hooks of its wrappers
 
     def needs_transposed(self, env: VecEnv) -> bool:
         """Whether the environment's images have their channels first, unlike the network's."""
@@ -104,7 +105,7 @@ class Runner:
 
     Episodes are counted inside the `wrappers`, so the logged returns are the game's own. `needs`
     names the optional entries that the rollouts should have. Only with `trains` may the wrappers
-    choose levels. `outermost` is the algorithm's wrapper. The player should follow `rule`.
+    choose levels. `outermost` is the algorithm's wrapper.
     """
 
     def __init__(
@@ -121,7 +122,7 @@ class Runner:
     ) -> None:
         self.monitor = EpisodeMonitor(env, player.needs_transposed(env), trains=trains)
         self.env = outermost(inner := wrapped(self.monitor, wrappers))
-        self.rule = ActingRule(self.env, inner)
+        self._rule = player.rule = ActingRule(self.env, inner)
         self._player, self._nsteps, self._needs = player, nsteps, needs
         self._stopwatch = stopwatch or Stopwatch()
         states = player.initial_states(env.num_envs)
@@ -171,11 +172,7 @@ class Runner:
 
     def _step(self) -> Batch:
         memory, env = self.memory, self.env
-        try:
-            step, memory.states = self._player.step(memory.obs, memory.states, memory.masks)
-        except RunError:
-            self._blame_observations()
-            raise
+        step, memory.states = self._player.step(memory.obs, memory.states, memory.masks)
         step["masks"], step["final_values"] = memory.masks, np.zeros(env.num_envs, np.float32)
         with self._stopwatch.timing("games"):
             if "level_seeds" in self._needs:
@@ -187,13 +184,6 @@ class Runner:
             step["final_values"][env.truncated] = np.asarray(values)[env.truncated]
         memory.observe(env.obs, step["dones"])
         return step
-
-    def _blame_observations(self) -> None:
-        """Name the innermost wrapper whose observations are not finite, if the game's own are."""
-        faulty = [wrapper for wrapper in self.wrappers if not np.isfinite(wrapper.obs).all()]
-        if faulty and np.isfinite(self.monitor.obs).all():
-            name = type(faulty[-1]).__name__
-            raise RunError(f"{name}.observation returned values that are not finite") from None
 
     def replay(self, start: State, rollout: Batch) -> Array:
         """Take a rollout's actions again, and return its "obs".
@@ -207,8 +197,8 @@ class Runner:
         obs = np.empty((*actions.shape[:2], *memory.obs.shape[1:]), memory.obs.dtype)
         for t in range(actions.shape[1]):
             obs[:, t] = memory.obs
-            if self.rule:  # a wrapper may remember something in it, or draw random numbers
-                self.rule(rollout["logits"][:, t])
+            if self._rule:  # a wrapper may remember something in it, or draw random numbers
+                self._rule(rollout["logits"][:, t])
             _, dones = checked_step(self.env, actions[:, t])
             if self.env.truncated.any():  # a wrapper may have drawn random numbers for it
                 _ = self.env.final_obs

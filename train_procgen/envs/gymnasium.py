@@ -45,21 +45,13 @@ class GymnasiumEnv(VecEnv):
 
     def __init__(self, env: Any, seed: int | None, levels: range = range(LEVEL_LIMIT)) -> None:
         self.env = env = _resettable(env)
-        self._spaces = describe_spaces(env.single_observation_space, env.single_action_space)
+        self.spaces = describe_spaces(env.single_observation_space, env.single_action_space)
         self._rng, self._levels = np.random.default_rng(seed), levels
         self._seeds = np.zeros(env.num_envs, np.int64)
         self._chosen = np.full(env.num_envs, -1)  # the level that `set_level` gave each, if any
         self._success: Array | None = None
         self._truncated = np.zeros(env.num_envs, bool)
-        self._obs = self._final_obs = self._reset(np.ones(env.num_envs, bool))
-
-    @property
-    def obs(self) -> Array:
-        return self._obs
-
-    @property
-    def spaces(self) -> Spaces:
-        return self._spaces
+        self.obs = self._final_obs = self._reset(np.ones(env.num_envs, bool))
 
     @property
     def truncated(self) -> Array:
@@ -73,8 +65,8 @@ class GymnasiumEnv(VecEnv):
         obs, rewards, terminated, truncated, info = self.env.step(self._for_env(actions))
         dones, self._truncated = np.asarray(terminated | truncated, bool), truncated & ~terminated
         stepped, resets_itself = self._batch(obs), _mode(self.env) == AutoresetMode.SAME_STEP
-        self._obs = self._reset(dones) if dones.any() and not resets_itself else stepped
-        self._final_obs = self._obs.copy() if self._truncated.any() else self._obs
+        self.obs = self._reset(dones) if dones.any() and not resets_itself else stepped
+        self._final_obs = self.obs.copy() if self._truncated.any() else self.obs
         for index in np.flatnonzero(self._truncated):
             final = self._single(info["final_obs"][index]) if resets_itself else stepped[index]
             self._final_obs[index] = final
@@ -89,8 +81,8 @@ class GymnasiumEnv(VecEnv):
         if _mode(self.env) == AutoresetMode.SAME_STEP:
             super().set_level(index, seed)
         self._chosen[index] = checked_level(seed, self._levels)
-        which, self._obs = np.arange(self.num_envs) == index, self._obs.copy()
-        self._obs[index] = self._reset(which)[index]
+        which, self.obs = np.arange(self.num_envs) == index, self.obs.copy()
+        self.obs[index] = self._reset(which)[index]
 
     def won(self) -> bool | None:
         return None if self._success is None else bool(self._success[0])
@@ -160,15 +152,15 @@ class RegisteredEnv(GymnasiumEnv):
             "seeds": self._seeds.copy(),
             "chosen": self._chosen.copy(),
             "actions": [np.array(history) for history in self._actions],
-            "frames": self._obs.copy(),
+            "frames": self.obs.copy(),
         }
 
     def restore_state(self, state: State) -> bool:
         self._rng.bit_generator.state, self._seeds = state["rng"], state["seeds"].copy()
         self._chosen = state.get("chosen", self._chosen).copy()
         self._actions = [list(history) for history in state["actions"]]
-        self._obs = np.stack([self._replay(index) for index in range(len(self._seeds))])
-        return np.array_equal(self._obs, state["frames"])
+        self.obs = np.stack([self._replay(index) for index in range(len(self._seeds))])
+        return np.array_equal(self.obs, state["frames"])
 
     def _replay(self, index: int) -> Array:
         env, history = self.env.envs[index], self._actions[index]

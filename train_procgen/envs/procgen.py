@@ -30,17 +30,13 @@ class Gym3Env(VecEnv):
 
     def __init__(self, env: Any, *, can_save: bool = False) -> None:
         self.env, self._can_save = env, can_save
-        self._obs = _frames(env.observe()[1])
+        self.obs = _frames(env.observe()[1])
         # gym3 calls libenv_close when an environment is garbage-collected, and cffi takes a lock to
         # look a function up. A collection during another lookup would deadlock, so look it up now.
         getattr(getattr(env, "_c_lib", None), "libenv_close", None)
 
-    @property
-    def obs(self) -> Array:
-        return self._obs
-
-    @property
-    def spaces(self) -> Spaces:
+    @cached_property
+    def spaces(self) -> Spaces:  # type: ignore[override]
         if isinstance(self.env, PortedGames):
             return Spaces()
         return describe_spaces(self.env.ob_space, self.env.ac_space)
@@ -48,7 +44,7 @@ class Gym3Env(VecEnv):
     def step(self, actions: Array) -> tuple[Array, Array]:
         self.env.act(actions)
         rewards, obs, dones = self.env.observe()
-        self._obs = _frames(obs)
+        self.obs = _frames(obs)
         return rewards, dones.astype(bool)
 
     @cached_property
@@ -71,7 +67,7 @@ class Gym3Env(VecEnv):
         game = config.games[index % len(config.games)]
         state, frame = first_state(replace(level, env_name=game))
         self.env.call_c_func("set_state", index, state, len(state))
-        self._obs[index] = frame
+        self.obs[index] = frame
 
     @property
     def has_time_limit(self) -> bool:
@@ -92,7 +88,7 @@ class Gym3Env(VecEnv):
 
     def restore_state(self, state: list[Array]) -> bool:
         self.env.set_state([each.tobytes() for each in state])
-        self._obs = _frames(self.env.observe()[1])  # this reward was counted before the save
+        self.obs = _frames(self.env.observe()[1])  # this reward was counted before the save
         return True
 
     def close(self) -> None:
@@ -103,19 +99,15 @@ class BaselinesEnv(VecEnv):
     """An environment with baselines' `reset` and `step`, such as a wrapper around ProcgenEnv."""
 
     def __init__(self, env: Any) -> None:
-        self.env, self._obs = env, _frames(env.reset())
+        self.env, self.obs = env, _frames(env.reset())
 
-    @property
-    def obs(self) -> Array:
-        return self._obs
-
-    @property
-    def spaces(self) -> Spaces:
-        return describe_spaces(self._obs[0], self.env.action_space)
+    @cached_property
+    def spaces(self) -> Spaces:  # type: ignore[override]
+        return describe_spaces(self.obs[0], self.env.action_space)
 
     def step(self, actions: Array) -> tuple[Array, Array]:
         obs, rewards, dones, _ = self.env.step(actions)
-        self._obs = _frames(obs)
+        self.obs = _frames(obs)
         return np.asarray(rewards), np.asarray(dones, bool)
 
 

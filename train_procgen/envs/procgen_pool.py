@@ -23,17 +23,9 @@ class PooledGame(VecEnv):
     def __init__(self, config: EnvConfig) -> None:
         self.config, self._level = config, config.levels.start
         self.state, frame = first_state(config)
-        self._obs = frame[None].copy()
+        self.obs, self.spaces = frame[None].copy(), Spaces()
         self._step: _Step | None = None
         self._slot = 0
-
-    @property
-    def obs(self) -> Array:
-        return self._obs
-
-    @property
-    def spaces(self) -> Spaces:
-        return Spaces()
 
     def take(self, step: "_Step", slot: int) -> None:
         self._step, self._slot = step, slot
@@ -42,7 +34,7 @@ class PooledGame(VecEnv):
         """Return the reward and done of the step that the pool has already taken."""
         assert self._step is not None
         own = slice(self._slot, self._slot + 1)
-        self._obs = self._step.obs[own]
+        self.obs = self._step.obs[own]
         return self._step.rewards[own], self._step.dones[own]
 
     def level_seeds(self) -> Array:

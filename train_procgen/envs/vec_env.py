@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from train_procgen.arrays import Array, Metrics, State
-from train_procgen.errors import UsageError
+from train_procgen.errors import RunError, UsageError
 from train_procgen.settings.network import Spaces
 
 ONLY_IN_TRAINING = (
@@ -20,14 +20,8 @@ ONLY_IN_TRAINING = (
 class VecEnv:
     """A batch of environments. Each starts its next episode in the step that ends one."""
 
-    @property
-    def obs(self) -> Array:
-        """The current observations, as [env, ...]."""
-        raise NotImplementedError
-
-    @property
-    def spaces(self) -> Spaces:
-        raise NotImplementedError
+    obs: Array  # the current observations, as [env, ...]
+    spaces: Spaces
 
     def step(self, actions: Array) -> tuple[Array, Array]:
         """Act, and return each environment's reward and whether its episode ended."""
@@ -112,13 +106,15 @@ class EnvWrapper(VecEnv):
         return logits
 
     @property
-    def obs(self) -> Array:
-        obs = self.observation(inner := self.env.obs)
-        if np.shape(obs)[:1] != inner.shape[:1]:
+    def obs(self) -> Array:  # type: ignore[override]
+        obs = np.asarray(self.observation(inner := self.env.obs))
+        if obs.shape[:1] != inner.shape[:1]:
             raise UsageError(
                 f"{type(self).__name__}.observation must return an array with a row for each of "
-                f"the {len(inner)} environment(s), not {getattr(obs, 'shape', type(obs).__name__)}"
+                f"the {len(inner)} environment(s), not of shape {obs.shape}"
             )
+        if obs.dtype.kind == "f" and not np.isfinite(obs).all() and np.isfinite(inner).all():
+            raise RunError(f"{type(self).__name__}.observation returned values that are not finite")
         return obs
 
     @property
@@ -126,7 +122,7 @@ class EnvWrapper(VecEnv):
         return self.observation(self.env.final_obs)
 
     @property
-    def spaces(self) -> Spaces:
+    def spaces(self) -> Spaces:  # type: ignore[override]
         obs = self.obs
         return self.env.spaces._replace(obs_shape=obs.shape[1:], dtype=obs.dtype.name)
 

@@ -1,26 +1,29 @@
-"""The ways in which an agent can choose actions in evaluation: without dropout, or with it."""
+"""Plays a fixed list of episodes to their ends, with an `Actor` that chooses the actions.
 
-from collections.abc import Sequence
+Taking the first N episodes that finish in a batch of environments would favour short ones. Here
+each episode has a level and random streams of its own, and is played to its end.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import islice
 
 import numpy as np
-from scipy.special import entr, logsumexp
 
 from train_procgen.arrays import Array, Batch
 from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.core.attributes import Attributes
 from train_procgen.core.policy import Policy
-from train_procgen.envs.procgen_pool import PooledGame
+from train_procgen.envs.procgen_pool import PooledGame, ProcgenPool
 from train_procgen.errors import UsageError
-from train_procgen.evaluation.episodes import RunningEpisode, make_episode_env
+from train_procgen.evaluation.episodes import Episode, RunningEpisode, make_episode_env
 from train_procgen.evaluation.levels import Task
 from train_procgen.methods.base import Addon
 from train_procgen.methods.hooks import overrides
 from train_procgen.methods.parts import logit_hooks
-from train_procgen.networks.distributions import log_softmax
-from train_procgen.networks.dropout import draw_keys
+from train_procgen.runtime.ranks import Ranks
+from train_procgen.runtime.stopping import Poll, never
 from train_procgen.settings.evaluation import AgentConfig
-
-DISAGREEMENTS = ("action_disagreement", "mutual_information", "value_std")
 
 
 class Actor:
@@ -67,7 +70,7 @@ class Actor:
         running.step(action)
 
     def close(self) -> None:
-        pass
+        """Finish whatever is left to do for the episodes that have ended."""
 
     def act(self, running: Sequence[RunningEpisode]) -> Array:
         return self.choose(running, self.forward(running)[0])
@@ -122,41 +125,49 @@ class Actor:
         return logits.reshape(*shape, -1), values.reshape(shape)
 
 
-class MCDropoutActor(Actor):
-    """Averages the action probabilities of `samples` fresh dropout masks at every step.
-
-    `sums` adds up the DISAGREEMENTS over the `steps` that it has taken. They are the share of
-    pairs of masks whose most likely actions differ, the entropy of the mean policy minus the masks'
-    mean entropy, and the standard deviation of the value.
-    """
-
-    def __init__(
-        self,
-        policy: Policy,
-        config: AgentConfig,
-        addons: Sequence[Addon],
-        rate: float,
-        samples: int,
-    ) -> None:
-        super().__init__(policy, config, addons)
-        if samples > 4:
-            self.batch_size = max(1, 4 * self.batch_size // samples)
-        self._rate, self._passes = rate, samples
-        self.sums, self.steps = np.zeros(len(DISAGREEMENTS)), 0
-
-    def _estimates(self, running: Sequence[RunningEpisode]) -> tuple[Array, Array]:
-        keys = [draw_keys(each.mask_rng, self._passes, self._rate) for each in running]
-        logits, values = self._run_network(running, np.concatenate(keys))
-        logps = log_softmax(logits)
-        if self._passes > 1:
-            self.sums += disagreements(np.exp(logps), values).sum(axis=1)
-            self.steps += len(running)
-        return logsumexp(logps, axis=1), values.mean(axis=1)
+def play_episodes(
+    tasks: Sequence[Task],
+    actor: Actor,
+    poll: Poll = never,
+    on_progress: Callable[[int], None] = lambda _: None,
+) -> list[Episode]:
+    """Return the episodes in the order of `tasks`. `on_progress` is told how many have ended."""
+    waiting = map(actor.start, tasks)
+    episodes: list[Episode] = []
+    running: list[RunningEpisode] = []
+    with closing(ProcgenPool(actor.threads)) as pool, closing(actor):
+        while True:
+            for started in islice(waiting, actor.batch_size - len(running)):
+                poll()
+                running.append(started)
+                episodes.append(started.episode)
+            if not running:
+                return episodes
+            poll()
+            actions = actor.act(running)
+            pool.step([e.game for e in running if isinstance(e.game, PooledGame)], actions)
+            for each, action in zip(running, actions[:, None], strict=True):
+                actor.step(each, action)
+                if each.done:
+                    each.game.close()
+            running = [each for each in running if not each.done]
+            on_progress(len(episodes) - len(running))
 
 
-def disagreements(probabilities: Array, values: Array) -> Array:
-    """The DISAGREEMENTS as [3, step], from [step, mask, action] and [step, mask]."""
-    masks, choices = values.shape[1], probabilities.argmax(axis=2)
-    differing = (choices[:, :, None] != choices[:, None]).sum(axis=(1, 2)) / (masks * (masks - 1))
-    information = entr(probabilities.mean(axis=1)).sum(1) - entr(probabilities).sum(2).mean(1)
-    return np.stack([differing, information.clip(0), values.std(axis=1, ddof=1)])
+def play_on_ranks(
+    ranks: Ranks,
+    tasks: Sequence[Task],
+    actor: Actor,
+    poll: Poll = never,
+    on_progress: Callable[[int], None] = lambda _: None,
+) -> list[Episode]:
+    """Divide the episodes among the ranks. Rank 0 gets them all, in order, and the others none."""
+    with ranks.together():
+        own = play_episodes(
+            tasks[ranks.rank :: ranks.size],
+            actor,
+            poll,
+            lambda done: on_progress(min(done * ranks.size, len(tasks))),
+        )
+    shares = ranks.gather(own)
+    return [shares[i % ranks.size][i // ranks.size] for i in range(len(tasks))] if shares else []

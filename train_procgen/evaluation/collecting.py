@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from train_procgen.errors import UsageError
-from train_procgen.evaluation.episodes import play_on_ranks
+from train_procgen.evaluation.actors import play_on_ranks
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import LevelSet, Task, plan_episodes
 from train_procgen.evaluation.targets import Source, Target

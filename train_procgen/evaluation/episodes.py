@@ -1,15 +1,9 @@
-"""Plays a fixed list of episodes to their ends.
-
-Taking the first N episodes that finish in a batch of environments would favour short ones. Here
-each episode has a level and random streams of its own, and is played to its end.
-"""
+"""One episode of an evaluation: its score, and its state while it is being played."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +11,12 @@ from train_procgen.arrays import Array, Batch
 from train_procgen.core.acting_rule import ActingRule
 from train_procgen.core.actor_memory import ActorMemory
 from train_procgen.envs.factory import make_env
-from train_procgen.envs.procgen_pool import PooledGame, ProcgenPool
 from train_procgen.envs.vec_env import ONLY_IN_TRAINING, EnvWrapper, VecEnv, checked_step, wrapped
 from train_procgen.errors import UsageError
 from train_procgen.evaluation.levels import Task
 from train_procgen.methods.base import Addon
 from train_procgen.methods.parts import wrappers_of
-from train_procgen.runtime.ranks import Ranks
 from train_procgen.runtime.seeds import random_stream
-from train_procgen.runtime.stopping import Poll, never
 from train_procgen.settings.evaluation import STEP_CAP
 
 
@@ -124,68 +115,5 @@ class RunningEpisode:
         self.memory.observe(self.env.obs, dones)
 
 
-class EpisodeActor(Protocol):
-    batch_size: int  # how many episodes it plays at once
-    threads: int  # that may step their games
-
-    def start(self, task: Task) -> RunningEpisode: ...
-
-    def act(self, running: Sequence[RunningEpisode]) -> Array:
-        """Return each episode's next action."""
-
-    def step(self, running: RunningEpisode, action: Array) -> None: ...
-
-    def close(self) -> None:
-        """Finish whatever is left to do for the episodes that have ended."""
-
-
 def make_episode_env(task: Task, *, render: bool = False) -> VecEnv:
     return make_env(task.single_level(), 1, seed=0, render=render)
-
-
-def play_episodes(
-    tasks: Sequence[Task],
-    actor: EpisodeActor,
-    poll: Poll = never,
-    on_progress: Callable[[int], None] = lambda _: None,
-) -> list[Episode]:
-    """Return the episodes in the order of `tasks`. `on_progress` is told how many have ended."""
-    waiting = map(actor.start, tasks)
-    episodes: list[Episode] = []
-    running: list[RunningEpisode] = []
-    with closing(ProcgenPool(actor.threads)) as pool, closing(actor):
-        while True:
-            for started in islice(waiting, actor.batch_size - len(running)):
-                poll()
-                running.append(started)
-                episodes.append(started.episode)
-            if not running:
-                return episodes
-            poll()
-            actions = actor.act(running)
-            pool.step([e.game for e in running if isinstance(e.game, PooledGame)], actions)
-            for each, action in zip(running, actions[:, None], strict=True):
-                actor.step(each, action)
-                if each.done:
-                    each.game.close()
-            running = [each for each in running if not each.done]
-            on_progress(len(episodes) - len(running))
-
-
-def play_on_ranks(
-    ranks: Ranks,
-    tasks: Sequence[Task],
-    actor: EpisodeActor,
-    poll: Poll = never,
-    on_progress: Callable[[int], None] = lambda _: None,
-) -> list[Episode]:
-    """Divide the episodes among the ranks. Rank 0 gets them all, in order, and the others none."""
-    with ranks.together():
-        own = play_episodes(
-            tasks[ranks.rank :: ranks.size],
-            actor,
-            poll,
-            lambda done: on_progress(min(done * ranks.size, len(tasks))),
-        )
-    shares = ranks.gather(own)
-    return [shares[i % ranks.size][i // ranks.size] for i in range(len(tasks))] if shares else []

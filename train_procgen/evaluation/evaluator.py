@@ -10,7 +10,8 @@ from typing import Any
 from train_procgen.core.policy import Policy
 from train_procgen.core.worker import make_worker
 from train_procgen.errors import UsageError
-from train_procgen.evaluation.episodes import Episode, EpisodeActor, play_on_ranks
+from train_procgen.evaluation.actors import Actor, play_on_ranks
+from train_procgen.evaluation.episodes import Episode
 from train_procgen.evaluation.levels import Task
 from train_procgen.evaluation.request import protocol_for
 from train_procgen.evaluation.targets import Source, Target, open_targets
@@ -93,7 +94,7 @@ class Evaluator:
     def addons(self, target: Target) -> list[Addon]:
         return make_evaluation_addons(target.settings, self._code, self.given)
 
-    def play(self, title: str, tasks: Sequence[Task], actor: EpisodeActor) -> list[Episode]:
+    def play(self, title: str, tasks: Sequence[Task], actor: Actor) -> list[Episode]:
         """Return the episodes on the root, and an empty list elsewhere."""
         with self.progress(title, len(tasks)) as advance:
             return play_on_ranks(self.world, tasks, actor, on_progress=lambda n: advance(n, ""))

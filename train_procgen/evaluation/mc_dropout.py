@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import entr, logsumexp
 
+from train_procgen.arrays import Array
 from train_procgen.core.policy import Policy
 from train_procgen.errors import UsageError
-from train_procgen.evaluation.actors import DISAGREEMENTS, Actor, MCDropoutActor
-from train_procgen.evaluation.episodes import Episode
+from train_procgen.evaluation.actors import Actor
+from train_procgen.evaluation.episodes import Episode, RunningEpisode
 from train_procgen.evaluation.evaluator import Evaluator
 from train_procgen.evaluation.levels import plan_episodes
 from train_procgen.evaluation.scores import paired_difference, score
 from train_procgen.evaluation.targets import Source, Target
-from train_procgen.settings.evaluation import DropoutConfig
+from train_procgen.methods.base import Addon
+from train_procgen.networks.distributions import log_softmax
+from train_procgen.networks.dropout import draw_keys
+from train_procgen.settings.evaluation import AgentConfig, DropoutConfig
 from train_procgen.settings.games import LEVEL_LIMIT
 from train_procgen.settings.level_history import seen_ranges
 from train_procgen.settings.network import CONVOLUTIONAL
@@ -26,6 +31,49 @@ log = logging.getLogger(__name__)
 Results = list[dict[str, Any]]
 _RATE = 0.1  # for a checkpoint that was trained without dropout
 _LEVELS = {"start_level": 2000, "num_levels": 100}  # as the best-known fork of the original plays
+
+
+DISAGREEMENTS = ("action_disagreement", "mutual_information", "value_std")
+
+
+class MCDropoutActor(Actor):
+    """Averages the action probabilities of `samples` fresh dropout masks at every step.
+
+    `sums` adds up the DISAGREEMENTS over the `steps` that it has taken. They are the share of
+    pairs of masks whose most likely actions differ, the entropy of the mean policy minus the masks'
+    mean entropy, and the standard deviation of the value.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        config: AgentConfig,
+        addons: Sequence[Addon],
+        rate: float,
+        samples: int,
+    ) -> None:
+        super().__init__(policy, config, addons)
+        if samples > 4:
+            self.batch_size = max(1, 4 * self.batch_size // samples)
+        self._rate, self._passes = rate, samples
+        self.sums, self.steps = np.zeros(len(DISAGREEMENTS)), 0
+
+    def _estimates(self, running: Sequence[RunningEpisode]) -> tuple[Array, Array]:
+        keys = [draw_keys(each.mask_rng, self._passes, self._rate) for each in running]
+        logits, values = self._run_network(running, np.concatenate(keys))
+        logps = log_softmax(logits)
+        if self._passes > 1:
+            self.sums += disagreements(np.exp(logps), values).sum(axis=1)
+            self.steps += len(running)
+        return logsumexp(logps, axis=1), values.mean(axis=1)
+
+
+def disagreements(probabilities: Array, values: Array) -> Array:
+    """The DISAGREEMENTS as [3, step], from [step, mask, action] and [step, mask]."""
+    masks, choices = values.shape[1], probabilities.argmax(axis=2)
+    differing = (choices[:, :, None] != choices[:, None]).sum(axis=(1, 2)) / (masks * (masks - 1))
+    information = entr(probabilities.mean(axis=1)).sum(1) - entr(probabilities).sum(2).mean(1)
+    return np.stack([differing, information.clip(0), values.std(axis=1, ddof=1)])
 
 
 def compare_dropout(

@@ -21,7 +21,7 @@ from train_procgen.evaluation.levels import Task
 from train_procgen.methods.base import Addon
 from train_procgen.settings.evaluation import AgentConfig
 from train_procgen.settings.games import time_limit
-from train_procgen.storage.files import naming, replacing
+from train_procgen.storage.files import make_folder, replacing
 
 _BATCH = 96  # episodes at once. Each holds all of its frames until it ends
 _BLOCK = 24  # a multiple of the rows that a CPU's matrix product takes at once
@@ -117,8 +117,7 @@ def _write(path: Path, arrays: Batch) -> None:
 
     Its best level makes Maze's files a fifth of the size that its default level does.
     """
-    with naming(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     how = isal_zlib.ISAL_BEST_COMPRESSION, isal_zlib.DEFLATED, -isal_zlib.MAX_WBITS
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, array in arrays.items():

@@ -29,7 +29,7 @@ from train_procgen.runtime.stopping import Poll, never
 from train_procgen.settings.evaluation import RenderConfig
 from train_procgen.settings.games import ACTION_NAMES, FRAMES_PER_SECOND
 from train_procgen.settings.network import Spaces
-from train_procgen.storage.files import naming, replacing
+from train_procgen.storage.files import make_folder, replacing
 from train_procgen.storage.outputs import require_empty
 
 log = logging.getLogger(__name__)
@@ -153,8 +153,7 @@ def record_video(
 
 
 def _write_png(picture: Array, path: Path) -> None:
-    with naming(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with replacing(path) as scratch:
         Image.fromarray(picture).save(scratch, "png", compress_level=1)
 

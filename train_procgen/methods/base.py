@@ -6,6 +6,7 @@ of [env, step, ...] arrays, and a minibatch is a dict of [sample, ...] arrays.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -28,12 +29,46 @@ from train_procgen.networks.keras_module import KerasModule
 from train_procgen.networks.network import Outputs
 from train_procgen.networks.spec import PARTS_PREFIX
 from train_procgen.runtime.backend import tf
+from train_procgen.settings import options
+from train_procgen.settings.kinds import Choice, Kind, Pattern, Real, Truth, Whole
 from train_procgen.settings.options import convert, options_of
 from train_procgen.settings.training import FLAGS, TrainConfig
 from train_procgen.settings.user_code import UserCode
 
 T = TypeVar("T")
 _AS_CONFIGURED: Any = object()
+
+
+def option(
+    default: bool | int | float | str,
+    help: str,
+    *,
+    choices: Sequence[bool | int | float | str] | None = None,
+    low: float | None = None,
+    high: float | None = None,
+) -> Any:
+    """Declare an option of an algorithm or an add-on, as an attribute of its class.
+
+    The option has the type of `default`. It becomes a flag and a keyword argument of the same
+    name, and is stored with the run. `choices` lists the values that are allowed, and `low` and
+    `high` bound a number.
+    """
+    kind: Kind
+    if isinstance(default, str):
+        if low is not None or high is not None:
+            raise UsageError(f"low and high bound a number, and the default {default!r} is text")
+        kind = Choice(tuple(map(str, choices))) if choices else Pattern(r"(?s).*", "TEXT", "text")
+        return options.option(default, kind, help)
+    if isinstance(default, bool):
+        kind = Truth()
+    elif isinstance(default, int):
+        lowest, highest = -1e18 if low is None else low, 1e18 if high is None else high
+        kind = Whole(math.ceil(lowest), math.floor(highest))
+    elif isinstance(default, float):
+        kind = Real(-math.inf if low is None else low, math.inf if high is None else high)
+    else:
+        raise UsageError(f"an option's default must be a bool, int, float or str, not {default!r}")
+    return options.option(default, Choice(tuple(choices), kind) if choices else kind, help)
 
 
 @dataclass(frozen=True)

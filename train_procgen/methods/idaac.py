@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from train_procgen.methods.base import option
 from train_procgen.methods.daac import DAAC
 from train_procgen.runtime.backend import tf
-from train_procgen.settings.options import part_option as option
 
 if TYPE_CHECKING:
     from train_procgen.arrays import Batch, Metrics

@@ -30,6 +30,15 @@ def require_utf8(path: str | os.PathLike[str]) -> None:
         raise UsageError(f"this locale cannot spell the name {path}: set PYTHONUTF8=1") from None
 
 
+def spell(value: Any) -> str:
+    """A setting's value as a user would type it."""
+    if isinstance(value, list | tuple):
+        return " ".join(map(spell, value))
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
 @dataclass(frozen=True)
 class Whole:
     """An integer. `25e6` and `25_000_000` count as integers."""
@@ -78,33 +87,22 @@ class Real:
 
 @dataclass(frozen=True)
 class Choice:
-    names: tuple[str, ...]
+    """One of a few names, or of a few values of another `kind`, such as the numbers 4 and 8."""
 
-    @property
-    def metavar(self) -> str:
-        return "|".join(self.names)
-
-    def convert(self, value: Any) -> str:
-        if value in self.names:
-            return str(value)
-        raise ValueError(f"use one of {', '.join(self.names)}{nearest(str(value), self.names)}")
-
-
-@dataclass(frozen=True)
-class Among:
-    """One of a few values of another kind, such as the numbers 4 and 8."""
-
-    kind: Kind
     values: tuple[Any, ...]
+    kind: Kind | None = None
 
     @property
     def metavar(self) -> str:
         return "|".join(map(str, self.values))
 
     def convert(self, value: Any) -> Any:
-        if (converted := self.kind.convert(value)) not in self.values:
-            raise ValueError(f"use one of {', '.join(map(str, self.values))}")
-        return converted
+        if (converted := self.kind.convert(value) if self.kind else str(value)) in self.values:
+            return converted
+        names = list(map(str, self.values))
+        raise ValueError(
+            f"use one of {', '.join(names)}{'' if self.kind else nearest(converted, names)}"
+        )
 
 
 @dataclass(frozen=True)
@@ -135,18 +133,11 @@ class Listed(Several):
         return super().convert(parts or [""])
 
 
-@dataclass(frozen=True)
-class Repeated:
-    """One or more values. Each use of the flag gives one, which may hold commas and spaces."""
-
-    item: Kind
-
-    @property
-    def metavar(self) -> str:
-        return self.item.metavar
+class Repeated(Several):
+    """Each use of the flag gives one value, which may hold commas and spaces."""
 
     def convert(self, value: Any) -> tuple[Any, ...]:
-        return tuple(map(self.item.convert, value if isinstance(value, list | tuple) else [value]))
+        return super().convert(value if isinstance(value, list | tuple) else [value])
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,13 @@
 """How an option is declared: one dataclass field holds its default, kind, help text and scope."""
 
 import dataclasses
-import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, TypeVar
 
 from train_procgen.errors import UsageError
-from train_procgen.settings.kinds import Among, Choice, Kind, Pattern, Real, Truth, Whole
+from train_procgen.settings.kinds import Kind
 
 Group = TypeVar("Group", bound="Options")
 Fields = dict[str, dataclasses.Field[Any]]
@@ -36,38 +35,6 @@ def option(
     """Declare an option. If it `can_be_off`, None or the word "none" is a value of its own."""
     about = {"kind": kind, "help": help, "scope": scope, "alias": alias, "can_be_off": can_be_off}
     return dataclasses.field(default=default, metadata=about)
-
-
-def part_option(
-    default: bool | int | float | str,
-    help: str,
-    *,
-    choices: Sequence[bool | int | float | str] | None = None,
-    low: float | None = None,
-    high: float | None = None,
-) -> Any:
-    """Declare an option of an algorithm or an add-on, as an attribute of its class.
-
-    The option has the type of `default`. It becomes a flag and a keyword argument of the same
-    name, and is stored with the run. `choices` lists the values that are allowed, and `low` and
-    `high` bound a number.
-    """
-    kind: Kind
-    if isinstance(default, str):
-        if low is not None or high is not None:
-            raise UsageError(f"low and high bound a number, and the default {default!r} is text")
-        kind = Choice(tuple(map(str, choices))) if choices else Pattern(r"(?s).*", "TEXT", "text")
-        return option(default, kind, help)
-    if isinstance(default, bool):
-        kind = Truth()
-    elif isinstance(default, int):
-        lowest, highest = -1e18 if low is None else low, 1e18 if high is None else high
-        kind = Whole(math.ceil(lowest), math.floor(highest))
-    elif isinstance(default, float):
-        kind = Real(-math.inf if low is None else low, math.inf if high is None else high)
-    else:
-        raise UsageError(f"an option's default must be a bool, int, float or str, not {default!r}")
-    return option(default, Among(kind, tuple(choices)) if choices else kind, help)
 
 
 def options_of(kind: type) -> Fields:

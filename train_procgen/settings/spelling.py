@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from rapidfuzz.distance import OSA
+
 # What CleanRL, Stable-Baselines3 and the authors of PLR, DrAC and IDAAC call our options.
 _OTHERS_NAMES = {
     "cliprange": ("clip_coef", "clip_param"),
@@ -21,6 +23,7 @@ _OTHERS_NAMES = {
     "standardize_advantages": ("norm_adv", "normalize_advantage"),
     "vf_coef": ("value_loss_coef",),
 }
+edits = OSA.distance  # how many letters must be added, dropped, replaced or swapped
 _LONG = 10  # letters. In a shorter name, two edits often give another word, as in kl_coef
 
 
@@ -36,18 +39,6 @@ def nearest(word: str, names: Iterable[str], prefix: str = "") -> str:
     least = min([most, *distances.values()])
     close = sorted(prefix + name for name, distance in distances.items() if distance == least)
     return f" (did you mean {' or '.join(close[:3])}?)" if close else ""
-
-
-def edits(first: str, second: str) -> int:
-    """How many letters must be added, dropped, replaced or swapped to make the words equal."""
-    rows = [list(range(len(second) + 1))]
-    for i, letter in enumerate(first):
-        rows.append(row := [i + 1])
-        for j, other in enumerate(second):
-            costs = [rows[i][j + 1] + 1, row[j] + 1, rows[i][j] + (letter != other)]
-            is_swap = i and j and (letter, other) == (second[j - 1], first[i - 1])
-            row.append(min([*costs, rows[i - 1][j - 1] + 1] if is_swap else costs))
-    return rows[-1][-1]
 
 
 def _letters(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from train_procgen.settings.fingerprint import DIGITS
 from train_procgen.settings.user_code import UserCode
 from train_procgen.storage.checkpoint import Checkpoint
-from train_procgen.storage.files import naming, write_whole
+from train_procgen.storage.files import make_folder, write_whole
 from train_procgen.storage.record import RunRecord, record_beside
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,7 @@ def copy_code(folder: Path, code: UserCode) -> None:
         for digest, sources in fingerprints.values():
             for module, source in sources.items():
                 if not (copy := folder / "code" / digest / f"{module}.py").exists():
-                    with naming(copy):
-                        copy.parent.mkdir(parents=True, exist_ok=True)
+                    make_folder(copy.parent)
                     write_whole(copy, source)
 
 

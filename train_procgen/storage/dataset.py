@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from train_procgen.errors import UsageError
-from train_procgen.storage.files import PARTIAL, naming, read_at_most
+from train_procgen.storage.files import PARTIAL, naming, reading_json
 from train_procgen.storage.lock import take_lock
 from train_procgen.storage.outputs import require_empty, write_json
 
@@ -62,14 +62,12 @@ class DatasetFolder:
         if not (path := self.path / _DESCRIPTION).exists():
             require_empty("output", str(self.path), but_for=_LOCK)
             return
-        try:
-            stored, ours = json.loads(read_at_most(path, 10)), json.loads(json.dumps(description))
+        with reading_json(path, "collect") as stored:
+            ours = json.loads(json.dumps(description))
             changes = [
                 name for name, value in ours["recipe"].items() if stored["recipe"][name] != value
             ]
             is_smaller = ours["steps_asked"] < stored["steps_asked"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UsageError(f"cannot read {path}: collect did not write it ({error!r})") from None
         if changes:
             raise UsageError(
                 f"--output {self.path} holds another dataset, which differs in {', '.join(changes)}"

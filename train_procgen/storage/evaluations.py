@@ -4,7 +4,6 @@ A stored entry has the "name" of its evaluation and the "protocol" by which it w
 a run's entries of one name have one protocol.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from train_procgen.errors import UsageError
 from train_procgen.settings.environment import EnvConfig
 from train_procgen.settings.protocol import Protocol
-from train_procgen.storage.files import naming, read_at_most
+from train_procgen.storage.files import naming, reading_json
 from train_procgen.storage.lock import take_lock
 from train_procgen.storage.lookup import numbered_checkpoints
 from train_procgen.storage.migrations import FORMAT_VERSION, migrate_evaluations
@@ -21,7 +20,7 @@ from train_procgen.storage.record import RunRecord
 
 FILE_NAME = "evaluations.json"
 Entry = dict[str, Any]
-_LOCK, _MEGABYTES = ".evaluations-lock", 100
+_LOCK = ".evaluations-lock"
 
 
 def read_evaluations(folder: Path, record: RunRecord) -> list[Entry]:
@@ -87,8 +86,8 @@ def store_evaluations(
 
 def read_report(path: Path) -> dict[Path, list[Entry]]:
     """The entries of a file that `evaluate --json` wrote, by their run folders."""
-    report, by_run = _read(path, "results", "method"), dict[Path, list[Entry]]()
-    try:
+    by_run: dict[Path, list[Entry]] = {}
+    with reading_json(path, "evaluate") as report:
         for result in report["results"]:
             if "dropout" in result:
                 raise ValueError("it is the dropout command's")
@@ -96,8 +95,6 @@ def read_report(path: Path) -> dict[Path, list[Entry]]:
             entry |= {"launches": int(entry["launches"])} if "launches" in entry else {}
             folder = Path(entry["checkpoint"]).parent.parent
             by_run.setdefault(folder, []).append(entry | {"protocol": Protocol.of(entry)})
-    except (LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot use {path} as scores of run folders: {error}") from None
     return by_run
 
 
@@ -128,16 +125,13 @@ def _read_stored(folder: Path, record: RunRecord) -> tuple[list[Entry], list[Ent
     """The entries that count, and those that are only kept."""
     if not (path := folder / FILE_NAME).exists():
         return [], []
-    stored, current = _read(path, "results"), list[Entry]()
-    try:
+    with reading_json(path, "evaluate") as stored:
         migrate_evaluations(stored)
-        others = list(stored["replaced"])
+        current, others = list[Entry](), list(stored["replaced"])
         for entry in stored["results"]:
             entry = {"run_id": stored["run_id"], **_checked(entry), "name": str(entry["name"])}
             is_current = _is_current(entry, record)
             (current if is_current else others).append(entry | {"protocol": Protocol.of(entry)})
-    except (LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: evaluate did not write it ({error!r})") from None
     return current, others
 
 
@@ -150,13 +144,3 @@ def _is_current(entry: Entry, record: RunRecord) -> bool:
     since = record.launches[entry["launches"] :]
     is_redone = any(launch.from_update < entry["update"] for launch in since)
     return entry["run_id"] == record.run_id and not is_redone
-
-
-def _read(path: Path, *keys: str) -> Any:
-    try:
-        content = json.loads(read_at_most(path, _MEGABYTES))
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-    if not (isinstance(content, dict) and content.keys() >= set(keys)):
-        raise UsageError(f"cannot read {path}: evaluate did not write it")
-    return content

@@ -1,11 +1,13 @@
 """Writes files so that a crash or a full disk never leaves half of one under its real name."""
 
 import errno
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from train_procgen.errors import RunError, UsageError
 
@@ -54,6 +56,11 @@ def new_folder(path: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+def make_folder(path: Path) -> None:
+    with naming(path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content)
@@ -87,3 +94,14 @@ def read_at_most(path: Path, megabytes: int) -> bytes:
     if size > limit:
         raise UsageError(f"it is larger than the limit of {megabytes:,} MB")
     return b"".join(chunks)
+
+
+@contextmanager
+def reading_json(path: Path, writer: str) -> Iterator[Any]:
+    """Yield a file's content. If the block cannot use it, the error names the file."""
+    try:
+        yield json.loads(read_at_most(path, 100))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"cannot read {path}: {writer} did not write it ({error!r})") from None

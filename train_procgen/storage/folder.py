@@ -168,6 +168,5 @@ class RunFolder:
         return found
 
     def video_path(self, update: int) -> Path:
-        with files.naming(self.path / "videos"):
-            (self.path / "videos").mkdir(exist_ok=True)
+        files.make_folder(self.path / "videos")
         return self.path / "videos" / f"best-{update:06d}.mp4"

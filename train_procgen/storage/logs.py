@@ -146,8 +146,7 @@ class Log:
         buffer = io.BytesIO()
         records = RecordWriter(buffer)
         if not self._events.exists():
-            with files.naming(self._events):
-                self._events.parent.mkdir(parents=True, exist_ok=True)
+            files.make_folder(self._events.parent)
             first = Event(wall_time=timed_rows[0][0], file_version="brain.Event:2")
             records.write(first.SerializeToString())
             # This makes an open TensorBoard forget the curves that it has read so far.

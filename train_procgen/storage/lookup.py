@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from train_procgen.settings.kinds import require_utf8
 from train_procgen.storage.baselines import read_baselines_checkpoint
 from train_procgen.storage.checkpoint import SUFFIX, Checkpoint, read_checkpoint
 from train_procgen.storage.files import read_at_most
+from train_procgen.storage.logs import STEPS
+from train_procgen.storage.record import RECORD_NAME
 
 log = logging.getLogger(__name__)
 Found = tuple[Path, Checkpoint]
@@ -125,6 +128,20 @@ def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
         inner[:] = sorted(wanted) if is_new else []
         if is_new:
             yield Path(folder), sorted(name for name in names if not name.startswith("."))
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether this program wrote a folder's config.json, which other programs write too.
+
+    If that file is damaged, the log or a checkpoint still tells.
+    """
+    if not os.path.exists(folder / RECORD_NAME):
+        return False
+    for name, mark in ((RECORD_NAME, '"made_by"'), ("progress.csv", STEPS)):
+        with suppress(OSError), (folder / name).open("rb") as file:
+            if mark.encode() in file.read(2**20):
+                return True
+    return bool(numbered_checkpoints(folder / "checkpoints"))
 
 
 def runs_at(path: str | os.PathLike[str]) -> list[str]:

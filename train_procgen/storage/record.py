@@ -1,6 +1,5 @@
 """config.json: a run's description, and a record of each time that it was launched."""
 
-import json
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,12 +19,11 @@ from train_procgen.settings.spelling import nearest
 from train_procgen.settings.training import TrainConfig
 from train_procgen.settings.user_code import code_in
 from train_procgen.storage.checkpoint import Checkpoint
-from train_procgen.storage.files import read_at_most
+from train_procgen.storage.files import reading_json
 from train_procgen.storage.migrations import FORMAT_VERSION, migrate_record
 from train_procgen.storage.outputs import write_json
 
 RECORD_NAME = "config.json"
-_MEGABYTES = 100
 _PACKAGES = (
     *("train-procgen", "tensorflow", "keras", "numpy", "mpi4py"),
     *("procgen", "procgen-mirror", "procgen-gym", "gymnasium"),
@@ -166,8 +164,7 @@ def write_record(folder: Path, record: RunRecord) -> None:
 def read_record(path: Path) -> RunRecord:
     """Read a run folder's config.json. `path` is the folder, or the file."""
     path = path / RECORD_NAME if path.is_dir() else path
-    try:
-        content = json.loads(read_at_most(path, _MEGABYTES))
+    with reading_json(path, "a run") as content:
         migrate_record(content)
         if unknown := content["settings"].keys() - set(TrainConfig.names()):
             name = min(unknown)
@@ -182,19 +179,7 @@ def read_record(path: Path) -> RunRecord:
         identity(latest)  # this reads the description of its first weights
         if not (latest.learners and first.learners):
             raise UsageError("it names no learner")
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-    except (LookupError, TypeError, AttributeError) as error:
-        raise UsageError(f"cannot read {path}: it is not a run's ({error!r})") from None
     return replace(record, spec=latest)
-
-
-def has_own_record(folder: Path) -> bool:
-    """Whether this program wrote a folder's config.json. Other programs write such a file too."""
-    with suppress(OSError), (folder / RECORD_NAME).open("rb") as file:
-        start = file.read(2**20)
-        return b'"format_version"' in start and b'"made_by"' in start
-    return False
 
 
 def record_beside(checkpoint: Path) -> RunRecord | None:

@@ -11,9 +11,14 @@ from train_procgen.storage.checkpoint import Checkpoint, write_checkpoint
 from train_procgen.storage.evaluations import last_update
 from train_procgen.storage.files import naming, new_folder, replacing
 from train_procgen.storage.logs import OWN_EVENTS
-from train_procgen.storage.lookup import checkpoint_path, numbered_checkpoints, open_checkpoint
+from train_procgen.storage.lookup import (
+    checkpoint_path,
+    is_run_folder,
+    numbered_checkpoints,
+    open_checkpoint,
+)
 from train_procgen.storage.outputs import belongs_to_a_run
-from train_procgen.storage.record import RECORD_NAME, has_own_record, is_complete, read_record
+from train_procgen.storage.record import RECORD_NAME, is_complete, read_record
 
 # What a run wrote in its folder and a shrunk run does without. All else is copied.
 _LEFT_OUT = re.compile(
@@ -37,7 +42,7 @@ def shrink(source: Path, output: Path) -> int:
     if any(output.resolve().is_relative_to(path.resolve()) for path in paths if path.is_dir()):
         raise UsageError(f"--output {output} is not allowed: it is inside {source}")
     links = {path for path in paths[1:] if _leads_within(path, top)}
-    runs = {path: _end_of(path) for path in paths if _is_a_run(path) and path not in links}
+    runs = {path: _end_of(path) for path in paths if is_run_folder(path) and path not in links}
     if not runs:
         raise UsageError(f"{source} holds no run: there is no {RECORD_NAME} in it or below it")
     with new_folder(output) as copy:
@@ -65,7 +70,7 @@ def shrink(source: Path, output: Path) -> int:
 
 def _contents(folder: Path, top: Path, run: Path | None = None) -> Iterator[Path]:
     """All that is to be copied below a folder. A link that leads out of `top` is followed."""
-    run = folder if _is_a_run(folder) else run
+    run = folder if is_run_folder(folder) else run
     for path in sorted(folder.iterdir()):
         if run and _LEFT_OUT.fullmatch(path.relative_to(run).as_posix()):
             continue
@@ -82,13 +87,6 @@ def _leads_within(path: Path, top: Path) -> bool:
     """Whether a path is a link to a folder in `top`, which stays a link in the copy."""
     is_link = path.is_symlink() and path.is_dir() and path.name != "checkpoints"
     return is_link and path.resolve().is_relative_to(top)
-
-
-def _is_a_run(folder: Path) -> bool:
-    has_record = os.path.exists(folder / RECORD_NAME)
-    return has_record and (
-        has_own_record(folder) or bool(numbered_checkpoints(folder / "checkpoints"))
-    )
 
 
 def _end_of(folder: Path) -> int:

@@ -1,11 +1,11 @@
 """The file in which a sweep records its methods' order, for the columns of `graph`'s table."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from train_procgen.storage.files import read_at_most
+from train_procgen.errors import UsageError
+from train_procgen.storage.files import reading_json
 from train_procgen.storage.lookup import walk
 from train_procgen.storage.outputs import write_json
 
@@ -16,14 +16,9 @@ def write_methods(folder: Path, labels: Sequence[str]) -> None:
     write_json(folder / _NAME, {"methods": list(labels)})
 
 
-def read_methods(folder: Path) -> list[str]:
-    """The labels, or none if the folder is not a sweep's."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return list(map(str, json.loads(read_at_most(folder / _NAME, 1))["methods"]))
-    return []
-
-
-def methods_below(top: Path) -> list[list[str]]:
+def methods_below(top: Path) -> Iterator[list[str]]:
     """The labels of each sweep whose folder is `top`, or lies below it."""
-    found = (read_methods(folder) for folder, names in walk(top) if _NAME in names)
-    return [labels for labels in found if labels]
+    for file in (folder / _NAME for folder, names in walk(top) if _NAME in names):
+        with suppress(UsageError), reading_json(file, "a sweep") as content:
+            if labels := list(map(str, content["methods"])):
+                yield labels

@@ -8,6 +8,7 @@ from train_procgen.core.packing import is_our_class
 from train_procgen.methods.base import Algorithm
 from train_procgen.methods.hooks import hooks_in_use
 from train_procgen.networks.compute import CPU, has_threaded_operations, why_not_native
+from train_procgen.settings.kinds import spell
 from train_procgen.settings.level_history import History, why_none_is_unseen
 from train_procgen.settings.network import CONVOLUTIONAL
 from train_procgen.settings.presets import PRESETS, names_in, settings_of
@@ -113,12 +114,8 @@ def _options(spec: RunSpec) -> Iterator[str]:
         default = spec.defaults.get(name, FLAGS[name].default if name in FLAGS else value)
         is_usual = value == default == preset.get(name, default)
         if name not in _SHOWN and (name in spec.chosen or name in own) and not is_usual:
-            usual = "" if default in (None, value) else f" (default {_as_typed(default)})"
-            yield f"{name} {_as_typed(value)}{usual}"
-
-
-def _as_typed(value: object) -> str:
-    return " ".join(map(str, value if isinstance(value, tuple) else [value]))
+            usual = "" if default in (None, value) else f" (default {spell(default)})"
+            yield f"{name} {spell(value)}{usual}"
 
 
 def _remarks_on_attributes(trainer: Trainer) -> Iterator[str]:

@@ -9,9 +9,9 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from train_procgen.arrays import Array, Batch, Metrics
-from train_procgen.core.batch import not_finite
+from train_procgen.core.batch import checked_array, not_finite
 from train_procgen.errors import RunError, UsageError
-from train_procgen.methods.base import Addon, Algorithm, Part
+from train_procgen.methods.base import Addon, Algorithm
 
 _COLUMN_NAME = re.compile(r"\w[\w./ -]*")
 _OWN_COLUMNS = re.compile(r"eprewmean|eplenmean|fps|time/.*|misc/.*(nupdates|timesteps|elapsed)")
@@ -19,29 +19,16 @@ NO_MORE_STEPS = object()
 
 
 def rewards_of(addon: Addon, rollout: Batch) -> Array:
-    hook, result = f"{type(addon).__name__}.rewards", addon.rewards(rollout)
-    if np.shape(result) != rollout["dones"].shape:
-        raise UsageError(
-            f"{hook} must return an array of [env, step], {rollout['dones'].shape}, not "
-            f"{getattr(result, 'shape', type(result).__name__)}"
-        )
-    rewards = np.asarray(result, np.float64)
-    if not np.isfinite(rewards).all():
-        raise RunError(f"{hook} returned values that are not finite")
-    return rewards
+    result, whose = addon.rewards(rollout), f"the result of {type(addon).__name__}.rewards"
+    return np.asarray(checked_array(result, rollout["dones"].shape, whose), np.float64)
 
 
 def advantages_of(algorithm: Algorithm, rollout: Batch) -> Batch:
     hook, result = f"{type(algorithm).__name__}.advantages", algorithm.advantages(rollout)
-    required, shape = ("advantages", "returns"), rollout["dones"].shape
-    if not (isinstance(result, dict) and result.keys() >= set(required)):
+    if not (isinstance(result, dict) and result.keys() >= {"advantages", "returns"}):
         raise UsageError(f'{hook} must return a dict with "advantages" and "returns"')
-    for name in required:
-        if np.shape(result[name]) != shape:
-            raise UsageError(
-                f"{hook} must return {name!r} as an array of [env, step], {shape}, not "
-                f"{np.shape(result[name])}"
-            )
+    for name in ("advantages", "returns"):
+        checked_array(result[name], rollout["dones"].shape, f"the entry {name!r} of {hook}")
     if bad := not_finite(result):
         raise RunError(f"{hook} returned {bad[0]!r} with values that are not finite")
     return result
@@ -59,12 +46,11 @@ def checked_progress(algorithm: Algorithm, progress: Any) -> tuple[int, int] | N
     return int(progress[0]), int(progress[1])
 
 
-def add_columns(metrics: Metrics, part: Part, hook: str, rollout: Batch) -> None:
-    """Call a hook, and add its columns. None may replace another, or be a spreadsheet's formula.
+def add_columns(metrics: Metrics, columns: Any, whose: str) -> None:
+    """Add a hook's columns. None may replace another, or be a spreadsheet's formula.
 
     A column may be nan, which stands for a value that is not known yet.
     """
-    columns, whose = getattr(part, hook)(rollout), f"{type(part).__name__}.{hook}"
     if not isinstance(columns, Mapping | None):
         raise UsageError(f"{whose} must return a dict of columns, not {type(columns).__name__}")
     for name, value in (columns or {}).items():

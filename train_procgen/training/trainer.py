@@ -169,7 +169,11 @@ class Trainer:
             else:
                 played = rollout["dones"].shape[1]
                 metrics = {"misc/rollout_steps": played} if self._is_racing else {}
-                add_columns(metrics, algorithm, "test_metrics", rollout)
+                add_columns(
+                    metrics,
+                    algorithm.test_metrics(rollout),
+                    f"{type(algorithm).__name__}.test_metrics",
+                )
         if start:
             algorithm.buffer.append(rollout, start)
         fit = explained_variance(rollout["values"], rollout["returns"])
@@ -179,11 +183,15 @@ class Trainer:
         metrics: Metrics = {}
         learner = self.agent.learners[MAIN_LEARNER]
         learner.gradient_norm_sum, steps_before = 0.0, learner.steps
-        add_columns(metrics, self._algorithm, "update", rollout)
+        add_columns(
+            metrics, self._algorithm.update(rollout), f"{type(self._algorithm).__name__}.update"
+        )
         if steps := learner.steps - steps_before:
             metrics.setdefault("misc/grad_norm", learner.gradient_norm_sum / steps)
         for addon in self.agent.addons:
-            add_columns(metrics, addon, "after_update", rollout)
+            add_columns(
+                metrics, addon.after_update(rollout), f"{type(addon).__name__}.after_update"
+            )
         self._worker.network.normalizer.pool(self._worker.gather)
         return metrics
 
@@ -218,7 +226,6 @@ class Trainer:
             stopwatch=worker.stopwatch,
             trains=is_learner,
         )
-        sampler.rule = runner.rule
         if (shape := runner.memory.obs.shape[1:]) != worker.network.obs_shape:
             names = " and ".join(type(wrapper).__name__ for wrapper in runner.wrappers)
             raise UsageError(

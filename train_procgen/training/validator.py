@@ -6,8 +6,8 @@ from pathlib import Path
 from train_procgen.arrays import Metrics, State
 from train_procgen.core.runner import Runner, Sampler
 from train_procgen.envs.vec_env import VecEnv
-from train_procgen.evaluation.actors import Actor
-from train_procgen.evaluation.episodes import Episode, play_on_ranks
+from train_procgen.evaluation.actors import Actor, play_on_ranks
+from train_procgen.evaluation.episodes import Episode
 from train_procgen.evaluation.levels import LevelSet, plan_episodes, validation_sets
 from train_procgen.evaluation.scores import score
 from train_procgen.methods.agent import Agent
@@ -79,10 +79,9 @@ class Validator:
         stream = partial(self._worker.group.random_stream, self._config.seed)
         wrappers = wrappers_of(self._addons, lambda name: stream(f"eval_{name}"), evaluating=True)
         policy = self._worker.policy.with_hooks(logit_hooks(self._addons, evaluating=True))
-        sampler = Sampler(policy, stream("eval_env"), keeps_obs=False)
-        runner = Runner(env, sampler, self._config.nsteps, wrappers=wrappers)
-        sampler.rule, sampler.deterministic = runner.rule, policy.network.spec.greedy
-        return runner
+        is_greedy = policy.network.spec.greedy
+        sampler = Sampler(policy, stream("eval_env"), keeps_obs=False, deterministic=is_greedy)
+        return Runner(env, sampler, self._config.nsteps, wrappers=wrappers)
 
     def _play(self, levels: LevelSet) -> list[Episode]:
         worker, tasks = self._worker, plan_episodes(levels, self._config.eval_episodes, self._seed)
