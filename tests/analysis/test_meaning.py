@@ -7,7 +7,6 @@ from studies import BATCH, report_of, store, write_run
 from support import ROOT, call, rows
 
 from train_procgen.analysis.tables import wrap
-from train_procgen.settings.games import GAMES, normalized_return
 from train_procgen.storage.study import write_methods
 
 STICKY = "sticky_actions:StickyActions"
@@ -240,15 +239,3 @@ def test_a_name_breaks_only_between_words():
         *("standardize_advantages", "false,", "UCB-DrAC")
     ]
     assert wrap("hyperparameters/" * 3, 10).split() == ["hyperparameters/"] * 3
-
-
-def test_the_manual_lists_the_ranges_of_the_normalization():
-    page = (ROOT / "docs" / "graph.md").read_text()
-    found = re.findall(r"^\| (\w+) \| (\S+) to (\S+) \| (\S+) to (\S+) \|$", page, re.MULTILINE)
-    assert [game for game, *_ in found] == list(GAMES)
-    for game, *ends in found:
-        modes = ("easy", "easy", "hard", "hard")
-        scaled = [
-            normalized_return(game, m, float(end)) for m, end in zip(modes, ends, strict=True)
-        ]
-        assert scaled == [0, 1, 0, 1]

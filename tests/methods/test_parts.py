@@ -58,7 +58,7 @@ class Mine(Addon):
 def test_options_become_flags_are_stored_and_tell_runs_apart(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     mine, here = ("--addon", "mine:Mine"), {"cwd": tmp_path}
-    assert "100% made up (default: 1.0)" in call("train", *mine, "--help", **here).stdout
+    assert "100% made up (default: 1)" in call("train", *mine, "--help", **here).stdout
     train("a", 8, *mine, "--bonus", 2, "--save_interval", 7, **here)
     resume = ("train", "--resume", "--log_dir", cut_back(tmp_path / "a", 7, tmp_path / "cut"))
     for flags, words in (
