@@ -102,6 +102,7 @@ def test_an_algorithms_wrapper_comes_after_the_addons():
     [
         (lambda self, x: x[0], UsageError, r"Bad.logits must be an array of shape \(16, 3\)"),
         (lambda self, x: None, UsageError, "not NoneType"),
+        (lambda self, x: np.full(x.shape, -1e300), RunError, "Bad.logits has values that are not"),
         (lambda self, x: x - np.inf, RunError, "Bad.logits has values that are not finite"),
     ],
 )

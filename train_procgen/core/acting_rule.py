@@ -31,9 +31,7 @@ class ActingRule:
 
 def _through(wrappers: list[EnvWrapper], logits: Array) -> Array:
     for wrapper in wrappers:
-        result, whose = (
-            wrapper.logits(logits.copy()),
-            f"the result of {type(wrapper).__name__}.logits",
-        )
-        logits = np.asarray(checked_array(result, logits.shape, whose, RULING_OUT), np.float32)
+        whose = f"the result of {type(wrapper).__name__}.logits"
+        result = wrapper.logits(logits.copy())
+        logits = checked_array(result, logits.shape, np.float32, whose, RULING_OUT)
     return logits

@@ -49,11 +49,14 @@ def not_finite(batch: Batch) -> list[str]:
     return [name for name, value in floats.items() if not np.isfinite(value).all()]
 
 
-def checked_array(result: object, shape: tuple[int, ...], whose: str, hint: str = "") -> Array:
-    """Refuse a hook's result of another shape, or one that is not finite. `hint` is for that."""
-    if (array := np.asarray(result)).shape != shape:
-        found = array.shape if array.ndim else type(result).__name__
-        raise UsageError(f"{whose} must be an array of shape {shape}, not {found}")
+def checked_array(
+    result: object, shape: tuple[int, ...], dtype: type, whose: str, hint: str = ""
+) -> Array:
+    """Return a hook's result as `dtype`. `hint` ends the error if it is then not finite."""
+    if (found := np.asarray(result).shape) != shape:
+        shown = found or type(result).__name__
+        raise UsageError(f"{whose} must be an array of shape {shape}, not {shown}")
+    array: Array = np.asarray(result, dtype)
     if not np.isfinite(array).all():
         raise RunError(f"{whose} has values that are not finite{hint}")
     return array

@@ -62,7 +62,7 @@ class DatasetFolder:
         if not (path := self.path / _DESCRIPTION).exists():
             require_empty("output", str(self.path), but_for=_LOCK)
             return
-        with reading_json(path, "collect") as stored:
+        with reading_json(path, "collect", megabytes=10) as stored:
             ours = json.loads(json.dumps(description))
             changes = [
                 name for name, value in ours["recipe"].items() if stored["recipe"][name] != value

@@ -97,10 +97,10 @@ def read_at_most(path: Path, megabytes: int) -> bytes:
 
 
 @contextmanager
-def reading_json(path: Path, writer: str) -> Iterator[Any]:
+def reading_json(path: Path, writer: str, megabytes: int = 100) -> Iterator[Any]:
     """Yield a file's content. If the block cannot use it, the error names the file."""
     try:
-        yield json.loads(read_at_most(path, 100))
+        yield json.loads(read_at_most(path, megabytes))
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     except (LookupError, TypeError, AttributeError) as error:

@@ -137,9 +137,12 @@ def is_run_folder(folder: Path) -> bool:
     """
     if not os.path.exists(folder / RECORD_NAME):
         return False
-    for name, mark in ((RECORD_NAME, '"made_by"'), ("progress.csv", STEPS)):
+    logs: dict[str, tuple[str, ...]]
+    logs = dict.fromkeys(("progress.csv", "progress-test.csv"), (STEPS,))
+    for name, marks in ({RECORD_NAME: ('"format_version"', '"made_by"'), **logs}).items():
         with suppress(OSError), (folder / name).open("rb") as file:
-            if mark.encode() in file.read(2**20):
+            start = file.read(2**20)
+            if all(mark.encode() in start for mark in marks):
                 return True
     return bool(numbered_checkpoints(folder / "checkpoints"))
 

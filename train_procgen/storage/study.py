@@ -19,6 +19,6 @@ def write_methods(folder: Path, labels: Sequence[str]) -> None:
 def methods_below(top: Path) -> Iterator[list[str]]:
     """The labels of each sweep whose folder is `top`, or lies below it."""
     for file in (folder / _NAME for folder, names in walk(top) if _NAME in names):
-        with suppress(UsageError), reading_json(file, "a sweep") as content:
+        with suppress(UsageError), reading_json(file, "a sweep", megabytes=1) as content:
             if labels := list(map(str, content["methods"])):
                 yield labels

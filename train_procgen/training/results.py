@@ -20,7 +20,7 @@ NO_MORE_STEPS = object()
 
 def rewards_of(addon: Addon, rollout: Batch) -> Array:
     result, whose = addon.rewards(rollout), f"the result of {type(addon).__name__}.rewards"
-    return np.asarray(checked_array(result, rollout["dones"].shape, whose), np.float64)
+    return checked_array(result, rollout["dones"].shape, np.float64, whose)
 
 
 def advantages_of(algorithm: Algorithm, rollout: Batch) -> Batch:
@@ -28,7 +28,8 @@ def advantages_of(algorithm: Algorithm, rollout: Batch) -> Batch:
     if not (isinstance(result, dict) and result.keys() >= {"advantages", "returns"}):
         raise UsageError(f'{hook} must return a dict with "advantages" and "returns"')
     for name in ("advantages", "returns"):
-        checked_array(result[name], rollout["dones"].shape, f"the entry {name!r} of {hook}")
+        whose = f"the entry {name!r} of {hook}"
+        checked_array(result[name], rollout["dones"].shape, np.float64, whose)
     if bad := not_finite(result):
         raise RunError(f"{hook} returned {bad[0]!r} with values that are not finite")
     return result
