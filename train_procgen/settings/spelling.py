@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable
 
-from rapidfuzz.distance import OSA
-
 # What CleanRL, Stable-Baselines3 and the authors of PLR, DrAC and IDAAC call our options.
 _OTHERS_NAMES = {
     "cliprange": ("clip_coef", "clip_param"),
@@ -23,8 +21,14 @@ _OTHERS_NAMES = {
     "standardize_advantages": ("norm_adv", "normalize_advantage"),
     "vf_coef": ("value_loss_coef",),
 }
-edits = OSA.distance  # how many letters must be added, dropped, replaced or swapped
 _LONG = 10  # letters. In a shorter name, two edits often give another word, as in kl_coef
+
+
+def edits(first: str, second: str) -> int:
+    """How many letters must be added, dropped, replaced or swapped to turn one into the other."""
+    from rapidfuzz.distance import OSA  # most commands never need it, and it takes 20 ms
+
+    return OSA.distance(first, second)
 
 
 def nearest(word: str, names: Iterable[str], prefix: str = "") -> str:

@@ -47,11 +47,12 @@ def checked_progress(algorithm: Algorithm, progress: Any) -> tuple[int, int] | N
     return int(progress[0]), int(progress[1])
 
 
-def add_columns(metrics: Metrics, columns: Any, whose: str) -> None:
-    """Add a hook's columns. None may replace another, or be a spreadsheet's formula.
+def add_columns(metrics: Metrics, columns: Any, owner: object, hook: str) -> None:
+    """Add the columns that a hook returned. None may replace another, or be a formula.
 
     A column may be nan, which stands for a value that is not known yet.
     """
+    whose = f"{type(owner).__name__}.{hook}"
     if not isinstance(columns, Mapping | None):
         raise UsageError(f"{whose} must return a dict of columns, not {type(columns).__name__}")
     for name, value in (columns or {}).items():

@@ -169,11 +169,7 @@ class Trainer:
             else:
                 played = rollout["dones"].shape[1]
                 metrics = {"misc/rollout_steps": played} if self._is_racing else {}
-                add_columns(
-                    metrics,
-                    algorithm.test_metrics(rollout),
-                    f"{type(algorithm).__name__}.test_metrics",
-                )
+                add_columns(metrics, algorithm.test_metrics(rollout), algorithm, "test_metrics")
         if start:
             algorithm.buffer.append(rollout, start)
         fit = explained_variance(rollout["values"], rollout["returns"])
@@ -183,15 +179,11 @@ class Trainer:
         metrics: Metrics = {}
         learner = self.agent.learners[MAIN_LEARNER]
         learner.gradient_norm_sum, steps_before = 0.0, learner.steps
-        add_columns(
-            metrics, self._algorithm.update(rollout), f"{type(self._algorithm).__name__}.update"
-        )
+        add_columns(metrics, self._algorithm.update(rollout), self._algorithm, "update")
         if steps := learner.steps - steps_before:
             metrics.setdefault("misc/grad_norm", learner.gradient_norm_sum / steps)
         for addon in self.agent.addons:
-            add_columns(
-                metrics, addon.after_update(rollout), f"{type(addon).__name__}.after_update"
-            )
+            add_columns(metrics, addon.after_update(rollout), addon, "after_update")
         self._worker.network.normalizer.pool(self._worker.gather)
         return metrics
 
