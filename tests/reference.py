@@ -13,9 +13,12 @@ ONE_RANK = dict(np.load(DATA / "update_one_rank.npz"))
 SCALARS = {"cliprange": 0.2, "ent_coef": 0.01}
 
 # Absolute for outputs and stats; relative to the norm for the gradient and the weights' change.
+# Rounding alone can fail `clipfrac`, which changes in steps of 1/32: some samples lie about 0.005
+# from the clipping threshold.
 TOLERANCES = {
     "float32": {"outputs": 2e-5, "gradient": 1e-4, "stats": 2e-4, "change": 1e-2, "after": 2e-3},
-    # The C kernel rounds differently, and may flip a near-tie in a pool or a ReLU.
+    # The batch has a max-pool window whose two largest values are 3e-8 apart. The C kernel rounds
+    # differently and may pick the other, which changes the gradient by 3e-3.
     "native": {"outputs": 2e-5, "gradient": 5e-3, "stats": 2e-4, "change": 1e-2, "after": 2e-3},
     "bfloat16": {"outputs": 0.06, "gradient": 0.25, "stats": 0.03, "change": 0.3},
 }
