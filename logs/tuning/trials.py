@@ -8,7 +8,7 @@ from collections import deque
 import numpy as np
 import tensorflow as tf
 
-from train_procgen import PPO2, Addon, gae, option, policy_terms, value_loss
+from train_procgen import PPO2, Addon, EnvWrapper, gae, option, policy_terms, value_loss
 
 # The past rollouts. A global is not saved, so a resumed trial starts with an empty memory.
 KEPT = deque()
@@ -38,6 +38,43 @@ class Distinct(Addon):
         return logits + np.float32(-30) * ~np.isin(range(15), DISTINCT[self.config.env_name])
 
 
+class Motion(Addon):
+    """Gives each frame a fourth channel, which shows what has just moved.
+
+    The kernel pads the 12 channels of a folded frame to 16, so its convolutions cost no more.
+    """
+
+    wraps_evaluation = True
+
+    def wrap_env(self, env, rng):
+        return WithMotion(env, rng)
+
+
+class WithMotion(EnvWrapper):
+    """The channel is the brightness minus its average over the last few frames, around 128."""
+
+    def __init__(self, env, rng):
+        super().__init__(env, rng)
+        self.now = self.trail = brightness(env.obs)
+
+    def step(self, actions):
+        rewards, dones = self.env.step(actions)
+        self.trail, self.now = (self.trail + self.now) >> 1, brightness(self.env.obs)
+        self.trail[dones] = self.now[dones]
+        return rewards, dones
+
+    def observation(self, obs):
+        result = np.empty((*obs.shape[:3], 4), np.uint8)
+        for channel in range(3):  # NumPy copies a long axis much faster than rows of three
+            result[..., channel] = obs[..., channel]
+        result[..., 3] = np.clip(128 + ((self.now - self.trail) >> 1), 0, 255)
+        return result
+
+
+def brightness(obs):
+    return obs[..., 0].astype(np.int16) + obs[..., 1] + obs[..., 2]
+
+
 class Trial(PPO2):
     """--vf_coef weighs the value loss on new frames, and --replay_vf that on replayed ones."""
 
@@ -65,7 +102,7 @@ class Trial(PPO2):
             )
 
     def value_term(self, outputs, batch, clipped):
-        """The squared error, or with bins the cross-entropy of HL-Gauss (arXiv 2403.03950)."""
+        """Half the squared error, or half the cross-entropy of HL-Gauss (arXiv 2403.03950)."""
         if not self.bins:
             return value_loss(outputs, batch, clipped)
         width, returns = 2 * LIMIT / (self.bins - 1), batch["returns"][:, None]
@@ -73,7 +110,7 @@ class Trial(PPO2):
         centers = tf.sign(returns) * tf.minimum(tf.math.log1p(tf.abs(returns)), LIMIT)
         below = tf.math.erf((edges - centers) / (2**0.5 * 0.75 * width))
         targets = (below[:, 1:] - below[:, :-1]) / (below[:, -1:] - below[:, :1])
-        return -tf.reduce_sum(targets * tf.nn.log_softmax(outputs.value_logits), axis=1)
+        return -tf.reduce_sum(targets * tf.nn.log_softmax(outputs.value_logits), axis=1) / 2
 
     def loss(self, outputs, batch):
         """Where replay has joined the batch, `is_new` tells the two kinds of frame apart."""
