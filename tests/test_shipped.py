@@ -1,13 +1,16 @@
 """The runs that ship: their scores are as the manual says, and the agent plays and trains on."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
-from support import ROOT, call, command, latest, needs_procgen, rows, started, wait_until
+from support import ROOT, call, command, latest, needs_procgen, rows, run
 
 SHIPPED = ROOT / "logs" / "reference"
+BASELINE = SHIPPED / "starpilot"
+BATCH = 64 * 256  # environments x steps
 
 
 def score(log):
@@ -34,6 +37,36 @@ def test_the_manual_has_the_scores_of_the_logs(folder):
     assert is_rounded(test, score(folder / "progress-test.csv"))
 
 
+def test_the_baseline_is_whole_and_small():
+    last = 25_000_000 // BATCH
+    for log in ("progress.csv", "progress-test.csv"):
+        assert [int(row["misc/nupdates"]) for row in rows(BASELINE / log)] == [*range(1, last + 1)]
+    assert latest(BASELINE).update == last
+    assert sum(file.stat().st_size for file in BASELINE.rglob("*")) < 15e6
+
+
+def test_the_readme_has_the_baselines_scores():
+    readme = (ROOT / "README.md").read_text()
+    for levels, log in (("training", "progress.csv"), ("test", "progress-test.csv")):
+        assert f"| {levels} | {score(BASELINE / log):.2f} |" in readme
+
+
+def test_the_manual_has_the_baselines_evaluation():
+    page = (ROOT / "docs" / "fidelity.md").read_text()
+    results = json.loads((BASELINE / "evaluations.json").read_text())["results"]
+    for levels, result in zip(("training", "test"), results, strict=True):
+        assert (result["update"], result["episodes"]) == (latest(BASELINE).update, 1000)
+        row = "| {} | {mean_return:.2f} | {ci_low:.2f} to {ci_high:.2f} | {win_rate:.0%} |"
+        assert row.format(levels, **result) in page
+
+
+def test_the_manual_names_each_inexact_resume_of_the_baseline():
+    page = (ROOT / "docs" / "fidelity.md").read_text()
+    launches = json.loads((BASELINE / "config.json").read_text())["launches"]
+    named = re.findall(r"^\| (\d+) \([\d.]+M\) \|", page, re.MULTILINE)
+    assert named == [str(launch["from_update"]) for launch in launches if launch["inexact"]]
+
+
 def test_the_manual_has_the_effect_of_the_auxiliary_phase():
     log = rows(ROOT / "logs" / "methods" / "starpilot-ppg" / "progress.csv")
     assert [row["misc/nupdates"] for row in log if row["loss/aux_kl"]] == ["33"]
@@ -47,26 +80,23 @@ def test_the_manual_has_the_effect_of_the_auxiliary_phase():
 @pytest.mark.parametrize("episodes", [25, pytest.param(100, marks=pytest.mark.slow)])
 def test_the_agent_earns_what_its_log_says(tmp_path, episodes):
     flags = ("--episodes", episodes, "--num_levels", 200, "--json", tmp_path / "out.json")
-    call("evaluate", SHIPPED / "starpilot", *flags)
+    call("evaluate", BASELINE, *flags)
     [result] = json.loads((tmp_path / "out.json").read_text())["results"]
     error = result["std_return"] / np.sqrt(episodes)
-    assert abs(result["mean_return"] - score(SHIPPED / "starpilot" / "progress.csv")) < 4 * error
+    assert abs(result["mean_return"] - score(BASELINE / "progress.csv")) < 4 * error
 
 
 @needs_procgen
 @pytest.mark.slow
 @pytest.mark.process
-def test_a_copy_of_the_long_run_goes_on_towards_the_papers_budget(tmp_path, all_cores):
-    folder = shutil.copytree(SHIPPED / "starpilot", tmp_path / "starpilot")
+def test_a_copy_of_the_baseline_goes_on_past_the_papers_budget(tmp_path, all_cores):
+    folder = shutil.copytree(BASELINE, tmp_path / "starpilot")
     log = folder / "progress.csv"
     before = rows(log)
-    with started(command("train", "--log_dir", folder, "--resume", ranks=2)) as job:
-        wait_until(lambda: len(rows(log)) > len(before), job, seconds=900, pause=1)
-        job.terminate()
-        out, err = job.communicate(timeout=60)
-    assert job.returncode == 75, err
-    assert "for 1,525 update(s)" in out and "restart" not in out + err
-    assert rows(log)[:-1] == [row | {"misc/grad_norm": ""} for row in before]
+    budget = ("--global_timesteps", (len(before) + 1) * BATCH)
+    result = run(command("train", "--log_dir", folder, "--resume", *budget, ranks=2))
+    assert "restart" not in result.stdout + result.stderr
+    assert rows(log)[:-1] == before
     checkpoint = latest(folder)
     assert checkpoint.update == len(before) + 1
     assert checkpoint.optimizer["step"] == 3 * 8 * checkpoint.update  # epochs x minibatches
