@@ -54,9 +54,10 @@ def test_the_readme_has_the_baselines_scores():
 def test_the_manual_has_the_baselines_evaluation():
     page = (ROOT / "docs" / "fidelity.md").read_text()
     results = json.loads((BASELINE / "evaluations.json").read_text())["results"]
+    last = latest(BASELINE).update
+    row = "| {} | {mean_return:.2f} | {ci_low:.2f} to {ci_high:.2f} | {win_rate:.0%} |"
     for levels, result in zip(("training", "test"), results, strict=True):
-        assert (result["update"], result["episodes"]) == (latest(BASELINE).update, 1000)
-        row = "| {} | {mean_return:.2f} | {ci_low:.2f} to {ci_high:.2f} | {win_rate:.0%} |"
+        assert (result["update"], result["episodes"]) == (last, 1000)
         assert row.format(levels, **result) in page
 
 
